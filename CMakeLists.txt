@@ -1,0 +1,68 @@
+cmake_minimum_required(VERSION 3.18)
+project(subgd_fast LANGUAGES CXX)
+
+option(SUBGD_PYTHON "Build the Python extension" ON)
+option(SUBGD_NATIVE_TESTS "Build the stand-alone kernel tests" OFF)
+option(SUBGD_SANITIZE "Build with AddressSanitizer and UBSan" OFF)
+
+if(NOT CMAKE_CXX_COMPILER_ID MATCHES "GNU|Clang")
+  message(FATAL_ERROR "The kernels use the vector extensions of GCC and Clang.")
+endif()
+if(NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE Release)
+endif()
+set(CMAKE_CXX_STANDARD 17)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+include_directories(csrc)
+add_compile_options(-Wall -Wextra -fno-math-errno)
+if(SUBGD_SANITIZE)
+  add_compile_options(-O1 -g1 -fsanitize=address,undefined -fno-sanitize-recover=all)
+  add_link_options(-fsanitize=address,undefined)
+endif()
+
+add_library(subgd_cpu STATIC csrc/cpu/dispatch.cpp csrc/cpu/fleet.cpp csrc/cpu/passes.cpp
+                             csrc/cpu/step.cpp csrc/cpu/sweep.cpp)
+
+# Compiles kernels.cpp for one instruction set. Its flags must reach no other file.
+function(add_variant name)
+  string(TOUPPER ${name} macro)
+  add_library(kernels_${name} OBJECT csrc/cpu/kernels.cpp)
+  target_compile_options(kernels_${name} PRIVATE ${ARGN})
+  target_compile_definitions(kernels_${name} PRIVATE SUBGD_ISA=${name} SUBGD_ISA_${macro})
+  target_sources(subgd_cpu PRIVATE $<TARGET_OBJECTS:kernels_${name}>)
+  target_compile_definitions(subgd_cpu PRIVATE SUBGD_HAS_${macro})
+endfunction()
+
+add_variant(portable)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  add_variant(avx2 -mavx2 -mfma -mf16c)
+  # GCC 12 warns about its own AVX-512 header.
+  add_variant(avx512 -mavx512f -mfma -mf16c $<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized>)
+elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
+  add_variant(neon)
+endif()
+
+# On Linux, GCC's libgomp.so.1 resolves to the copy that torch has loaded, so both share one thread
+# pool. On macOS a second OpenMP runtime beside torch's aborts the process.
+if(NOT APPLE)
+  find_package(OpenMP COMPONENTS CXX)
+endif()
+if(OpenMP_CXX_FOUND)
+  target_link_libraries(subgd_cpu PUBLIC OpenMP::OpenMP_CXX)
+else()
+  message(WARNING "Building without OpenMP: the kernels will run on one thread.")
+endif()
+
+if(SUBGD_PYTHON)
+  find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
+  find_package(pybind11 CONFIG REQUIRED)
+  pybind11_add_module(_cpu NO_EXTRAS csrc/python/module.cpp csrc/python/tensors.cpp)
+  target_link_libraries(_cpu PRIVATE subgd_cpu)
+endif()
+
+if(SUBGD_NATIVE_TESTS)
+  add_executable(test_kernels tests/native/test_kernels.cpp)
+  target_link_libraries(test_kernels PRIVATE subgd_cpu)
+endif()

@@ -1,0 +1,24 @@
+// One update of many tasks. Threads divide the tasks, so no task's result depends on another's,
+// or on the thread count.
+#pragma once
+
+#include "cpu/step.h"
+
+namespace subgd {
+
+struct Fleet {
+  int64_t tasks, size;
+  const float* rates;  // [tasks]; a task with rate 0 is neither read nor written
+  const float* grads;  // [tasks][size]
+  float* theta;        // [tasks][size]
+};
+
+// `coefficients` is [tasks][rank].
+void fleet_subgd_step(const Context& context, const Basis& basis, const float* weights,
+                      const Fleet& fleet, float* coefficients);
+
+// `mean` and `square` are [tasks][size]; `count` numbers this step from 1. Rates scale settings.lr.
+void fleet_adam_step(const Context& context, const AdamSettings& settings, int64_t count,
+                     const Fleet& fleet, float* mean, float* square);
+
+}  // namespace subgd

@@ -1,0 +1,39 @@
+// Static division of work among threads, so that results repeat at a given thread count.
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+
+namespace subgd {
+
+#ifdef _OPENMP
+constexpr bool kThreaded = true;
+#else
+constexpr bool kThreaded = false;
+#endif
+
+struct Range {
+  int64_t begin, end;
+};
+
+// Into how many parts to cut `work` multiply-adds. Waking a thread costs more than a small part.
+inline int count_parts(int64_t work, int threads) {
+  constexpr int64_t kLeastWork = 1 << 16;
+  return int(std::clamp<int64_t>(work / kLeastWork, 1, std::max(threads, 1)));
+}
+
+inline Range share(int64_t count, int part, int parts) {
+  return {count * part / parts, count * (part + 1) / parts};
+}
+
+// Runs body(part) for every part, however many threads OpenMP grants. `body` must not throw.
+template <class Body>
+void for_each_part(int parts, const Body& body) {
+  if (parts == 1) return body(0);
+#ifdef _OPENMP
+#pragma omp parallel for num_threads(parts) schedule(static, 1)
+#endif
+  for (int part = 0; part < parts; ++part) body(part);
+}
+
+}  // namespace subgd

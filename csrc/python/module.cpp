@@ -1,0 +1,250 @@
+// subgd_fast._cpu: unpacks Python's arguments, releases the GIL and calls the ops in cpu/.
+#include <pybind11/pybind11.h>
+#include <pybind11/stl.h>
+
+#include <tuple>
+
+#include "cpu/dispatch.h"
+#include "cpu/fleet.h"
+#include "python/tensors.h"
+
+namespace subgd {
+namespace {
+
+const Kernels& kernels_named(const std::string& isa) {
+  for (const Variant& variant : variants()) {
+    if (variant.supported && isa == variant.kernels->name) return *variant.kernels;
+  }
+  throw InputError("this processor or build has no '" + isa + "' kernels");
+}
+
+Fleet read_fleet(TensorReader& reader, int64_t size, py::handle rates, py::handle grads,
+                 py::handle theta) {
+  const int64_t tasks = py::len(rates);
+  return {tasks, size, reader.floats(rates, {tasks}, {"The rates"}),
+          reader.floats(grads, {tasks, size}, {"The gradients"}),
+          reader.floats(theta, {tasks, size}, {"The weights"})};
+}
+
+// Reads the fields of a tuple in order.
+class Fields {
+ public:
+  explicit Fields(py::handle tuple) : tuple_(tuple.cast<py::tuple>()) {}
+  py::object next() { return tuple_[index_++]; }
+  double number() { return next().cast<double>(); }
+
+ private:
+  py::tuple tuple_;
+  size_t index_ = 0;
+};
+
+// A basis, with the names, shapes and parameter groups of the tensors that its rows belong to.
+// Addresses are never kept between calls: torch may move any tensor's memory.
+class Plan {
+ public:
+  using Slot = std::tuple<std::string, std::vector<int64_t>, int64_t>;
+
+  Plan(const std::string& isa, py::object values, py::object scales, float unit,
+       std::vector<float> weights, std::vector<Slot> slots)
+      : kernels_(kernels_named(isa)),
+        values_(std::move(values)),
+        scales_(std::move(scales)),
+        weights_(std::move(weights)),
+        slots_(std::move(slots)) {
+    int64_t size = 0;
+    for (const auto& [name, shape, group] : slots_) {
+      first_rows_.push_back(size);
+      int64_t count = 1;
+      bool invalid = group < 0 || group > INT32_MAX;
+      for (int64_t length : shape) {
+        invalid |= length < 0 || __builtin_mul_overflow(count, length, &count);
+      }
+      if (invalid || __builtin_add_overflow(size, count, &size) || size > INT64_MAX / 2) {
+        throw InputError("'" + name + "' has an impossible shape or group");
+      }
+      groups_ = std::max(groups_, group + 1);
+    }
+    const Dtype dtype = TensorReader(1).dtype(values_, {"The basis"});
+    if (dtype == Dtype::kFloat64 || weights_.empty()) {
+      throw InputError("The basis must be float32, bfloat16, float16 or int8, of rank 1 or more");
+    }
+    basis_ = {nullptr, nullptr, dtype, unit, size, int64_t(weights_.size())};
+  }
+
+  void project(const py::list& tensors, py::handle out, int threads) const {
+    TensorReader reader = new_reader();
+    const Basis basis = read_basis(reader);
+    const Segments x = read_sources(reader, tensors);
+    float* result = reader.floats(out, {basis.rank}, {"The projection"});
+    py::gil_scoped_release unlocked;
+    const std::vector<double> sums = subgd::project({kernels_, threads}, basis, x);
+    std::copy(sums.begin(), sums.end(), result);
+  }
+
+  void back_project(py::handle steps, const py::list& params, const py::list& residuals,
+                    int threads) const {
+    TensorReader reader = new_reader();
+    const Basis basis = read_basis(reader);
+    const int64_t groups = py::len(steps);
+    const float* step = reader.floats(steps, {groups, basis.rank}, {"The steps"});
+    const Segments theta = read_targets(reader, params, residuals, groups);
+    py::gil_scoped_release unlocked;
+    subgd::back_project({kernels_, threads}, basis, {step, step + groups * basis.rank}, theta);
+  }
+
+  bool subgd_step(const py::list& grads, const py::list& params, const py::list& residuals,
+                  const py::list& groups, int threads) const {
+    return step(subgd::subgd_step, grads, params, residuals, groups, threads,
+                [this](TensorReader& reader, Fields fields) {
+                  SubGDGroup group = {fields.number(),       fields.number(),
+                                      fields.number(),       fields.next().cast<bool>(),
+                                      state(reader, fields), nullptr};
+                  if (group.momentum != 0) group.velocity = state(reader, fields);
+                  return group;
+                });
+  }
+
+  bool subadam_step(const py::list& grads, const py::list& params, const py::list& residuals,
+                    const py::list& groups, int threads) const {
+    return step(subgd::subadam_step, grads, params, residuals, groups, threads,
+                [this](TensorReader& reader, Fields fields) {
+                  return SubAdamGroup{
+                      {fields.number(), fields.number(), fields.number(), fields.number()},
+                      fields.number(),
+                      state(reader, fields),
+                      state(reader, fields),
+                      state(reader, fields),
+                      reader.floats(fields.next(), {}, {"The step count"})};
+                });
+  }
+
+  void fleet_subgd_step(py::handle rates, py::handle grads, py::handle theta,
+                        py::handle coefficients, int threads) const {
+    TensorReader reader = new_reader();
+    const Basis basis = read_basis(reader);
+    const Fleet fleet = read_fleet(reader, basis.size, rates, grads, theta);
+    float* c = reader.floats(coefficients, {fleet.tasks, basis.rank}, {"The coefficients"});
+    py::gil_scoped_release unlocked;
+    subgd::fleet_subgd_step({kernels_, threads}, basis, weights_.data(), fleet, c);
+  }
+
+ private:
+  TensorReader new_reader() const { return TensorReader(3 * slots_.size() + 8); }
+
+  float* state(TensorReader& reader, Fields& fields) const {
+    return reader.floats(fields.next(), {basis_.rank}, {"The optimizer's state"});
+  }
+
+  template <class Op, class ReadGroup>
+  bool step(Op op, const py::list& grads, const py::list& params, const py::list& residuals,
+            const py::list& groups, int threads, ReadGroup read_group) const {
+    TensorReader reader = new_reader();
+    std::vector<decltype(read_group(reader, Fields(groups)))> settings;
+    for (py::handle group : groups) settings.push_back(read_group(reader, Fields(group)));
+    const Basis basis = read_basis(reader);
+    const Segments g = read_sources(reader, grads);
+    const Segments theta = read_targets(reader, params, residuals, settings.size());
+    py::gil_scoped_release unlocked;
+    return op({kernels_, threads}, basis, weights_.data(), g, theta, settings);
+  }
+
+  Basis read_basis(TensorReader& reader) const {
+    Basis basis = basis_;
+    const int64_t tiles = (basis.size + kTile - 1) / kTile;
+    basis.values = reader.dense(values_, basis.dtype, {tiles, basis.rank, kTile}, {"The basis"});
+    if (basis.dtype == Dtype::kInt8) {
+      basis.scales = reader.floats(scales_, {tiles, basis.rank}, {"The basis's scales"});
+    }
+    return basis;
+  }
+
+  // Calls read(index, tensor, name, shape) for each entry of `tensors` that is not None.
+  template <class Read>
+  Segments read_all(const py::list& tensors, Read read) const {
+    if (tensors.size() != slots_.size()) throw InputError("Expected one entry for each tensor");
+    Segments segments;
+    segments.reserve(slots_.size());
+    for (size_t i = 0; i < slots_.size(); ++i) {
+      const py::object tensor = tensors[i];
+      const auto& [name, shape, group] = slots_[i];
+      if (!tensor.is_none()) segments.push_back(read(i, tensor, name.c_str(), shape));
+    }
+    return segments;
+  }
+
+  Segments read_sources(TensorReader& reader, const py::list& tensors) const {
+    return read_all(tensors, [&](size_t i, py::handle tensor, const char* name, const auto& shape) {
+      return reader.segment(tensor, shape, first_rows_[i], false, {"The gradient of", name});
+    });
+  }
+
+  Segments read_targets(TensorReader& reader, const py::list& params, const py::list& residuals,
+                        int64_t groups) const {
+    if (groups < groups_) throw InputError("Expected settings for each parameter group");
+    return read_all(params, [&](size_t i, py::handle tensor, const char* name, const auto& shape) {
+      Segment segment = reader.segment(tensor, shape, first_rows_[i], true, {"Parameter", name});
+      segment.group = std::get<2>(slots_[i]);
+      if (element_size(segment.dtype) == 2) {
+        segment.residual = reader.floats(residuals[i], {segment.rows.end - segment.rows.begin},
+                                         {"The rounding residual of", name});
+      }
+      return segment;
+    });
+  }
+
+  const Kernels& kernels_;
+  py::object values_, scales_;
+  std::vector<float> weights_;
+  std::vector<Slot> slots_;
+  std::vector<int64_t> first_rows_;
+  int64_t groups_ = 0;
+  Basis basis_;  // without its addresses
+};
+
+void run_fleet_adam_step(const std::string& isa, py::handle rates, py::handle grads,
+                         py::handle theta, py::handle mean, py::handle square, int64_t count,
+                         double beta1, double beta2, double eps, int threads) {
+  TensorReader reader(5);
+  const int64_t size = theta.attr("size")(-1).cast<int64_t>();
+  const Fleet fleet = read_fleet(reader, size, rates, grads, theta);
+  float* m = reader.floats(mean, {fleet.tasks, size}, {"Adam's first moment"});
+  float* v = reader.floats(square, {fleet.tasks, size}, {"Adam's second moment"});
+  const Context context = {kernels_named(isa), threads};
+  py::gil_scoped_release unlocked;
+  fleet_adam_step(context, {1, beta1, beta2, eps}, count, fleet, m, v);
+}
+
+py::dict instruction_sets() {
+  py::dict supported;
+  for (const Variant& variant : variants()) supported[variant.kernels->name] = variant.supported;
+  return supported;
+}
+
+void translate(std::exception_ptr thrown) {
+  try {
+    std::rethrow_exception(thrown);
+  } catch (const InputError& error) {
+    py::set_error(py::module_::import("subgd_fast.errors").attr("InputError"), error.what());
+  }
+}
+
+}  // namespace
+}  // namespace subgd
+
+PYBIND11_MODULE(_cpu, module) {
+  using namespace subgd;
+  TensorReader::initialize(true);
+  py::register_local_exception_translator(translate);
+  module.attr("THREADED") = kThreaded;
+  module.def("instruction_sets", instruction_sets);
+  module.def("use_exchange_api", TensorReader::initialize);
+  module.def("fleet_adam_step", run_fleet_adam_step);
+  py::class_<Plan>(module, "Plan")
+      .def(py::init<const std::string&, py::object, py::object, float, std::vector<float>,
+                    std::vector<Plan::Slot>>())
+      .def("project", &Plan::project)
+      .def("back_project", &Plan::back_project)
+      .def("subgd_step", &Plan::subgd_step)
+      .def("subadam_step", &Plan::subadam_step)
+      .def("fleet_subgd_step", &Plan::fleet_subgd_step);
+}

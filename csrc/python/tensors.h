@@ -1,0 +1,55 @@
+// The only way from a torch tensor to a raw pointer. Every check throws InputError.
+#pragma once
+
+#include <pybind11/pybind11.h>
+
+#include <initializer_list>
+#include <stdexcept>
+#include <string>
+#include <vector>
+
+#include "cpu/sweep.h"
+#include "python/dlpack.h"
+
+namespace subgd {
+
+namespace py = pybind11;
+
+struct InputError : std::runtime_error {
+  using std::runtime_error::runtime_error;
+};
+
+// Names a tensor in a message. The text is put together only when there is an error.
+struct Label {
+  const char* role;
+  const char* name = nullptr;
+
+  [[noreturn]] void refuse(const std::string& problem) const;
+};
+
+// Reads tensors for one call, and keeps them alive while that call runs without the GIL.
+class TensorReader {
+ public:
+  // Looks up what is needed of torch. `exchange_api` false takes the slower route of older torch.
+  static void initialize(bool exchange_api);
+
+  explicit TensorReader(size_t expected) { held_.reserve(expected); }
+
+  // A tensor of any floating dtype and any strides, as rows that start at `first_row`.
+  Segment segment(py::handle tensor, const std::vector<int64_t>& shape, int64_t first_row,
+                  bool written, Label label);
+  // A contiguous tensor of exactly this dtype and shape.
+  void* dense(py::handle tensor, Dtype dtype, std::initializer_list<int64_t> shape, Label label);
+  float* floats(py::handle tensor, std::initializer_list<int64_t> shape, Label label) {
+    return static_cast<float*>(dense(tensor, Dtype::kFloat32, shape, label));
+  }
+  Dtype dtype(py::handle tensor, Label label);
+
+ private:
+  dlpack::Tensor describe(py::handle tensor, Label label);
+  Segment view(py::handle tensor, const int64_t* shape, size_t axes, Label label);
+
+  std::vector<py::object> held_;
+};
+
+}  // namespace subgd

@@ -1,0 +1,50 @@
+"""Few-shot adaptation by subspace gradient descent: θ ← θ − lr · V diag(w) Vᵀ g."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+__version__ = "0.1.0"
+
+if TYPE_CHECKING:
+    from .errors import BackendError as BackendError
+    from .errors import InputError as InputError
+    from .errors import SubGDError as SubGDError
+    from .errors import SubGDWarning as SubGDWarning
+    from .fleet.adaptation import adapt as adapt
+    from .fleet.finetuning import finetune as finetune
+    from .fleet.task_models import TaskModels as TaskModels
+    from .fleet.tuning import Tuning as Tuning
+    from .fleet.tuning import tune as tune
+    from .optim.preconditioned import Preconditioned as Preconditioned
+    from .optim.subadam import SubAdam as SubAdam
+    from .optim.subgd import SubGD as SubGD
+    from .subspace.subspace import Subspace as Subspace
+
+# Imported on first use, so that the command line answers without waiting for torch.
+_MODULE_OF = {
+    "BackendError": "errors",
+    "InputError": "errors",
+    "Preconditioned": "optim.preconditioned",
+    "SubAdam": "optim.subadam",
+    "SubGD": "optim.subgd",
+    "SubGDError": "errors",
+    "SubGDWarning": "errors",
+    "Subspace": "subspace.subspace",
+    "TaskModels": "fleet.task_models",
+    "Tuning": "fleet.tuning",
+    "adapt": "fleet.adaptation",
+    "finetune": "fleet.finetuning",
+    "tune": "fleet.tuning",
+}
+__all__ = list(_MODULE_OF)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULE_OF:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    globals()[name] = getattr(import_module(f".{_MODULE_OF[name]}", __name__), name)
+    return globals()[name]
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

@@ -1,0 +1,49 @@
+from collections.abc import Sequence
+
+from torch import Tensor
+
+THREADED: bool
+
+def instruction_sets() -> dict[str, bool]: ...
+def use_exchange_api(enabled: bool, /) -> None: ...
+def fleet_adam_step(
+    isa: str,
+    rates: Tensor,
+    grads: Tensor,
+    theta: Tensor,
+    mean: Tensor,
+    square: Tensor,
+    count: int,
+    beta1: float,
+    beta2: float,
+    eps: float,
+    threads: int,
+    /,
+) -> None: ...
+
+_Tensors = list[Tensor | None]
+
+class Plan:
+    def __init__(
+        self,
+        isa: str,
+        values: Tensor,
+        scales: Tensor | None,
+        unit: float,
+        weights: list[float],
+        slots: Sequence[tuple[str, Sequence[int], int]],
+        /,
+    ) -> None: ...
+    def project(self, tensors: _Tensors, out: Tensor, threads: int, /) -> None: ...
+    def back_project(
+        self, steps: Tensor, params: _Tensors, residuals: _Tensors, threads: int, /
+    ) -> None: ...
+    def subgd_step(
+        self, grads: _Tensors, params: _Tensors, residuals: _Tensors, groups: list, threads: int, /
+    ) -> bool: ...
+    def subadam_step(
+        self, grads: _Tensors, params: _Tensors, residuals: _Tensors, groups: list, threads: int, /
+    ) -> bool: ...
+    def fleet_subgd_step(
+        self, rates: Tensor, grads: Tensor, theta: Tensor, coefficients: Tensor, threads: int, /
+    ) -> None: ...

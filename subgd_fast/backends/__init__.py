@@ -1,0 +1,1 @@
+"""The only code that knows about tiles, pointers, instruction sets and devices."""

@@ -1,0 +1,147 @@
+"""The basis V [n, r] as it lies in memory: tiles of [r][64], in one of four storage types."""
+
+import mmap
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+TILE = 64
+STORAGE_TYPES = {
+    "float32": torch.float32,
+    "bfloat16": torch.bfloat16,
+    "float16": torch.float16,
+    "int8": torch.int8,
+}
+CPU = torch.device("cpu")
+
+# A unit vector's entries are near 1/√n, which float16 resolves poorly past n ≈ 10⁷. They are at
+# most 1, so they are stored as multiples of this.
+_FLOAT16_UNIT = 2.0**-14
+_BLOCK_VALUES = 1 << 20
+_HUGE_PAGE = 2 << 20
+
+
+def unit_of(dtype: torch.dtype) -> float:
+    """What a stored 1 stands for, before any block scale."""
+    return _FLOAT16_UNIT if dtype == torch.float16 else 1.0
+
+
+def count_tiles(rows: int) -> int:
+    return -(-rows // TILE)
+
+
+def allocate(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device = CPU) -> Tensor:
+    """Like torch.empty, but on huge pages where Linux offers them: a step reads every page."""
+    size = torch.Size(shape).numel() * dtype.itemsize
+    if device.type != "cpu" or size < _HUGE_PAGE or not hasattr(mmap, "MADV_HUGEPAGE"):
+        return torch.empty(shape, dtype=dtype, device=device)
+    memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    with suppress(OSError):  # a kernel built without huge pages
+        memory.madvise(mmap.MADV_HUGEPAGE)
+    return torch.frombuffer(memory, dtype=dtype).view(shape)
+
+
+def encode(rows: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor | None]:
+    """Rounds rows [m, r] of V to a storage type. int8 gets a scale per TILE rows of a direction."""
+    if dtype != torch.int8:
+        return (rows / unit_of(dtype) if dtype == torch.float16 else rows).to(dtype), None
+    tiles = _tiled(rows.float())
+    scales = tiles.abs().amax(dim=1) / 127
+    steps = tiles / scales.clamp_min(torch.finfo(torch.float32).tiny)[:, None]
+    return steps.round_().to(dtype).flatten(0, 1)[: len(rows)], scales
+
+
+def _tiled(rows: Tensor) -> Tensor:
+    """[m, r] as [tiles, TILE, r], filled up with zeros."""
+    if len(rows) % TILE:
+        rows = pad(rows, (0, 0, 0, -len(rows) % TILE))
+    return rows.unflatten(0, (-1, TILE))
+
+
+@dataclass(frozen=True, eq=False)
+class Basis:
+    """V[i, k] = unit · scales[i // TILE, k] · values[i // TILE, k, i % TILE].
+
+    Rows are read and written in blocks that start at a multiple of TILE.
+    """
+
+    size: int
+    values: Tensor
+    scales: Tensor | None
+
+    @classmethod
+    def empty(cls, size: int, rank: int, dtype: torch.dtype, device: torch.device = CPU) -> "Basis":
+        tiles = count_tiles(size)
+        scales = allocate((tiles, rank), torch.float32, device) if dtype == torch.int8 else None
+        return cls(size, allocate((tiles, rank, TILE), dtype, device), scales)
+
+    @classmethod
+    def from_dense(cls, V: Tensor, dtype: torch.dtype = torch.float32) -> "Basis":
+        basis = cls.empty(len(V), V.shape[1], dtype, V.device)
+        for start, stop in basis.blocks():
+            basis.write(start, *encode(V[start:stop], dtype))
+        return basis
+
+    @property
+    def rank(self) -> int:
+        return self.values.shape[1]
+
+    @property
+    def nbytes(self) -> int:
+        return self.values.nbytes + (0 if self.scales is None else self.scales.nbytes)
+
+    def blocks(self) -> Iterator[tuple[int, int]]:
+        """Ranges of rows small enough for temporaries."""
+        rows = TILE * max(1, _BLOCK_VALUES // (TILE * self.rank))
+        return ((start, min(start + rows, self.size)) for start in range(0, self.size, rows))
+
+    def write(self, start: int, stored: Tensor, scales: Tensor | None) -> None:
+        """Takes rows as `encode` gives them."""
+        tiles = slice(start // TILE, count_tiles(start + len(stored)))
+        self.values[tiles] = _tiled(stored).mT
+        if self.scales is not None:
+            assert scales is not None
+            self.scales[tiles] = scales
+
+    def read(self, start: int, stop: int) -> tuple[Tensor, Tensor | None]:
+        """Gives rows as `write` takes them."""
+        tiles = slice(start // TILE, count_tiles(stop))
+        stored = self.values[tiles].mT.flatten(0, 1)[: stop - start]
+        return stored, None if self.scales is None else self.scales[tiles]
+
+    def rows(self, start: int, stop: int) -> Tensor:
+        """V[start:stop] in float32."""
+        stored, scales = self.read(start, stop)
+        rows = stored.float() * unit_of(stored.dtype)
+        return rows if scales is None else rows * scales.repeat_interleave(TILE, 0)[: len(rows)]
+
+    def dense(self) -> Tensor:
+        V = self.values.new_empty((self.size, self.rank), dtype=torch.float32)
+        for start, stop in self.blocks():
+            V[start:stop] = self.rows(start, stop)
+        return V
+
+    def cast(self, dtype: torch.dtype) -> "Basis":
+        if dtype == self.values.dtype:
+            return self
+        cast = Basis.empty(self.size, self.rank, dtype, self.values.device)
+        for start, stop in self.blocks():
+            cast.write(start, *encode(self.rows(start, stop), dtype))
+        return cast
+
+    def to(self, device: torch.device) -> "Basis":
+        return self if device == self.values.device else self._copy(self.rank, device)
+
+    def truncate(self, rank: int) -> "Basis":
+        return self if rank == self.rank else self._copy(rank, self.values.device)
+
+    def _copy(self, rank: int, device: torch.device) -> "Basis":
+        copy = Basis.empty(self.size, rank, self.values.dtype, device)
+        copy.values.copy_(self.values[:, :rank])
+        if copy.scales is not None and self.scales is not None:
+            copy.scales.copy_(self.scales[:, :rank])
+        return copy

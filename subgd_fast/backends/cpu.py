@@ -1,0 +1,108 @@
+"""The native CPU kernels. The extension itself checks every tensor that it is handed."""
+
+import os
+from collections.abc import Sequence
+
+import torch  # before the extension, so that both use torch's OpenMP threads
+from torch import Tensor
+from torch.autograd.graph import increment_version
+
+from ..errors import BackendError
+from .basis import Basis, unit_of
+from .interface import Slot, SubAdamGroup, SubGDGroup, Tensors
+
+try:
+    import subgd_fast._cpu as _cpu
+
+    UNAVAILABLE = None
+except ImportError as error:
+    UNAVAILABLE = (
+        f"the native extension did not load ({error}); reinstall subgd_fast with GCC or Clang"
+    )
+
+
+def instruction_sets() -> dict[str, bool]:
+    """The compiled variants, fastest first, and whether this processor runs each."""
+    return {} if UNAVAILABLE else _cpu.instruction_sets()
+
+
+def instruction_set() -> str:
+    """The variant in use: the fastest, or the one that SUBGD_ISA names."""
+    usable = [name for name, supported in instruction_sets().items() if supported]
+    chosen = os.environ.get("SUBGD_ISA") or usable[0]
+    if chosen not in usable:
+        raise BackendError(f"SUBGD_ISA={chosen} cannot run here. Unset it, or use one of {usable}.")
+    return chosen
+
+
+def thread_count() -> int:
+    return torch.get_num_threads() if _cpu.THREADED else 1
+
+
+def _mark_written(params: Tensors) -> None:
+    # Without this, a graph recorded before the step would give wrong gradients in silence.
+    increment_version([param for param in params if param is not None])
+
+
+class CpuPlan:
+    def __init__(self, isa: str, basis: Basis, weights: Tensor, slots: Sequence[Slot]) -> None:
+        self._rank = basis.rank
+        unit = unit_of(basis.values.dtype)
+        self._native = _cpu.Plan(isa, basis.values, basis.scales, unit, weights.tolist(), slots)
+
+    def project(self, tensors: Tensors) -> Tensor:
+        projection = torch.empty(self._rank, dtype=torch.float32, device="cpu")
+        self._native.project(tensors, projection, torch.get_num_threads())
+        return projection
+
+    def back_project(self, steps: Tensor, params: Tensors, residuals: Tensors) -> None:
+        self._native.back_project(steps, params, residuals, torch.get_num_threads())
+        _mark_written(params)
+
+    def subgd_step(
+        self, grads: Tensors, params: Tensors, residuals: Tensors, groups: list[SubGDGroup]
+    ) -> bool:
+        taken = self._native.subgd_step(grads, params, residuals, groups, torch.get_num_threads())
+        _mark_written(params)
+        return taken
+
+    def subadam_step(
+        self, grads: Tensors, params: Tensors, residuals: Tensors, groups: list[SubAdamGroup]
+    ) -> bool:
+        taken = self._native.subadam_step(grads, params, residuals, groups, torch.get_num_threads())
+        _mark_written(params)
+        return taken
+
+    def fleet_subgd_step(
+        self, rates: Tensor, grads: Tensor, theta: Tensor, coefficients: Tensor
+    ) -> None:
+        self._native.fleet_subgd_step(rates, grads, theta, coefficients, torch.get_num_threads())
+        _mark_written([theta, coefficients])
+
+
+class CpuBackend:
+    name = "cpu"
+
+    def __init__(self) -> None:
+        self._isa = instruction_set()
+
+    def plan(self, basis: Basis, weights: Tensor, slots: Sequence[Slot]) -> CpuPlan:
+        return CpuPlan(self._isa, basis, weights, slots)
+
+    def fleet_adam_step(
+        self,
+        rates: Tensor,
+        grads: Tensor,
+        theta: Tensor,
+        mean: Tensor,
+        square: Tensor,
+        count: int,
+        beta1: float,
+        beta2: float,
+        eps: float,
+    ) -> None:
+        threads = torch.get_num_threads()
+        _cpu.fleet_adam_step(
+            self._isa, rates, grads, theta, mean, square, count, beta1, beta2, eps, threads
+        )
+        _mark_written([theta, mean, square])

@@ -1,0 +1,75 @@
+"""What every back end offers. reference/ops.py gives the equations under the same names."""
+
+from collections.abc import Sequence
+from typing import NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+from ..reference.ops import Rate
+from .basis import Basis
+
+# One entry per slot. None is read as zeros, and is not written.
+Tensors = list[Tensor | None]
+
+# One parameter group's settings and state, in the order of the reference's arguments. They are
+# plain tuples because building a named one costs a twentieth of a small model's step.
+# lr, momentum, weight_decay, nesterov, coefficients, velocity
+SubGDGroup = tuple[Rate, float, float, bool, Tensor, Tensor]
+# lr, beta1, beta2, eps, weight_decay, coefficients, mean, square, count
+SubAdamGroup = tuple[Rate, float, float, float, float, Tensor, Tensor, Tensor, Tensor]
+
+# Parameters of these types come with a flat float32 residual: the part of θ₀ + Vc that rounding
+# has held back. It joins the next step, so that small steps add up instead of vanishing.
+HALF_TYPES = (torch.bfloat16, torch.float16)
+
+
+class Slot(NamedTuple):
+    """A tensor that owns the next rows of the basis."""
+
+    name: str
+    shape: tuple[int, ...]
+    group: int = 0
+
+
+class Plan(Protocol):
+    """The ops of one basis. Each raises InputError, if at all, before it changes anything."""
+
+    def project(self, tensors: Tensors) -> Tensor: ...
+
+    def back_project(self, steps: Tensor, params: Tensors, residuals: Tensors) -> None:
+        """Adds V · steps[group] to each parameter."""
+
+    def subgd_step(
+        self, grads: Tensors, params: Tensors, residuals: Tensors, groups: list[SubGDGroup]
+    ) -> bool:
+        """Changes nothing if Vᵀg is not finite; on the CPU it then returns False."""
+
+    def subadam_step(
+        self, grads: Tensors, params: Tensors, residuals: Tensors, groups: list[SubAdamGroup]
+    ) -> bool: ...
+
+    def fleet_subgd_step(
+        self, rates: Tensor, grads: Tensor, theta: Tensor, coefficients: Tensor
+    ) -> None:
+        """Leaves a task with rate 0 alone, whatever its gradient."""
+
+
+class Backend(Protocol):
+    name: str
+
+    def plan(self, basis: Basis, weights: Tensor, slots: Sequence[Slot]) -> Plan: ...
+
+    def fleet_adam_step(
+        self,
+        rates: Tensor,
+        grads: Tensor,
+        theta: Tensor,
+        mean: Tensor,
+        square: Tensor,
+        count: int,
+        beta1: float,
+        beta2: float,
+        eps: float,
+    ) -> None:
+        """Leaves a task with rate 0 alone, whatever its gradient."""

@@ -1,0 +1,155 @@
+"""Runs reference/ops.py on real tensors, on any device. It holds the basis in float32."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..errors import InputError
+from ..reference import ops
+from .basis import Basis
+from .interface import HALF_TYPES, Slot, SubAdamGroup, SubGDGroup, Tensors
+
+
+def check_dense(tensor: Tensor, label: str) -> None:
+    if tensor.layout != torch.strided:
+        raise InputError(
+            f"{label} is sparse, and a subspace step is dense. Build the layer with sparse=False, "
+            "or convert with to_dense()."
+        )
+
+
+def _exact(device: torch.device) -> torch.autocast:
+    """Keeps a surrounding autocast from rounding the projection."""
+    return torch.autocast("cpu" if device.type == "meta" else device.type, enabled=False)
+
+
+class ReferencePlan:
+    def __init__(self, basis: Basis, weights: Tensor, slots: Sequence[Slot]) -> None:
+        self._V = basis.dense()
+        self._w = weights.to(self._V)
+        self._slots = slots
+        self._sizes = [math.prod(slot.shape) for slot in slots]
+
+    @torch.no_grad()
+    def project(self, tensors: Tensors) -> Tensor:
+        self._check(tensors, "The gradient of")
+        pieces = [
+            self._V.new_zeros(size) if tensor is None else tensor.reshape(-1).float()
+            for tensor, size in zip(tensors, self._sizes, strict=True)
+        ]
+        with _exact(self._V.device):
+            return ops.project(self._V, torch.cat(pieces))
+
+    @torch.no_grad()
+    def back_project(self, steps: Tensor, params: Tensors, residuals: Tensors) -> None:
+        self._check_targets(params, residuals)
+        blocks = self._V.split(self._sizes)
+        for slot, V, param, residual in zip(self._slots, blocks, params, residuals, strict=True):
+            if param is None:
+                continue
+            with _exact(V.device):
+                change = ops.back_project(V, steps[slot.group])
+            if param.dtype in HALF_TYPES:
+                assert residual is not None
+                before, change = param.float().reshape(-1), change + residual
+                param.copy_((before + change).view(slot.shape))
+                residual.copy_(change - (param.float().reshape(-1) - before))
+            else:
+                param.add_(change.view(slot.shape))
+
+    def subgd_step(
+        self, grads: Tensors, params: Tensors, residuals: Tensors, groups: list[SubGDGroup]
+    ) -> bool:
+        return self._step(ops.subgd_step, grads, params, residuals, groups)
+
+    def subadam_step(
+        self, grads: Tensors, params: Tensors, residuals: Tensors, groups: list[SubAdamGroup]
+    ) -> bool:
+        return self._step(ops.subadam_step, grads, params, residuals, groups)
+
+    def fleet_subgd_step(
+        self, rates: Tensor, grads: Tensor, theta: Tensor, coefficients: Tensor
+    ) -> None:
+        grads = grads.where(rates[:, None] != 0, 0)
+        with _exact(theta.device):
+            changes = ops.fleet_subgd_step(self._V.to(theta), self._w.to(theta), rates, grads)
+        theta += changes[0]
+        coefficients += changes[1]
+
+    @torch.no_grad()
+    def _step(
+        self,
+        rule: Callable[..., tuple[Tensor, ...]],
+        grads: Tensors,
+        params: Tensors,
+        residuals: Tensors,
+        groups: Sequence[tuple[Any, ...]],
+    ) -> bool:
+        """`rule` returns Δc, then the state that follows c at the end of a group."""
+        p = self.project(grads)
+        finite = p.isfinite().all()
+        if p.is_cpu and not finite:
+            return False
+        # Elsewhere the step is masked instead: looking at `finite` would wait for the device.
+        results = [rule(p, self._w, *group) for group in groups]
+        steps = torch.stack([result[0].float().where(finite, 0) for result in results])
+        self.back_project(steps, params, residuals)
+        for group, step, (_, *new_state) in zip(groups, steps, results, strict=True):
+            c, *state = group[-1 - len(new_state) :]
+            c += step
+            for old, new in zip(state, new_state, strict=True):
+                old.copy_(new.where(finite, old))
+        return True
+
+    def _check(self, tensors: Tensors, role: str) -> None:
+        for slot, tensor in zip(self._slots, tensors, strict=True):
+            if tensor is None:
+                continue
+            label = f"{role} {slot.name!r}"
+            check_dense(tensor, label)
+            if tensor.shape != slot.shape:
+                raise InputError(
+                    f"{label} has shape {list(tensor.shape)} where {list(slot.shape)} is expected. "
+                    "Use a subspace learned for this model."
+                )
+            if tensor.device != self._V.device or not tensor.is_floating_point():
+                raise InputError(f"{label} must be a floating-point tensor on {self._V.device}.")
+
+    def _check_targets(self, params: Tensors, residuals: Tensors) -> None:
+        self._check(params, "Parameter")
+        for slot, param, residual in zip(self._slots, params, residuals, strict=True):
+            if param is None or not param.numel():
+                continue
+            if any(n > 1 and not step for n, step in zip(slot.shape, param.stride(), strict=True)):
+                raise InputError(
+                    f"Parameter {slot.name!r} has entries that share memory, as after expand(). "
+                    "Replace it with a clone()."
+                )
+            if param.dtype in HALF_TYPES and residual is None:
+                raise InputError(f"Parameter {slot.name!r} needs a rounding residual.")
+
+
+class ReferenceBackend:
+    name = "reference"
+
+    def plan(self, basis: Basis, weights: Tensor, slots: Sequence[Slot]) -> ReferencePlan:
+        return ReferencePlan(basis, weights, slots)
+
+    def fleet_adam_step(
+        self,
+        rates: Tensor,
+        grads: Tensor,
+        theta: Tensor,
+        mean: Tensor,
+        square: Tensor,
+        count: int,
+        beta1: float,
+        beta2: float,
+        eps: float,
+    ) -> None:
+        change, *moments = ops.fleet_adam_step(rates, grads, mean, square, count, beta1, beta2, eps)
+        for old, new in zip((theta, mean, square), (theta + change, *moments), strict=True):
+            old.copy_(new.where(rates[:, None] != 0, old))

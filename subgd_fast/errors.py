@@ -1,0 +1,59 @@
+"""What the library raises and warns, and the argument checks that several layers share."""
+
+import math
+import sys
+import warnings
+from collections.abc import Collection, Sequence
+from numbers import Integral
+from typing import Any
+
+
+class SubGDError(Exception):
+    """Base of every error that the library raises on purpose."""
+
+
+class InputError(SubGDError, ValueError):
+    """An argument, tensor or file cannot be used. Nothing has been changed."""
+
+
+class BackendError(SubGDError, RuntimeError):
+    """A back end or engine that was asked for by name cannot do the work."""
+
+
+class SubGDWarning(UserWarning):
+    """The work went on, but not quite as asked."""
+
+
+def warn(message: str) -> None:
+    """Warns, pointing at the nearest caller outside this package and torch."""
+    frame, level = sys._getframe(), 1
+    while frame.f_back and frame.f_globals.get("__name__", "").startswith(("subgd_fast", "torch.")):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, SubGDWarning, stacklevel=level)
+
+
+def some_of(items: Sequence[object], most: int = 5) -> str:
+    """Lists the first few items for a message."""
+    listed = ", ".join(repr(item) for item in items[:most])
+    return listed if len(items) <= most else f"{listed} and {len(items) - most} more"
+
+
+def check_choice(name: str, value: object, choices: Collection[str]) -> None:
+    if not isinstance(value, str) or value not in choices:
+        raise InputError(f"{name}={value!r} is unknown. Use one of {some_of(list(choices), 9)}.")
+
+
+def check_count(name: str, value: object, least: int) -> None:
+    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
+        raise InputError(f"{name} must be a whole number of at least {least}, not {value!r}.")
+
+
+def check_number(name: str, value: Any, below: float = math.inf) -> None:
+    """Accepts a number, or a tensor of one number, in [0, below)."""
+    try:
+        valid = bool(0 <= value < below)
+    except (TypeError, ValueError, RuntimeError):
+        valid = False
+    if not valid:
+        limit = "finite" if below == math.inf else f"below {below:g}"
+        raise InputError(f"{name} must be one number, at least 0 and {limit}, not {value!r}.")

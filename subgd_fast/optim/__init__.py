@@ -1,0 +1,1 @@
+"""Optimizers that take the place of a torch.optim one."""

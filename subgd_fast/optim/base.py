@@ -1,0 +1,113 @@
+"""What the three optimizers share: hooks, saved state, copying and late parameter groups."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim.optimizer import (
+    Optimizer,
+    _global_optimizer_post_hooks,
+    _global_optimizer_pre_hooks,
+)
+
+from ..errors import InputError, warn
+from ..subspace.matching import warn_if_not_base
+from ..subspace.subspace import Subspace
+from . import saved_state
+from .binding import Binding
+from .saved_state import StateDict
+
+Closure = Callable[[], Any]
+
+
+def evaluate(closure: Closure | None) -> Any:
+    if closure is None:
+        return None
+    with torch.enable_grad():
+        return closure()
+
+
+def warn_skipped() -> None:
+    warn(
+        "The gradient is not finite (NaN or infinity), so this step was skipped and no weight "
+        "changed. Check the data, or lower the learning rate."
+    )
+
+
+class SubspaceOptimizer(Optimizer):
+    _binding: Binding
+    _kind: str  # names the optimizer in its saved state
+
+    def _bind(self, space: Subspace, backend: str, weights: Tensor | None = None) -> None:
+        self._binding = Binding(self.param_groups, space, backend, weights)
+        warn_if_not_base(space.contents.base_digests, self._binding.params)
+
+    @property
+    def subspace(self) -> Subspace:
+        return self._binding.space
+
+    @property
+    def backend(self) -> str:
+        """The name of the back end that takes the steps."""
+        return self._binding.backend
+
+    def step(self, closure: Closure | None = None) -> Any:
+        """Takes one step. A closure is called first, and what it returns is returned."""
+        # torch's wrapper for hooks and the profiler takes longer than a small model's whole
+        # step, so it runs only when somebody is listening.
+        if (
+            self._optimizer_step_pre_hooks
+            or self._optimizer_step_post_hooks
+            or _global_optimizer_pre_hooks
+            or _global_optimizer_post_hooks
+            or torch.autograd._profiler_enabled()
+        ):
+            observed = Optimizer.profile_hook_step(type(self)._step)
+            return observed(self) if closure is None else observed(self, closure=closure)
+        return self._step(closure)
+
+    step.hooked = True  # type: ignore[attr-defined]  # tells torch not to add that wrapper
+
+    def _step(self, closure: Closure | None = None) -> Any:
+        raise NotImplementedError
+
+    def _follow_model(self) -> bool:
+        """Catches up with a model that was moved or cast. Returns whether it had been."""
+        stale = self._binding.is_stale()
+        if stale:
+            self._binding.prepare()
+        return stale
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        self._append_group(param_group)
+        if hasattr(self, "_binding"):
+            try:
+                self._binding.match(self.param_groups)
+            except InputError:
+                self.param_groups.pop()
+                raise
+
+    def _append_group(self, group: dict[str, Any]) -> None:
+        super().add_param_group(group)
+
+    def state_dict(self) -> StateDict:
+        self._follow_model()
+        plain = self._plain_state_dict()
+        return saved_state.stamp(plain, self._kind, self._binding, self.param_groups)
+
+    def load_state_dict(self, state_dict: StateDict) -> None:
+        self._follow_model()
+        binding = self._binding
+        plain, residuals = saved_state.unstamp(state_dict, self._kind, binding, self.param_groups)
+        self._load_plain_state_dict(plain)
+        binding.residuals = residuals
+
+    def _plain_state_dict(self) -> StateDict:
+        return super().state_dict()
+
+    def _load_plain_state_dict(self, plain: StateDict) -> None:
+        super().load_state_dict(plain)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), "_binding": self._binding, "_kind": self._kind}

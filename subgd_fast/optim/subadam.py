@@ -1,0 +1,74 @@
+"""Adam on a subspace's coefficients."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim.optimizer import ParamsT
+
+from ..backends.interface import SubAdamGroup
+from ..errors import InputError, check_number
+from ..subspace.subspace import Subspace, check_subspace
+from .fused import FusedOptimizer
+
+
+class SubAdam(FusedOptimizer):
+    """torch.optim.AdamW on the r coefficients c of θ = θ₀ + V c, whose gradient is Vᵀ g.
+
+        c ← c − lr · (m̂ / (√v̂ + eps) + weight_decay · c)
+
+    Weight decay pulls toward θ₀, the weights from which the optimizer started.
+
+    Args:
+        params: `model.named_parameters()`, `model.parameters()`, or groups of either.
+        space: gives V.
+        weighted: Adam moves every direction at the same pace. If true, its step along each is
+            multiplied by the subspace's weight w.
+        backend: "auto", or a back end that must then run.
+    """
+
+    def __init__(
+        self,
+        params: ParamsT,
+        space: Subspace,
+        lr: float | Tensor = 1e-2,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 0.0,
+        *,
+        weighted: bool = False,
+        backend: str = "auto",
+    ) -> None:
+        check_subspace(space)
+        super().__init__(
+            params, {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay}
+        )
+        self._kind = "SubAdam(weighted)" if weighted else "SubAdam"
+        self._bind(space, backend, None if weighted else torch.ones(space.rank))
+
+    def _check_group(self, group: dict[str, Any]) -> None:
+        for key in ("lr", "eps", "weight_decay"):
+            check_number(key, group[key])
+        if not isinstance(group["betas"], tuple | list) or len(group["betas"]) != 2:
+            raise InputError(f"betas must be two numbers, not {group['betas']!r}.")
+        for beta in group["betas"]:
+            check_number("Each of betas", beta, below=1)
+        if group["eps"] == 0:
+            raise InputError("eps must be above 0, or a zero gradient would divide 0 by 0.")
+
+    def _state_shapes(self) -> dict[str, tuple[int, ...]]:
+        vectors = dict.fromkeys(("coefficients", "exp_avg", "exp_avg_sq"), (self.subspace.rank,))
+        return {**vectors, "step": ()}
+
+    def _update(self) -> bool:
+        groups: list[SubAdamGroup] = []
+        for group in self.param_groups:
+            if group["params"]:
+                state = self._state_of(group)
+                beta1, beta2 = group["betas"]
+                settings = group["lr"], beta1, beta2, group["eps"], group["weight_decay"]
+                moments = state["exp_avg"], state["exp_avg_sq"], state["step"]
+                groups.append((*settings, state["coefficients"], *moments))
+        binding = self._binding
+        grads, params = binding.operands()
+        return binding.plan.subadam_step(grads, params, binding.residuals, groups)

@@ -1,0 +1,67 @@
+"""Subspace gradient descent."""
+
+from typing import Any
+
+from torch import Tensor
+from torch.optim.optimizer import ParamsT
+
+from ..backends.interface import SubGDGroup
+from ..errors import InputError, check_number
+from ..subspace.subspace import Subspace
+from .fused import FusedOptimizer
+
+
+class SubGD(FusedOptimizer):
+    """θ ← θ − lr · V diag(w) Vᵀ g: torch.optim.SGD, preconditioned by a subspace.
+
+    With the coefficients c of the steps so far (θ = θ₀ + V c), one step is
+
+        d = Vᵀ g + weight_decay · c
+        b ← momentum · b + d
+        θ ← θ − lr · V diag(w) b        (d + momentum · b in place of b under `nesterov`)
+
+    so weight decay pulls toward θ₀, the weights from which the optimizer started, not toward
+    zero. A parameter group's settings apply to its own rows of V; all groups share Vᵀ g.
+
+    Args:
+        params: `model.named_parameters()`, `model.parameters()`, or groups of either.
+        space: gives V and w.
+        backend: "auto", or a back end that must then run.
+    """
+
+    _kind = "SubGD"
+
+    def __init__(
+        self,
+        params: ParamsT,
+        space: Subspace,
+        lr: float | Tensor = 0.1,
+        momentum: float = 0.0,
+        weight_decay: float = 0.0,
+        nesterov: bool = False,
+        *,
+        backend: str = "auto",
+    ) -> None:
+        defaults = {"lr": lr, "momentum": momentum, "weight_decay": weight_decay}
+        super().__init__(params, {**defaults, "nesterov": nesterov})
+        self._bind(space, backend)
+
+    def _check_group(self, group: dict[str, Any]) -> None:
+        for key in ("lr", "momentum", "weight_decay"):
+            check_number(key, group[key])
+        if group["nesterov"] and not group["momentum"]:
+            raise InputError("nesterov=True needs momentum. Set momentum above 0.")
+
+    def _state_shapes(self) -> dict[str, tuple[int, ...]]:
+        return dict.fromkeys(("coefficients", "momentum_buffer"), (self.subspace.rank,))
+
+    def _update(self) -> bool:
+        groups: list[SubGDGroup] = []
+        for group in self.param_groups:
+            if group["params"]:
+                state = self._state_of(group)
+                settings = group["lr"], group["momentum"], group["weight_decay"], group["nesterov"]
+                groups.append((*settings, state["coefficients"], state["momentum_buffer"]))
+        binding = self._binding
+        grads, params = binding.operands()
+        return binding.plan.subgd_step(grads, params, binding.residuals, groups)

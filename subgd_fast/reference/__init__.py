@@ -1,0 +1,1 @@
+"""Every op once, in plain torch, reading like its equation."""

@@ -1,0 +1,82 @@
+"""The ops as pure functions of flat tensors, in whatever precision they are given.
+
+V [n, r] is the basis, w [r] its weights, g [n] a gradient, and c [r] the coefficients: the steps
+so far, so that θ = θ₀ + V c. The optimizer steps return the change Δc, for `back_project` to apply.
+"""
+
+from torch import Tensor
+
+Rate = float | Tensor
+
+
+def project(V: Tensor, g: Tensor) -> Tensor:
+    return g @ V
+
+
+def back_project(V: Tensor, c: Tensor) -> Tensor:
+    return c @ V.T
+
+
+def subgd_step(
+    p: Tensor,
+    w: Tensor,
+    lr: Rate,
+    momentum: float,
+    weight_decay: float,
+    nesterov: bool,
+    c: Tensor,
+    velocity: Tensor,
+) -> tuple[Tensor, Tensor]:
+    """From p = Vᵀg to Δc and the new velocity."""
+    direction = p + weight_decay * c
+    if momentum != 0:
+        velocity = momentum * velocity + direction
+        direction = direction + momentum * velocity if nesterov else velocity
+    return -lr * w * direction, velocity
+
+
+def subadam_step(
+    p: Tensor,
+    w: Tensor,
+    lr: Rate,
+    beta1: float,
+    beta2: float,
+    eps: float,
+    weight_decay: float,
+    c: Tensor,
+    mean: Tensor,
+    square: Tensor,
+    count: Tensor,
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """From p = Vᵀg to Δc and the new moments and count."""
+    direction, mean, square = _adam(p, mean, square, count.double() + 1, beta1, beta2, eps)
+    return -lr * (w * direction + weight_decay * c), mean, square, count + 1
+
+
+def fleet_subgd_step(V: Tensor, w: Tensor, rates: Tensor, grads: Tensor) -> tuple[Tensor, Tensor]:
+    """From T rates and gradients [T, n] to Δθ [T, n] and Δc [T, r]."""
+    change = -rates[:, None] * w * project(V, grads)
+    return back_project(V, change), change
+
+
+def fleet_adam_step(
+    rates: Tensor,
+    grads: Tensor,
+    mean: Tensor,
+    square: Tensor,
+    count: int,
+    beta1: float,
+    beta2: float,
+    eps: float,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """From T rates and gradients [T, n] to Δθ and the new moments, in step number `count`."""
+    direction, mean, square = _adam(grads, mean, square, count, beta1, beta2, eps)
+    return -rates[:, None] * direction, mean, square
+
+
+def _adam(
+    g: Tensor, m: Tensor, v: Tensor, t: int | Tensor, beta1: float, beta2: float, eps: float
+) -> tuple[Tensor, Tensor, Tensor]:
+    m = beta1 * m + (1 - beta1) * g
+    v = beta2 * v + (1 - beta2) * g * g
+    return m / (1 - beta1**t) / ((v / (1 - beta2**t)).sqrt() + eps), m, v

@@ -1,0 +1,1 @@
+"""Parameter layout, decomposition, weights and the file format."""

@@ -1,0 +1,141 @@
+"""Finding a subspace's tensors among a model's. Position is never evidence."""
+
+import gc
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+
+from torch import Tensor, nn
+
+from ..errors import InputError, some_of, warn
+from .layout import Layout, digest
+
+_WRAPPER_SEGMENTS = {"module", "_orig_mod"}  # added by DistributedDataParallel and torch.compile
+_WRONG_MODEL = "Use a subspace that was learned for this model"
+
+
+def plain_name(name: str) -> str:
+    *path, leaf = name.split(".")
+    return ".".join([*(part for part in path if part not in _WRAPPER_SEGMENTS), leaf])
+
+
+def match_named(layout: Layout, named: Iterable[tuple[str, Tensor]]) -> list[Tensor]:
+    """The tensors of `layout`, in its order. Tied tensors may come under all their names."""
+    named = list(named)
+    exact: dict[str, set[Tensor]] = defaultdict(set)
+    plain: dict[str, set[Tensor]] = defaultdict(set)
+    for name, tensor in named:
+        exact[name].add(tensor)
+        plain[plain_name(name)].add(tensor)
+    if all(name in exact for name in layout.names):
+        found = [exact[name] for name in layout.names]
+    else:
+        found = [plain[plain_name(name)] for name in layout.names]
+
+    if missing := [name for name, some in zip(layout.names, found, strict=True) if not some]:
+        raise InputError(
+            f"The subspace covers {some_of(missing)}, which the model's parameters do not include. "
+            f"{_WRONG_MODEL}, and pass all of model.named_parameters(), frozen ones too."
+        )
+    matched: dict[Tensor, str] = {}
+    for name, shape, (tensor, *others) in zip(layout.names, layout.shapes, found, strict=True):
+        if others:
+            raise InputError(f"Several parameters could be {name!r}. Give each its own name.")
+        if tensor in matched:
+            raise InputError(
+                f"{matched[tensor]!r} and {name!r} are tied in the model, but separate in the "
+                f"subspace. {_WRONG_MODEL}."
+            )
+        if tensor.shape != shape:
+            raise InputError(
+                f"{name!r} has shape {list(tensor.shape)} in the model and {list(shape)} in the "
+                f"subspace. {_WRONG_MODEL}."
+            )
+        matched[tensor] = name
+    check_uncovered([(name, tensor) for name, tensor in named if tensor not in matched])
+    return list(matched)
+
+
+def match_bare(layout: Layout, digests: Sequence[str], params: Sequence[Tensor]) -> list[Tensor]:
+    """As `match_named`, for parameters that come without their names."""
+    params = list(dict.fromkeys(params))
+    by_shape: dict[tuple[int, ...], list[Tensor]] = defaultdict(list)
+    for param in params:
+        by_shape[tuple(param.shape)].append(param)
+    wanted: dict[tuple[int, ...], list[int]] = defaultdict(list)
+    for index, shape in enumerate(layout.shapes):
+        wanted[shape].append(index)
+
+    matched: dict[int, Tensor] = {}
+    for shape, indices in wanted.items():
+        candidates = by_shape[shape]
+        if len(candidates) < len(indices):
+            names = some_of([layout.names[index] for index in indices])
+            raise InputError(
+                f"The subspace covers {names} of shape {list(shape)}, but {len(candidates)} of the "
+                f"parameters have that shape. {_WRONG_MODEL}, and pass all its parameters."
+            )
+        found = _tell_apart([digests[index] for index in indices], candidates)
+        matched.update(zip(indices, found, strict=False))
+
+    if len(matched) < len(layout.names):
+        if (named := _match_by_owner(layout, params)) is not None:
+            return named
+        doubtful = [name for index, name in enumerate(layout.names) if index not in matched]
+        raise InputError(
+            f"Cannot tell for certain which parameters are {some_of(doubtful)}: others have the "
+            "same shape. Pass model.named_parameters() in place of model.parameters()."
+        )
+    covered = set(matched.values())
+    check_uncovered([(f"shape {list(p.shape)}", p) for p in params if p not in covered])
+    return [matched[index] for index in range(len(layout.names))]
+
+
+def check_uncovered(uncovered: Iterable[tuple[str, Tensor]]) -> None:
+    """Refuses to leave a trainable parameter untrained in silence."""
+    if names := [name for name, tensor in uncovered if tensor.requires_grad and tensor.numel()]:
+        raise InputError(
+            f"The subspace does not cover the trainable parameters {some_of(names)}. "
+            f"{_WRONG_MODEL}, or freeze them with requires_grad_(False)."
+        )
+
+
+def warn_if_not_base(digests: Sequence[str], tensors: Sequence[Tensor]) -> None:
+    if any(not t.is_meta and digest(t) != d for d, t in zip(digests, tensors, strict=True)):
+        warn(
+            "The model's weights are not those that the subspace was learned from. That is "
+            "expected after a cast or an earlier adaptation; otherwise load the base weights first."
+        )
+
+
+def _tell_apart(digests: list[str], candidates: list[Tensor]) -> list[Tensor]:
+    """Among tensors of one shape, the one for each digest; or nothing, if any is in doubt."""
+    if len(candidates) == 1 or not candidates[0].numel():
+        return candidates[: len(digests)]
+    by_digest = defaultdict(list)
+    for candidate in candidates:
+        by_digest[digest(candidate)].append(candidate)
+    certain = len(set(digests)) == len(digests) and all(len(by_digest[d]) == 1 for d in digests)
+    return [by_digest[d][0] for d in digests] if certain else []
+
+
+def _match_by_owner(layout: Layout, params: list[Tensor]) -> list[Tensor] | None:
+    """Takes the names from the module that holds the parameters.
+
+    Values cannot tell apart the norm layers of a fresh model, or anything in an adapted one. A
+    parameter has no link to its module, so this asks the garbage collector for all modules.
+    """
+    given = set(params)
+    matches: dict[tuple[int, ...], list[Tensor]] = {}
+    for module in gc.get_objects():
+        if not issubclass(type(module), nn.Module):
+            continue
+        try:
+            named = [
+                (n, p) for n, p in module.named_parameters(remove_duplicate=False) if p in given
+            ]
+            match = match_named(layout, named) if named else None
+        except (InputError, AttributeError):  # another model, or one that is half built
+            continue
+        if match and not any(param.requires_grad for param in given.difference(match)):
+            matches[tuple(map(id, match))] = match
+    return matches.popitem()[1] if len(matches) == 1 else None
