@@ -1,0 +1,181 @@
+"""Tasks of any lengths, stacked into the few rectangular batches that an engine can run."""
+
+import warnings
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .engines import Batch, Engine
+from .randomness import Shuffler, mix
+from .tasks import LossFn, Task
+
+_STEPS_PER_SHUFFLE = 32
+_PADDING_TOLERANCE = 1e-5
+
+
+def group_by(key: Callable[[int], Hashable], rows: Iterable[int]) -> list[list[int]]:
+    groups = defaultdict(list)
+    for row in rows:
+        groups[key(row)].append(row)
+    return list(groups.values())
+
+
+@dataclass
+class _WholeTasks:
+    rows: Tensor
+    batch: Batch
+
+    def next(self) -> Batch:
+        return self.batch
+
+    def keep(self, kept: Tensor) -> None:
+        b = self.batch
+        shares = None if b.shares is None else b.shares[kept]
+        self.rows = self.rows[kept]
+        self.batch = Batch(b.inputs[kept], b.targets[kept], b.keys[kept], shares)
+
+
+class _Minibatches:
+    def __init__(
+        self, rows: Tensor, tasks: Sequence[Task], keys: Tensor, shufflers: list[Shuffler]
+    ) -> None:
+        self.rows, self._keys, self._shufflers = rows, keys, shufflers
+        self._inputs, self._targets = (
+            torch.cat(p).to(rows.device) for p in zip(*tasks, strict=True)
+        )
+        lengths = torch.tensor([len(inputs) for inputs, _ in tasks], device=rows.device)
+        self._starts = lengths.cumsum(0) - lengths
+        self._upcoming = rows.new_empty((len(rows), 0))  # [tasks, steps, batch size]
+
+    def next(self) -> Batch:
+        if self._upcoming.shape[1] == 0:
+            drawn = np.stack([shuffler.take(_STEPS_PER_SHUFFLE) for shuffler in self._shufflers])
+            self._upcoming = torch.from_numpy(drawn).to(self.rows.device)
+        samples = self._upcoming[:, 0] + self._starts[:, None]
+        self._upcoming = self._upcoming[:, 1:]
+        return Batch(self._inputs[samples], self._targets[samples], self._keys)
+
+    def keep(self, kept: Tensor) -> None:
+        self.rows, self._keys = self.rows[kept], self._keys[kept]
+        self._starts, self._upcoming = self._starts[kept], self._upcoming[kept]
+        self._shufflers = [
+            s for s, keep in zip(self._shufflers, kept.tolist(), strict=True) if keep
+        ]
+
+
+class Objective:
+    """The losses and gradients of a set of tasks, each at its own row of weights.
+
+    `ids` number the tasks as the caller does, and seed their randomness.
+    """
+
+    def __init__(
+        self,
+        engine: Engine,
+        loss_fn: LossFn,
+        tasks: Sequence[Task],
+        ids: Sequence[int],
+        seed: int,
+        batch_size: int | None = None,
+    ) -> None:
+        self._engine, self._loss_fn, self._tasks = engine, loss_fn, tasks
+        self._device = engine.model.device
+        self._keys = mix(torch.tensor(seed), torch.tensor(ids)).to(self._device)
+        self._groups: list[_WholeTasks | _Minibatches] = []
+        lengths = [len(inputs) for inputs, _ in tasks]
+
+        def kind(row: int) -> Hashable:
+            sampled = batch_size is not None and lengths[row] > batch_size
+            # Lengths within a factor of two may be padded to a common one.
+            band = None if sampled else (lengths[row] - 1).bit_length()
+            return band, *((part.shape[1:], part.dtype, part.device) for part in tasks[row])
+
+        for rows in group_by(kind, range(len(tasks))):
+            if batch_size is not None and lengths[rows[0]] > batch_size:
+                shufflers = [Shuffler(seed, ids[row], lengths[row], batch_size) for row in rows]
+                index = torch.tensor(rows, device=self._device)
+                members = [tasks[row] for row in rows]
+                self._groups.append(_Minibatches(index, members, self._keys[index], shufflers))
+            else:
+                exact = [self._stack(same) for same in group_by(lengths.__getitem__, rows)]
+                self._groups += self._padded_if_exact(exact) or exact
+
+    def losses(self, theta: Tensor) -> Tensor:
+        """[T], in eval mode. Tasks that were dropped get 0."""
+        losses = theta.new_zeros(len(theta))
+        for rows, batch in self._batches(len(theta)):
+            losses[rows] = self._engine.losses(self._loss_fn, theta[rows], batch).to(theta.dtype)
+        return losses
+
+    def gradients(self, theta: Tensor, step: int) -> tuple[Tensor, Tensor]:
+        """[T, n] and the losses [T], on the next minibatch. A dropped task's row is undefined."""
+        grads, losses = torch.empty_like(theta), theta.new_zeros(len(theta))
+        for rows, batch in self._batches(len(theta)):
+            some_grads, some_losses = self._engine.gradients(
+                self._loss_fn, theta[rows], batch, step
+            )
+            losses[rows] = some_losses.to(theta.dtype)
+            if isinstance(rows, slice):
+                return some_grads.contiguous(), losses
+            grads[rows] = some_grads
+        return grads, losses
+
+    def keep(self, kept: Tensor) -> None:
+        """Stops working on the tasks where `kept` [T] is false."""
+        for group in self._groups:
+            group.keep(kept[group.rows])
+        self._groups = [group for group in self._groups if len(group.rows)]
+
+    def _batches(self, count: int) -> Iterator[tuple[Tensor | slice, Batch]]:
+        for group in self._groups:  # rows ascend, so a group of all of them needs no gathering
+            yield slice(None) if len(group.rows) == count else group.rows, group.next()
+
+    def _stack(self, rows: list[int]) -> _WholeTasks:
+        tasks = [self._tasks[row] for row in rows]
+        lengths = torch.tensor([len(inputs) for inputs, _ in tasks])[:, None]
+        places = torch.arange(int(lengths.max()))
+        # Padding repeats the last sample, which is sure to be valid input.
+        samples = lengths.cumsum(0).sub(lengths) + places.minimum(lengths - 1)
+        inputs, targets = (torch.cat(p)[samples].to(self._device) for p in zip(*tasks, strict=True))
+        real = places < lengths
+        shares = None if real.all() else (real / lengths.double()).to(self._engine.model.base)
+        index = torch.tensor(rows, device=self._device)
+        return _WholeTasks(index, Batch(inputs, targets, self._keys[index], shares))
+
+    def _padded_if_exact(self, exact: list[_WholeTasks]) -> list[_WholeTasks]:
+        """One padded batch in place of one per length, if every loss and gradient stays the same.
+
+        They do not when samples interact: through class weights, ignored labels, a root of the
+        mean, or a layer that normalizes over the batch.
+        """
+        if len(exact) == 1 or not self._engine.runs_together:
+            return []
+        padded = self._stack(sorted(row for group in exact for row in group.rows.tolist()))
+
+        def at_base(group: _WholeTasks) -> tuple[Tensor, Tensor]:
+            theta = self._engine.model.base.expand(len(group.rows), -1)
+            return self._engine.gradients(self._loss_fn, theta, group.batch, 0)
+
+        try:
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore")
+                grads, losses = at_base(padded)
+        except Exception:  # the loss cannot take one sample; other faults will surface unpadded
+            return []
+        for group in exact:
+            places = torch.searchsorted(padded.rows, group.rows)
+            true_grads, true_losses = at_base(group)
+            if not (_agree(grads[places], true_grads) and _agree(losses[places], true_losses)):
+                return []
+        return [padded]
+
+
+def _agree(rows: Tensor, true_rows: Tensor) -> bool:
+    rows, true_rows = (part.double().reshape(len(part), -1) for part in (rows, true_rows))
+    return bool(
+        ((rows - true_rows).norm(dim=1) <= _PADDING_TOLERANCE * true_rows.norm(dim=1)).all()
+    )

@@ -1,0 +1,69 @@
+"""How many tasks may run at once within a memory budget."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from ..errors import InputError
+from ..sizes import format_size, parse_size
+from .engines import Engine
+from .tasks import Task
+
+DEFAULT_MEMORY = "1GB"
+
+# Weights, Adam's two moments, the best weights so far, and a gradient in its stages.
+_VECTORS_PER_TASK = 9
+# Beside what autograd saves, there are the gradients of it and the layer at work.
+_ACTIVATION_FACTOR = 3
+
+
+@dataclass(frozen=True)
+class Budget:
+    """An estimate of working memory. The caller's data and the results are not counted."""
+
+    engine: Engine
+    bytes_per_input: float
+    memory: str | int | None
+
+    def tasks_in_prediction(self, inputs: Sequence[Tensor]) -> int:
+        return self._fit(
+            max(x.numel() for x in inputs), max(x.nbytes for x in inputs), strict=False
+        )
+
+    def tasks_in_training(
+        self, tasks: Sequence[Task], batch_size: int | None, evaluated: Sequence[Task]
+    ) -> int:
+        entries = [x[:batch_size].numel() for x, _ in tasks] + [x.numel() for x, _ in evaluated]
+        return self._fit(
+            max(entries), _largest(tasks) + _largest(evaluated), strict=self.memory is not None
+        )
+
+    def _fit(self, input_entries: int, data_bytes: int, strict: bool) -> int:
+        model = self.engine.model
+        activations = int(_ACTIVATION_FACTOR * self.bytes_per_input * input_entries)
+        shared = model.base.nbytes + sum(p.nbytes for p in model.module.parameters())
+        each = _VECTORS_PER_TASK * model.base.nbytes + data_bytes
+        if self.engine.runs_together:
+            each += activations
+        else:
+            shared += activations
+        fitting = (
+            parse_size(DEFAULT_MEMORY if self.memory is None else self.memory) - shared
+        ) // each
+        if fitting < 1 and strict:
+            raise InputError(
+                f"memory={self.memory!r} is too small for one task. Allow at least "
+                f"{format_size(shared + each)}, or use fewer samples at a time."
+            )
+        return max(fitting, 1)
+
+
+def _largest(tasks: Sequence[Task]) -> int:
+    """Bytes of one task's data: twice while it is stacked, and two indices per sample."""
+    return max((2 * (x.nbytes + y.nbytes) + 16 * len(x) for x, y in tasks), default=0)
+
+
+def even_chunks(count: int, most: int) -> list[range]:
+    chunks = -(-count // most)
+    return [range(count * i // chunks, count * (i + 1) // chunks) for i in range(chunks)]

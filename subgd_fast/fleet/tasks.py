@@ -1,0 +1,57 @@
+"""The data that callers hand in, and its checks."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from torch import Tensor
+
+from ..errors import InputError
+
+Task = tuple[Tensor, Tensor]  # inputs and targets, samples on axis 0
+Episode = tuple[Task, Task]  # support and query
+LossFn = Callable[[Any, Tensor], Tensor]
+
+
+def _pairs(items: Iterable[Any], what: str, form: str) -> list[tuple[Any, Any]]:
+    pairs = list(items) if isinstance(items, Iterable) else []
+    if not pairs:
+        raise InputError(f"There is no {what}. Pass a sequence of at least one {form}.")
+    for index, pair in enumerate(pairs):
+        if not isinstance(pair, tuple | list) or len(pair) != 2:
+            raise InputError(
+                f"The {what} {index} is not a pair {form}. Pass a sequence of such pairs, even if "
+                "there is only one."
+            )
+    return pairs
+
+
+def check_samples(samples: object, label: str) -> Tensor:
+    if not isinstance(samples, Tensor) or samples.ndim == 0:
+        raise InputError(
+            f"{label} must be a tensor with samples on axis 0, not a {type(samples).__name__} "
+            "without one. Convert with torch.as_tensor."
+        )
+    if not samples.isfinite().all():
+        raise InputError(f"{label} are not finite (NaN or infinity). Drop or fill those samples.")
+    return samples.detach()
+
+
+def check_tasks(tasks: Iterable[Task], what: str = "task") -> list[Task]:
+    checked = []
+    for index, (inputs, targets) in enumerate(_pairs(tasks, what, "(inputs, targets)")):
+        inputs = check_samples(inputs, f"The inputs of {what} {index}")
+        targets = check_samples(targets, f"The targets of {what} {index}")
+        if len(inputs) != len(targets):
+            raise InputError(
+                f"The {what} {index} has {len(inputs)} inputs and {len(targets)} targets. Put the "
+                "samples on axis 0 of both."
+            )
+        if not len(inputs):
+            raise InputError(f"The {what} {index} is empty. Leave it out, or give it samples.")
+        checked.append((inputs, targets))
+    return checked
+
+
+def check_episodes(episodes: Iterable[Episode]) -> tuple[list[Task], list[Task]]:
+    supports, queries = zip(*_pairs(episodes, "episode", "(support, query)"), strict=True)
+    return check_tasks(supports, "support of episode"), check_tasks(queries, "query of episode")

@@ -1,0 +1,77 @@
+"""What a fleet does with its gradients. A task with rate 0 is left alone."""
+
+from typing import Protocol
+
+import torch
+from torch import Tensor, nn
+
+from ..backends.basis import Basis
+from ..backends.interface import Backend, Slot
+from ..subspace.layout import trainable
+from ..subspace.matching import match_named, warn_if_not_base
+from ..subspace.subspace import Subspace, check_subspace
+from .flat_model import FlatModel
+
+ADAM_SETTINGS = (0.9, 0.999, 1e-8)  # β₁, β₂ and eps, as in torch.optim.Adam
+
+
+class Update(Protocol):
+    def start(self, theta: Tensor) -> Tensor:
+        """Begins a new set of tasks. Returns their coefficients [T, r], which steps keep current;
+        r is 0 without a subspace."""
+
+    def __call__(self, rates: Tensor, grads: Tensor, theta: Tensor) -> None: ...
+
+
+class SgdUpdate:
+    def start(self, theta: Tensor) -> Tensor:
+        return theta.new_zeros((len(theta), 0))
+
+    def __call__(self, rates: Tensor, grads: Tensor, theta: Tensor) -> None:
+        grads[rates == 0] = 0  # 0 · NaN is NaN
+        theta.addcmul_(grads, rates[:, None], value=-1)
+
+
+class AdamUpdate:
+    def __init__(self, backend: Backend) -> None:
+        self._backend = backend
+
+    def start(self, theta: Tensor) -> Tensor:
+        self._moments = torch.zeros_like(theta), torch.zeros_like(theta)
+        self._count = 0
+        return theta.new_zeros((len(theta), 0))
+
+    def __call__(self, rates: Tensor, grads: Tensor, theta: Tensor) -> None:
+        self._count += 1
+        self._backend.fleet_adam_step(
+            rates, grads, theta, *self._moments, self._count, *ADAM_SETTINGS
+        )
+
+
+class SubgdUpdate:
+    def __init__(
+        self, backend: Backend, space: Subspace, model: nn.Module, flat: FlatModel
+    ) -> None:
+        self.basis = _basis_in_model_order(space, model).to(flat.device)
+        self._plan = backend.plan(self.basis, space.weights, [Slot("theta", (flat.layout.size,))])
+
+    def start(self, theta: Tensor) -> Tensor:
+        self._coefficients = theta.new_zeros((len(theta), self.basis.rank))
+        return self._coefficients
+
+    def __call__(self, rates: Tensor, grads: Tensor, theta: Tensor) -> None:
+        self._plan.fleet_subgd_step(rates, grads, theta, self._coefficients)
+
+
+def _basis_in_model_order(space: Subspace, model: nn.Module) -> Basis:
+    """The rows of V for the model's trainable parameters, in the model's order."""
+    check_subspace(space)
+    layout = space.contents.layout
+    covered = match_named(layout, model.named_parameters(remove_duplicate=False))
+    warn_if_not_base(space.contents.base_digests, covered)
+    place = {param: index for index, param in enumerate(covered)}
+    order = [place[param] for param in trainable(model).values() if param in place]
+    if order == list(range(len(covered))):
+        return space.storage
+    blocks = space.basis().split(layout.sizes)
+    return Basis.from_dense(torch.cat([blocks[index] for index in order]))

@@ -1,0 +1,1 @@
+"""Task families and experiments, written against the public interface alone."""
