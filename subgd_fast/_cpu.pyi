@@ -39,10 +39,10 @@ class Plan:
         self, steps: Tensor, params: _Tensors, residuals: _Tensors, threads: int, /
     ) -> None: ...
     def subgd_step(
-        self, grads: _Tensors, params: _Tensors, residuals: _Tensors, groups: list, threads: int, /
+        self, params: list[Tensor], residuals: _Tensors, groups: list, threads: int, /
     ) -> bool: ...
     def subadam_step(
-        self, grads: _Tensors, params: _Tensors, residuals: _Tensors, groups: list, threads: int, /
+        self, params: list[Tensor], residuals: _Tensors, groups: list, threads: int, /
     ) -> bool: ...
     def fleet_subgd_step(
         self, rates: Tensor, grads: Tensor, theta: Tensor, coefficients: Tensor, threads: int, /

@@ -8,63 +8,122 @@ namespace subgd::SUBGD_ISA {
 namespace {
 
 constexpr int kVectors = kTile / kLanes;  // per row of a tile
-constexpr int kCacheLine = 64;
-constexpr intptr_t kPrefetchBytes = 2048;
 
 template <class Value>
 constexpr bool kBlockScaled = sizeof(Value) == 1;
 
-// The hardware's prefetcher stops at every page and keeps too few lines in flight.
+// A core reads two distant streams faster than one, and faster than with software prefetch. So a
+// run of tiles is cut into parts that advance in turns. Decoding int8 keeps the core too busy to
+// run ahead of its loads; there one stream with software prefetch wins.
 template <class Value>
-inline void prefetch_row(const Value* row, intptr_t ahead) {
-  for (unsigned byte = 0; byte < kTile * sizeof(Value); byte += kCacheLine) {
-    __builtin_prefetch(reinterpret_cast<void*>(reinterpret_cast<intptr_t>(row) + ahead + byte));
+constexpr int kStreams = kBlockScaled<Value> ? 1 : 2;
+template <class Value>
+constexpr int64_t kRowsPerTurn = kBlockScaled<Value> ? INT32_MAX : 8;
+constexpr intptr_t kPrefetchBytes = 2048;
+
+// Tiles per stream. A basis that stays in the second-level cache is faster read straight through.
+template <class Value>
+inline int64_t stream_length(const Basis& basis, int64_t count) {
+  constexpr int64_t kCachedBytes = 256 << 10;
+  return basis.size * basis.rank * int64_t(sizeof(Value)) < kCachedBytes ? 0
+                                                                         : count / kStreams<Value>;
+}
+
+inline void prefetch(const void* address, intptr_t ahead) {
+  __builtin_prefetch(reinterpret_cast<void*>(reinterpret_cast<intptr_t>(address) + ahead));
+}
+
+inline void prefetch_tile(const float* x, intptr_t tiles_ahead) {
+  constexpr intptr_t kBytes = kTile * sizeof(float), kCacheLine = 64;
+  for (intptr_t byte = 0; byte < kBytes; byte += kCacheLine)
+    prefetch(x, tiles_ahead * kBytes + byte);
+}
+
+inline int64_t lesser(int64_t a, int64_t b) { return a < b ? a : b; }
+
+// Rows [begin, end) of one tile.
+template <class Value>
+inline void project_rows(const Basis& basis, int64_t tile, int64_t begin, int64_t end,
+                         const float* x, float* sums) {
+  Floats xs[kVectors];
+  for (int j = 0; j < kVectors; ++j) xs[j] = load(x + j * kLanes);
+  for (int64_t k = begin; k < end; ++k) {
+    const int64_t at = tile * basis.rank + k;
+    const Value* row = static_cast<const Value*>(basis.values) + at * kTile;
+    Floats dot = load(row) * xs[0];
+    for (int j = 1; j < kVectors; ++j) dot = fma(load(row + j * kLanes), xs[j], dot);
+    float* sum = sums + k * kLanes;
+    if constexpr (kBlockScaled<Value>) {
+      prefetch(row, kPrefetchBytes);
+      store(sum, fma(dot, splat(basis.scales[at]), load(sum)));
+    } else {
+      store(sum, dot + load(sum));
+    }
   }
 }
 
 template <class Value>
-void project_as(const Basis& basis, int64_t first, int64_t count, const float* x, float* sums) {
-  const int64_t rank = basis.rank;
-  const Value* const values = static_cast<const Value*>(basis.values);
-  const float* const scales = basis.scales;
-  for (int64_t tile = first; tile < first + count; ++tile, x += kTile) {
-    Floats xs[kVectors];
-    for (int j = 0; j < kVectors; ++j) xs[j] = load(x + j * kLanes);
-    prefetch_row(x, 1024);
-    for (int64_t k = 0; k < rank; ++k) {
-      const Value* row = values + (tile * rank + k) * kTile;
-      prefetch_row(row, kPrefetchBytes);
-      Floats dot = load(row) * xs[0];
-      for (int j = 1; j < kVectors; ++j) dot = fma(load(row + j * kLanes), xs[j], dot);
-      float* sum = sums + k * kLanes;
-      if constexpr (kBlockScaled<Value>) {
-        store(sum, fma(dot, splat(scales[tile * rank + k]), load(sum)));
-      } else {
-        store(sum, dot + load(sum));
+void project_as(const Basis basis, int64_t first, int64_t count, const float* x, float* sums) {
+  const int64_t length = stream_length<Value>(basis, count);
+  for (int64_t i = 0; i < length; ++i) {
+    for (int s = 0; s < kStreams<Value>; ++s) prefetch_tile(x + (i + s * length) * kTile, 2);
+    for (int64_t begin = 0; begin < basis.rank; begin += kRowsPerTurn<Value>) {
+      const int64_t end = lesser(begin + kRowsPerTurn<Value>, basis.rank);
+      for (int64_t tile = i; tile < kStreams<Value> * length; tile += length) {
+        project_rows<Value>(basis, first + tile, begin, end, x + tile * kTile, sums);
       }
     }
   }
+  for (int64_t tile = kStreams<Value> * length; tile < count; ++tile) {
+    project_rows<Value>(basis, first + tile, 0, basis.rank, x + tile * kTile, sums);
+  }
+}
+
+// A tile's change is summed from zero, not from x, so that no small term is rounded away.
+struct Change {
+  Floats parts[kVectors];
+
+  void add_to(float* x) const {
+    for (int j = 0; j < kVectors; ++j) store(x + j * kLanes, load(x + j * kLanes) + parts[j]);
+  }
+};
+
+// Rows [begin, end) of one tile, last to first.
+template <class Value>
+inline void back_project_rows(const Basis& basis, int64_t tile, int64_t begin, int64_t end,
+                              const float* step, Change& change) {
+  Floats sums[kVectors];
+  for (int j = 0; j < kVectors; ++j) sums[j] = end == basis.rank ? Floats{} : change.parts[j];
+  for (int64_t k = end - 1; k >= begin; --k) {
+    const int64_t at = tile * basis.rank + k;
+    const Value* row = static_cast<const Value*>(basis.values) + at * kTile;
+    Floats factor = splat(step[k]);
+    if constexpr (kBlockScaled<Value>) {
+      prefetch(row, -kPrefetchBytes);
+      factor *= splat(basis.scales[at]);
+    }
+    for (int j = kVectors - 1; j >= 0; --j) sums[j] = fma(load(row + j * kLanes), factor, sums[j]);
+  }
+  for (int j = 0; j < kVectors; ++j) change.parts[j] = sums[j];
 }
 
 template <class Value>
-void back_project_as(const Basis& basis, int64_t first, int64_t count, const float* step,
-                     float* x) {
-  const int64_t rank = basis.rank;
-  const Value* const values = static_cast<const Value*>(basis.values);
-  const float* const scales = basis.scales;
-  for (int64_t tile = first + count - 1; tile >= first; --tile) {
-    float* out = x + (tile - first) * kTile;
-    prefetch_row(out, -1024);
-    // Summed from zero, not from x, so that small terms are not rounded away one by one.
-    Floats change[kVectors] = {};
-    for (int64_t k = rank - 1; k >= 0; --k) {
-      const Value* row = values + (tile * rank + k) * kTile;
-      prefetch_row(row, -kPrefetchBytes);
-      Floats factor = splat(step[k]);
-      if constexpr (kBlockScaled<Value>) factor *= splat(scales[tile * rank + k]);
-      for (int j = 0; j < kVectors; ++j) change[j] = fma(load(row + j * kLanes), factor, change[j]);
+void back_project_as(const Basis basis, int64_t first, int64_t count, const float* step, float* x) {
+  const int64_t length = stream_length<Value>(basis, count);
+  Change changes[kStreams<Value>] = {};
+  for (int64_t tile = count - 1; tile >= kStreams<Value> * length; --tile) {
+    back_project_rows<Value>(basis, first + tile, 0, basis.rank, step, changes[0]);
+    changes[0].add_to(x + tile * kTile);
+  }
+  for (int64_t i = length - 1; i >= 0; --i) {
+    for (int s = 0; s < kStreams<Value>; ++s) prefetch_tile(x + (i + s * length) * kTile, -2);
+    for (int64_t end = basis.rank; end > 0; end -= kRowsPerTurn<Value>) {
+      const int64_t begin = end - lesser(kRowsPerTurn<Value>, end);
+      for (int s = 0; s < kStreams<Value>; ++s) {
+        back_project_rows<Value>(basis, first + i + s * length, begin, end, step, changes[s]);
+      }
     }
-    for (int j = 0; j < kVectors; ++j) store(out + j * kLanes, load(out + j * kLanes) + change[j]);
+    for (int s = 0; s < kStreams<Value>; ++s) changes[s].add_to(x + (i + s * length) * kTile);
   }
 }
 

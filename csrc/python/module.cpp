@@ -23,14 +23,18 @@ Fleet read_fleet(TensorReader& reader, int64_t size, py::handle rates, py::handl
   const int64_t tasks = py::len(rates);
   return {tasks, size, reader.floats(rates, {tasks}, {"The rates"}),
           reader.floats(grads, {tasks, size}, {"The gradients"}),
-          reader.floats(theta, {tasks, size}, {"The weights"})};
+          reader.written_floats(theta, {tasks, size}, {"The weights"})};
 }
 
 // Reads the fields of a tuple in order.
 class Fields {
  public:
   explicit Fields(py::handle tuple) : tuple_(tuple.cast<py::tuple>()) {}
-  py::object next() { return tuple_[index_++]; }
+  py::handle next() {
+    PyObject* field = PyTuple_GetItem(tuple_.ptr(), index_++);
+    if (!field) throw py::error_already_set();
+    return field;
+  }
   double number() { return next().cast<double>(); }
 
  private:
@@ -39,7 +43,7 @@ class Fields {
 };
 
 // A basis, with the names, shapes and parameter groups of the tensors that its rows belong to.
-// Addresses are never kept between calls: torch may move any tensor's memory.
+// Addresses are read anew in every call: torch may move any tensor's memory.
 class Plan {
  public:
   using Slot = std::tuple<std::string, std::vector<int64_t>, int64_t>;
@@ -64,7 +68,7 @@ class Plan {
       }
       groups_ = std::max(groups_, group + 1);
     }
-    const Dtype dtype = TensorReader(1).dtype(values_, {"The basis"});
+    const Dtype dtype = TensorReader(verified_).dtype(values_, {"The basis"});
     if (dtype == Dtype::kFloat64 || weights_.empty()) {
       throw InputError("The basis must be float32, bfloat16, float16 or int8, of rank 1 or more");
     }
@@ -72,7 +76,7 @@ class Plan {
   }
 
   void project(const py::list& tensors, py::handle out, int threads) const {
-    TensorReader reader = new_reader();
+    TensorReader reader(verified_);
     const Basis basis = read_basis(reader);
     const Segments x = read_sources(reader, tensors);
     float* result = reader.floats(out, {basis.rank}, {"The projection"});
@@ -83,18 +87,19 @@ class Plan {
 
   void back_project(py::handle steps, const py::list& params, const py::list& residuals,
                     int threads) const {
-    TensorReader reader = new_reader();
+    TensorReader reader(verified_);
     const Basis basis = read_basis(reader);
     const int64_t groups = py::len(steps);
     const float* step = reader.floats(steps, {groups, basis.rank}, {"The steps"});
     const Segments theta = read_targets(reader, params, residuals, groups);
+    reader.mark_written();
     py::gil_scoped_release unlocked;
     subgd::back_project({kernels_, threads}, basis, {step, step + groups * basis.rank}, theta);
   }
 
-  bool subgd_step(const py::list& grads, const py::list& params, const py::list& residuals,
-                  const py::list& groups, int threads) const {
-    return step(subgd::subgd_step, grads, params, residuals, groups, threads,
+  bool subgd_step(const py::list& params, const py::list& residuals, const py::list& groups,
+                  int threads) const {
+    return step(subgd::subgd_step, params, residuals, groups, threads,
                 [this](TensorReader& reader, Fields fields) {
                   SubGDGroup group = {fields.number(),       fields.number(),
                                       fields.number(),       fields.next().cast<bool>(),
@@ -104,9 +109,9 @@ class Plan {
                 });
   }
 
-  bool subadam_step(const py::list& grads, const py::list& params, const py::list& residuals,
-                    const py::list& groups, int threads) const {
-    return step(subgd::subadam_step, grads, params, residuals, groups, threads,
+  bool subadam_step(const py::list& params, const py::list& residuals, const py::list& groups,
+                    int threads) const {
+    return step(subgd::subadam_step, params, residuals, groups, threads,
                 [this](TensorReader& reader, Fields fields) {
                   return SubAdamGroup{
                       {fields.number(), fields.number(), fields.number(), fields.number()},
@@ -120,30 +125,31 @@ class Plan {
 
   void fleet_subgd_step(py::handle rates, py::handle grads, py::handle theta,
                         py::handle coefficients, int threads) const {
-    TensorReader reader = new_reader();
+    TensorReader reader(verified_);
     const Basis basis = read_basis(reader);
     const Fleet fleet = read_fleet(reader, basis.size, rates, grads, theta);
-    float* c = reader.floats(coefficients, {fleet.tasks, basis.rank}, {"The coefficients"});
+    float* c = reader.written_floats(coefficients, {fleet.tasks, basis.rank}, {"The coefficients"});
+    reader.mark_written();
     py::gil_scoped_release unlocked;
     subgd::fleet_subgd_step({kernels_, threads}, basis, weights_.data(), fleet, c);
   }
 
  private:
-  TensorReader new_reader() const { return TensorReader(3 * slots_.size() + 8); }
-
   float* state(TensorReader& reader, Fields& fields) const {
     return reader.floats(fields.next(), {basis_.rank}, {"The optimizer's state"});
   }
 
   template <class Op, class ReadGroup>
-  bool step(Op op, const py::list& grads, const py::list& params, const py::list& residuals,
-            const py::list& groups, int threads, ReadGroup read_group) const {
-    TensorReader reader = new_reader();
+  bool step(Op op, const py::list& params, const py::list& residuals, const py::list& groups,
+            int threads, ReadGroup read_group) const {
+    TensorReader reader(verified_);
     std::vector<decltype(read_group(reader, Fields(groups)))> settings;
     for (py::handle group : groups) settings.push_back(read_group(reader, Fields(group)));
     const Basis basis = read_basis(reader);
+    const auto [grads, targets] = operands(params);
     const Segments g = read_sources(reader, grads);
-    const Segments theta = read_targets(reader, params, residuals, settings.size());
+    const Segments theta = read_targets(reader, targets, residuals, settings.size());
+    reader.mark_written();
     py::gil_scoped_release unlocked;
     return op({kernels_, threads}, basis, weights_.data(), g, theta, settings);
   }
@@ -198,18 +204,21 @@ class Plan {
   std::vector<Slot> slots_;
   std::vector<int64_t> first_rows_;
   int64_t groups_ = 0;
-  Basis basis_;  // without its addresses
+  Basis basis_;             // without its addresses
+  mutable Spans verified_;  // guarded by the GIL
 };
 
 void run_fleet_adam_step(const std::string& isa, py::handle rates, py::handle grads,
                          py::handle theta, py::handle mean, py::handle square, int64_t count,
                          double beta1, double beta2, double eps, int threads) {
-  TensorReader reader(5);
+  Spans verified;
+  TensorReader reader(verified);
   const int64_t size = theta.attr("size")(-1).cast<int64_t>();
   const Fleet fleet = read_fleet(reader, size, rates, grads, theta);
-  float* m = reader.floats(mean, {fleet.tasks, size}, {"Adam's first moment"});
-  float* v = reader.floats(square, {fleet.tasks, size}, {"Adam's second moment"});
+  float* m = reader.written_floats(mean, {fleet.tasks, size}, {"Adam's first moment"});
+  float* v = reader.written_floats(square, {fleet.tasks, size}, {"Adam's second moment"});
   const Context context = {kernels_named(isa), threads};
+  reader.mark_written();
   py::gil_scoped_release unlocked;
   fleet_adam_step(context, {1, beta1, beta2, eps}, count, fleet, m, v);
 }

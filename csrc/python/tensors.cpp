@@ -8,7 +8,8 @@ namespace {
 // Never released: they must outlive the interpreter's shutdown.
 struct {
   py::handle tensor_type, parameter_type, strided, to_dlpack, plain_dispatch;
-  py::handle is_neg, untyped_storage, storage_offset, nbytes;
+  py::handle is_neg, untyped_storage, storage_offset, nbytes, increment_version;
+  py::handle grad_name, requires_grad_name;
   const dlpack::ExchangeApi* exchange_api;
 } torch;
 
@@ -113,6 +114,19 @@ void Label::refuse(const std::string& problem) const {
   throw InputError(role + (name ? " '" + std::string(name) + "' " : " ") + problem);
 }
 
+std::pair<py::list, py::list> operands(const py::list& params) {
+  const size_t count = params.size();
+  py::list grads(count), targets(count);
+  for (size_t i = 0; i < count; ++i) {
+    py::object param = params[i];
+    if (!py::getattr(param, torch.requires_grad_name).is(py::handle(Py_True))) param = py::none();
+    py::object grad = param.is_none() ? param : py::getattr(param, torch.grad_name);
+    PyList_SET_ITEM(grads.ptr(), i, grad.release().ptr());
+    PyList_SET_ITEM(targets.ptr(), i, param.release().ptr());
+  }
+  return {std::move(grads), std::move(targets)};
+}
+
 void TensorReader::initialize(bool exchange_api) {
   const py::module_ module = py::module_::import("torch");
   const auto keep = [](py::object object) { return object.release(); };
@@ -124,7 +138,10 @@ void TensorReader::initialize(bool exchange_api) {
   torch.is_neg = keep(torch.tensor_type.attr("is_neg"));
   torch.untyped_storage = keep(torch.tensor_type.attr("untyped_storage"));
   torch.storage_offset = keep(torch.tensor_type.attr("storage_offset"));
+  torch.increment_version = keep(module.attr("autograd").attr("graph").attr("increment_version"));
   torch.nbytes = keep(module.attr("UntypedStorage").attr("nbytes"));
+  torch.grad_name = PyUnicode_InternFromString("grad");
+  torch.requires_grad_name = PyUnicode_InternFromString("requires_grad");
 
   torch.exchange_api = nullptr;
   const py::object capsule =
@@ -162,6 +179,29 @@ Dtype TensorReader::dtype(py::handle tensor, Label label) {
   return dtype_of(describe(tensor, label), label);
 }
 
+void TensorReader::check_memory(py::handle tensor, const Segment& segment, Label label) {
+  const int64_t bytes = element_size(segment.dtype);
+  if (reinterpret_cast<uintptr_t>(segment.data) & (bytes - 1)) {
+    label.refuse("is not aligned to its element size. Replace it with a clone().");
+  }
+  const size_t place = held_.size() - 1;
+  const Spans::value_type span = {segment.data, extent(segment) * bytes};
+  // A negated view, the imaginary part of a conjugate, is strided unless it has one element.
+  const bool plain = segment.axes == 0 && span.second > bytes;
+  if (plain && place < verified_.size() && verified_[place] == span) return;
+
+  if (call(torch.is_neg, tensor).is(py::handle(Py_True))) {
+    label.refuse("is a lazily negated view. Call resolve_neg() on it.");
+  }
+  // A storage can be shrunk under its tensors, as sharded training does to save memory.
+  const int64_t needed = to_integer(call(torch.storage_offset, tensor)) * bytes + span.second;
+  if (!span.first || to_integer(call(torch.nbytes, call(torch.untyped_storage, tensor))) < needed) {
+    label.refuse("has had its memory freed. Gather or reallocate it before the step.");
+  }
+  verified_.resize(std::max(verified_.size(), place + 1));
+  verified_[place] = span;
+}
+
 Segment TensorReader::view(py::handle tensor, const int64_t* shape, size_t axes, Label label) {
   const dlpack::Tensor t = describe(tensor, label);
   if (size_t(t.axes) != axes || !std::equal(shape, shape + axes, t.shape)) {
@@ -173,19 +213,8 @@ Segment TensorReader::view(py::handle tensor, const int64_t* shape, size_t axes,
   if (segment.rows.end == 0) return segment;
   set_axes(t, segment, label);
 
-  // A storage can be shrunk under its tensors, as sharded training does to save memory.
-  const int64_t bytes = element_size(segment.dtype);
-  const int64_t needed = (to_integer(call(torch.storage_offset, tensor)) + extent(segment)) * bytes;
-  if (!t.data || to_integer(call(torch.nbytes, call(torch.untyped_storage, tensor))) < needed) {
-    label.refuse("has had its memory freed. Gather or reallocate it before the step.");
-  }
-  if (call(torch.is_neg, tensor).is(py::handle(Py_True))) {
-    label.refuse("is a lazily negated view. Call resolve_neg() on it.");
-  }
   segment.data = static_cast<char*>(t.data) + t.byte_offset;
-  if (reinterpret_cast<uintptr_t>(segment.data) & (bytes - 1)) {
-    label.refuse("is not aligned to its element size. Replace it with a clone().");
-  }
+  check_memory(tensor, segment, label);
   return segment;
 }
 
@@ -196,9 +225,12 @@ Segment TensorReader::segment(py::handle tensor, const std::vector<int64_t>& sha
   if (written && may_overlap_itself(segment)) {
     label.refuse("has entries that share memory, as after expand(). Replace it with a clone().");
   }
+  if (written) written_.append(tensor);
   segment.rows = {first_row, first_row + segment.rows.end};
   return segment;
 }
+
+void TensorReader::mark_written() const { call(torch.increment_version, written_); }
 
 void* TensorReader::dense(py::handle tensor, Dtype dtype, std::initializer_list<int64_t> shape,
                           Label label) {

@@ -27,13 +27,20 @@ struct Label {
   [[noreturn]] void refuse(const std::string& problem) const;
 };
 
+// The gradients of `params` and the parameters themselves, with None for the frozen ones.
+std::pair<py::list, py::list> operands(const py::list& params);
+
+// The memory [address, address + bytes) of each tensor of the previous call, in reading order.
+// Resizing a storage moves it, so a tensor that is still there needs no second look at its storage.
+using Spans = std::vector<std::pair<const void*, int64_t>>;
+
 // Reads tensors for one call, and keeps them alive while that call runs without the GIL.
 class TensorReader {
  public:
   // Looks up what is needed of torch. `exchange_api` false takes the slower route of older torch.
   static void initialize(bool exchange_api);
 
-  explicit TensorReader(size_t expected) { held_.reserve(expected); }
+  explicit TensorReader(Spans& verified) : verified_(verified) { held_.reserve(verified.size()); }
 
   // A tensor of any floating dtype and any strides, as rows that start at `first_row`.
   Segment segment(py::handle tensor, const std::vector<int64_t>& shape, int64_t first_row,
@@ -43,13 +50,23 @@ class TensorReader {
   float* floats(py::handle tensor, std::initializer_list<int64_t> shape, Label label) {
     return static_cast<float*>(dense(tensor, Dtype::kFloat32, shape, label));
   }
+  // As `floats`, for a tensor that autograd may be watching.
+  float* written_floats(py::handle tensor, std::initializer_list<int64_t> shape, Label label) {
+    written_.append(tensor);
+    return floats(tensor, shape, label);
+  }
+  // Tells autograd about the writes. Otherwise a stale graph would give wrong gradients in silence.
+  void mark_written() const;
   Dtype dtype(py::handle tensor, Label label);
 
  private:
   dlpack::Tensor describe(py::handle tensor, Label label);
   Segment view(py::handle tensor, const int64_t* shape, size_t axes, Label label);
+  void check_memory(py::handle tensor, const Segment& segment, Label label);
 
+  Spans& verified_;
   std::vector<py::object> held_;
+  py::list written_;
 };
 
 }  // namespace subgd

@@ -1,11 +1,10 @@
-"""The native CPU kernels. The extension itself checks every tensor that it is handed."""
+"""The native CPU kernels. The extension checks each tensor, and marks those that it writes."""
 
 import os
 from collections.abc import Sequence
 
 import torch  # before the extension, so that both use torch's OpenMP threads
-from torch import Tensor
-from torch.autograd.graph import increment_version
+from torch import Tensor, get_num_threads
 
 from ..errors import BackendError
 from .basis import Basis, unit_of
@@ -36,12 +35,7 @@ def instruction_set() -> str:
 
 
 def thread_count() -> int:
-    return torch.get_num_threads() if _cpu.THREADED else 1
-
-
-def _mark_written(params: Tensors) -> None:
-    # Without this, a graph recorded before the step would give wrong gradients in silence.
-    increment_version([param for param in params if param is not None])
+    return get_num_threads() if _cpu.THREADED else 1
 
 
 class CpuPlan:
@@ -52,32 +46,26 @@ class CpuPlan:
 
     def project(self, tensors: Tensors) -> Tensor:
         projection = torch.empty(self._rank, dtype=torch.float32, device="cpu")
-        self._native.project(tensors, projection, torch.get_num_threads())
+        self._native.project(tensors, projection, get_num_threads())
         return projection
 
     def back_project(self, steps: Tensor, params: Tensors, residuals: Tensors) -> None:
-        self._native.back_project(steps, params, residuals, torch.get_num_threads())
-        _mark_written(params)
+        self._native.back_project(steps, params, residuals, get_num_threads())
 
     def subgd_step(
-        self, grads: Tensors, params: Tensors, residuals: Tensors, groups: list[SubGDGroup]
+        self, params: list[Tensor], residuals: Tensors, groups: list[SubGDGroup]
     ) -> bool:
-        taken = self._native.subgd_step(grads, params, residuals, groups, torch.get_num_threads())
-        _mark_written(params)
-        return taken
+        return self._native.subgd_step(params, residuals, groups, get_num_threads())
 
     def subadam_step(
-        self, grads: Tensors, params: Tensors, residuals: Tensors, groups: list[SubAdamGroup]
+        self, params: list[Tensor], residuals: Tensors, groups: list[SubAdamGroup]
     ) -> bool:
-        taken = self._native.subadam_step(grads, params, residuals, groups, torch.get_num_threads())
-        _mark_written(params)
-        return taken
+        return self._native.subadam_step(params, residuals, groups, get_num_threads())
 
     def fleet_subgd_step(
         self, rates: Tensor, grads: Tensor, theta: Tensor, coefficients: Tensor
     ) -> None:
-        self._native.fleet_subgd_step(rates, grads, theta, coefficients, torch.get_num_threads())
-        _mark_written([theta, coefficients])
+        self._native.fleet_subgd_step(rates, grads, theta, coefficients, get_num_threads())
 
 
 class CpuBackend:
@@ -101,8 +89,7 @@ class CpuBackend:
         beta2: float,
         eps: float,
     ) -> None:
-        threads = torch.get_num_threads()
+        threads = get_num_threads()
         _cpu.fleet_adam_step(
             self._isa, rates, grads, theta, mean, square, count, beta1, beta2, eps, threads
         )
-        _mark_written([theta, mean, square])

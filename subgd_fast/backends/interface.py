@@ -24,6 +24,12 @@ SubAdamGroup = tuple[Rate, float, float, float, float, Tensor, Tensor, Tensor, T
 HALF_TYPES = (torch.bfloat16, torch.float16)
 
 
+def operands(params: Sequence[Tensor]) -> tuple[Tensors, Tensors]:
+    """What a step reads and writes: the gradients and the parameters, less the frozen ones."""
+    targets = [param if param.requires_grad else None for param in params]
+    return [None if param is None else param.grad for param in targets], targets
+
+
 class Slot(NamedTuple):
     """A tensor that owns the next rows of the basis."""
 
@@ -41,12 +47,12 @@ class Plan(Protocol):
         """Adds V · steps[group] to each parameter."""
 
     def subgd_step(
-        self, grads: Tensors, params: Tensors, residuals: Tensors, groups: list[SubGDGroup]
+        self, params: list[Tensor], residuals: Tensors, groups: list[SubGDGroup]
     ) -> bool:
-        """Changes nothing if Vᵀg is not finite; on the CPU it then returns False."""
+        """Works on `operands(params)`. Changes nothing if Vᵀg is not finite; on the CPU it then returns False."""
 
     def subadam_step(
-        self, grads: Tensors, params: Tensors, residuals: Tensors, groups: list[SubAdamGroup]
+        self, params: list[Tensor], residuals: Tensors, groups: list[SubAdamGroup]
     ) -> bool: ...
 
     def fleet_subgd_step(

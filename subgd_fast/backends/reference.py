@@ -10,7 +10,7 @@ from torch import Tensor
 from ..errors import InputError
 from ..reference import ops
 from .basis import Basis
-from .interface import HALF_TYPES, Slot, SubAdamGroup, SubGDGroup, Tensors
+from .interface import HALF_TYPES, Slot, SubAdamGroup, SubGDGroup, Tensors, operands
 
 
 def check_dense(tensor: Tensor, label: str) -> None:
@@ -61,14 +61,14 @@ class ReferencePlan:
                 param.add_(change.view(slot.shape))
 
     def subgd_step(
-        self, grads: Tensors, params: Tensors, residuals: Tensors, groups: list[SubGDGroup]
+        self, params: list[Tensor], residuals: Tensors, groups: list[SubGDGroup]
     ) -> bool:
-        return self._step(ops.subgd_step, grads, params, residuals, groups)
+        return self._step(ops.subgd_step, params, residuals, groups)
 
     def subadam_step(
-        self, grads: Tensors, params: Tensors, residuals: Tensors, groups: list[SubAdamGroup]
+        self, params: list[Tensor], residuals: Tensors, groups: list[SubAdamGroup]
     ) -> bool:
-        return self._step(ops.subadam_step, grads, params, residuals, groups)
+        return self._step(ops.subadam_step, params, residuals, groups)
 
     def fleet_subgd_step(
         self, rates: Tensor, grads: Tensor, theta: Tensor, coefficients: Tensor
@@ -83,12 +83,12 @@ class ReferencePlan:
     def _step(
         self,
         rule: Callable[..., tuple[Tensor, ...]],
-        grads: Tensors,
-        params: Tensors,
+        params: list[Tensor],
         residuals: Tensors,
         groups: Sequence[tuple[Any, ...]],
     ) -> bool:
         """`rule` returns Δc, then the state that follows c at the end of a group."""
+        grads, targets = operands(params)
         p = self.project(grads)
         finite = p.isfinite().all()
         if p.is_cpu and not finite:
@@ -96,7 +96,7 @@ class ReferencePlan:
         # Elsewhere the step is masked instead: looking at `finite` would wait for the device.
         results = [rule(p, self._w, *group) for group in groups]
         steps = torch.stack([result[0].float().where(finite, 0) for result in results])
-        self.back_project(steps, params, residuals)
+        self.back_project(steps, targets, residuals)
         for group, step, (_, *new_state) in zip(groups, steps, results, strict=True):
             c, *state = group[-1 - len(new_state) :]
             c += step

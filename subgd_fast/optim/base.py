@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import _profiler_enabled
 from torch.optim.optimizer import (
     Optimizer,
     _global_optimizer_post_hooks,
@@ -12,7 +13,7 @@ from torch.optim.optimizer import (
 )
 
 from ..errors import InputError, warn
-from ..subspace.matching import warn_if_not_base
+from ..subspace.matching import check_uncovered, warn_if_not_base
 from ..subspace.subspace import Subspace
 from . import saved_state
 from .binding import Binding
@@ -21,9 +22,7 @@ from .saved_state import StateDict
 Closure = Callable[[], Any]
 
 
-def evaluate(closure: Closure | None) -> Any:
-    if closure is None:
-        return None
+def evaluate(closure: Closure) -> Any:
     with torch.enable_grad():
         return closure()
 
@@ -54,6 +53,8 @@ class SubspaceOptimizer(Optimizer):
 
     def step(self, closure: Closure | None = None) -> Any:
         """Takes one step. A closure is called first, and what it returns is returned."""
+        if self._binding.uncovered:  # frozen when the optimizer was made, but perhaps no longer
+            check_uncovered(self._binding.uncovered)
         # torch's wrapper for hooks and the profiler takes longer than a small model's whole
         # step, so it runs only when somebody is listening.
         if (
@@ -61,7 +62,7 @@ class SubspaceOptimizer(Optimizer):
             or self._optimizer_step_post_hooks
             or _global_optimizer_pre_hooks
             or _global_optimizer_post_hooks
-            or torch.autograd._profiler_enabled()
+            or _profiler_enabled()
         ):
             observed = Optimizer.profile_hook_step(type(self)._step)
             return observed(self) if closure is None else observed(self, closure=closure)

@@ -9,7 +9,7 @@ from ..backends.interface import HALF_TYPES, Plan, Slot, Tensors
 from ..backends.selection import select
 from ..errors import InputError
 from ..subspace.layout import common_device
-from ..subspace.matching import check_uncovered, match_bare, match_named
+from ..subspace.matching import match_bare, match_named
 from ..subspace.subspace import Subspace, check_subspace
 
 
@@ -53,7 +53,7 @@ class Binding:
         ]
         self.group_count = len(groups)
         covered = set(params)
-        self._uncovered = [(n, p) for n, p in zip(names, given, strict=True) if p not in covered]
+        self.uncovered = [(n, p) for n, p in zip(names, given, strict=True) if p not in covered]
         return params
 
     def prepare(self) -> None:
@@ -72,13 +72,6 @@ class Binding:
     def is_stale(self) -> bool:
         """Whether the model was moved or cast since `prepare`."""
         return self._placement() != self._prepared_for
-
-    def operands(self) -> tuple[Tensors, Tensors]:
-        """The gradients and the parameters, with None in place of what is frozen."""
-        if self._uncovered:
-            check_uncovered(self._uncovered)
-        params: Tensors = [p if p.requires_grad else None for p in self.params]
-        return [None if p is None else p.grad for p in params], params
 
     def _placement(self) -> list[tuple[torch.device, torch.dtype]]:
         return [(param.device, param.dtype) for param in self.params]

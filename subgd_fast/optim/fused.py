@@ -24,7 +24,7 @@ class FusedOptimizer(SubspaceOptimizer):
         raise NotImplementedError
 
     def _step(self, closure: Closure | None = None) -> Any:
-        loss = evaluate(closure)
+        loss = None if closure is None else evaluate(closure)
         try:
             taken = self._update()
         except InputError:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from ..backends.interface import HALF_TYPES, Tensors
+from ..backends.interface import HALF_TYPES, Tensors, operands
 from ..backends.reference import check_dense
 from ..errors import InputError, check_choice
 from ..subspace.subspace import Subspace
@@ -85,8 +85,8 @@ class Preconditioned(SubspaceOptimizer):
         self._follow_model()
         if self._reevaluates:
             return self._step_with_reevaluation(closure)
-        loss = evaluate(closure)
-        grads, params = self._binding.operands()
+        loss = None if closure is None else evaluate(closure)
+        grads, params = operands(self._binding.params)
         if not self._gradients_are_finite(grads):
             warn_skipped()
         elif self._precondition == "step":
@@ -96,7 +96,7 @@ class Preconditioned(SubspaceOptimizer):
         return loss
 
     def _step_with_reevaluation(self, closure: Closure | None) -> Any:
-        _, params = self._binding.operands()
+        _, params = operands(self._binding.params)
         halves = any(param is not None and param.dtype in HALF_TYPES for param in params)
         if closure is None or halves or self._precondition != "step":
             raise InputError(

@@ -70,5 +70,4 @@ class SubAdam(FusedOptimizer):
                 moments = state["exp_avg"], state["exp_avg_sq"], state["step"]
                 groups.append((*settings, state["coefficients"], *moments))
         binding = self._binding
-        grads, params = binding.operands()
-        return binding.plan.subadam_step(grads, params, binding.residuals, groups)
+        return binding.plan.subadam_step(binding.params, binding.residuals, groups)

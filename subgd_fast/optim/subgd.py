@@ -60,8 +60,15 @@ class SubGD(FusedOptimizer):
         for group in self.param_groups:
             if group["params"]:
                 state = self._state_of(group)
-                settings = group["lr"], group["momentum"], group["weight_decay"], group["nesterov"]
-                groups.append((*settings, state["coefficients"], state["momentum_buffer"]))
+                groups.append(
+                    (
+                        group["lr"],
+                        group["momentum"],
+                        group["weight_decay"],
+                        group["nesterov"],
+                        state["coefficients"],
+                        state["momentum_buffer"],
+                    )
+                )
         binding = self._binding
-        grads, params = binding.operands()
-        return binding.plan.subgd_step(grads, params, binding.residuals, groups)
+        return binding.plan.subgd_step(binding.params, binding.residuals, groups)
