@@ -57,3 +57,9 @@ def check_number(name: str, value: Any, below: float = math.inf) -> None:
     if not valid:
         limit = "finite" if below == math.inf else f"below {below:g}"
         raise InputError(f"{name} must be one number, at least 0 and {limit}, not {value!r}.")
+
+
+def check_seed(seed: int) -> None:
+    check_count("seed", seed, 0)
+    if seed >= 2**63:
+        raise InputError(f"seed must be below 2**63, not {seed}.")

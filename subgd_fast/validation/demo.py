@@ -1,0 +1,128 @@
+"""The whole method on sinusoids, sized for a minute on two cores."""
+
+import copy
+import math
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import mse_loss
+
+import subgd_fast as sg
+
+from .sinusoids import X_RANGE, Sinusoid, network
+
+SHOTS = (5, 10)
+TRAINING_TASKS, TUNING_TASKS, TEST_TASKS, PICTURED_TASKS = 256, 48, 200, 3
+RANK = 32
+
+_Task = tuple[Tensor, Tensor]
+
+
+@dataclass(frozen=True)
+class Row:
+    """A method's mean squared error over the test tasks."""
+
+    method: str
+    shots: int
+    mean: float
+    median: float
+    lr: float | None
+    steps: int
+    diverged: int
+
+
+@dataclass(frozen=True)
+class Fit:
+    """One test task: its samples, and curves over `x` by name."""
+
+    support: _Task
+    x: Tensor
+    curves: dict[str, Tensor]
+
+
+@dataclass(frozen=True)
+class Demo:
+    rows: list[Row]
+    fits: list[Fit]
+    space: sg.Subspace
+    backend: str
+    seconds: float
+
+
+def run(seed: int, announce: Callable[[str], None]) -> Demo:
+    start = time.perf_counter()
+    generator = torch.Generator().manual_seed(seed)
+
+    def draw(count: int) -> list[Sinusoid]:
+        return [Sinusoid.draw(generator) for _ in range(count)]
+
+    announce("Training a base model on one sinusoid")
+    typical = Sinusoid(2.5, math.pi / 2).sample(2048, generator)
+    base = sg.finetune(network(seed), [typical], mse_loss, steps=1500, batch_size=128).model(0)
+
+    announce(f"Fine-tuning it on {TRAINING_TASKS} others, and decomposing the differences")
+    tasks = [wave.sample(512, generator) for wave in draw(TRAINING_TASKS)]
+    tuned = sg.finetune(base, tasks, mse_loss, steps=600, lr=2e-3, batch_size=64, seed=seed)
+    space = sg.Subspace.from_deltas(tuned.deltas, base, rank=RANK)
+
+    tuning_waves, test_waves = draw(TUNING_TASKS), draw(TEST_TASKS)
+    queries = [wave.sample(100, generator) for wave in test_waves]
+    supports = {shots: [wave.sample(shots, generator) for wave in test_waves] for shots in SHOTS}
+    rows = []
+    for shots in SHOTS:
+        episodes = [(w.sample(shots, generator), w.sample(32, generator)) for w in tuning_waves]
+        rows.append(_test("unadapted", base, None, supports[shots], queries, None, 0))
+        for method, directions in (("SGD", None), ("SubGD", space)):
+            announce(
+                f"{method} from {shots} samples: tuning, then adapting to {TEST_TASKS} new tasks"
+            )
+            best = sg.tune(base, directions, episodes, mse_loss)
+            rows.append(
+                _test(method, base, directions, supports[shots], queries, best.lr, best.steps)
+            )
+
+    settings = [row for row in rows if row.shots == SHOTS[0]]
+    pictured = zip(test_waves[:PICTURED_TASKS], supports[SHOTS[0]], strict=False)
+    fits = [_fit(base, space, wave, support, settings) for wave, support in pictured]
+    backend = sg.SubGD(base.named_parameters(), space).backend
+    return Demo(rows, fits, space, backend, time.perf_counter() - start)
+
+
+def _test(
+    method: str,
+    base: nn.Module,
+    space: sg.Subspace | None,
+    supports: list[_Task],
+    queries: list[_Task],
+    lr: float | None,
+    steps: int,
+) -> Row:
+    fleet = sg.adapt(base, space, supports, mse_loss, lr=lr or 0, steps=steps)
+    outputs = fleet.predict(x for x, _ in queries)
+    errors = torch.stack([mse_loss(out, y) for out, (_, y) in zip(outputs, queries, strict=True)])
+    mean, median = float(errors.mean()), float(errors.quantile(0.5))
+    return Row(method, len(supports[0][0]), mean, median, lr, steps, len(fleet.diverged))
+
+
+def _fit(
+    base: nn.Module, space: sg.Subspace, wave: Sinusoid, support: _Task, settings: list[Row]
+) -> Fit:
+    """Adapts one model as a user's own loop would."""
+    x = torch.linspace(*X_RANGE, 200)[:, None]
+    curves = {"truth": wave(x)}
+    for row in settings:
+        model, lr = copy.deepcopy(base), row.lr or 0
+        optimizer = (
+            sg.SubGD(model.named_parameters(), space, lr=lr)
+            if row.method == "SubGD"
+            else torch.optim.SGD(model.parameters(), lr=lr)
+        )
+        for _ in range(row.steps):
+            optimizer.zero_grad()
+            mse_loss(model(support[0]), support[1]).backward()
+            optimizer.step()
+        curves[row.method] = model(x).detach()
+    return Fit(support, x, curves)
