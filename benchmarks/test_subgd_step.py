@@ -88,7 +88,8 @@ def speed_up(benchmark, problem, storage, rounds):
         benchmark, optimizer.step, {"eager": problem.baseline}, problem.calls, rounds
     )
     return median_ratio(rivals["eager"], ours), (
-        f"n={problem.size:,} r={problem.space.rank}: {statistics.median(ours) * 1e6:,.1f} µs against "
+        f"n={problem.size:,} r={problem.space.rank}: "
+        f"{statistics.median(ours) * 1e6:,.1f} µs against "
         f"{statistics.median(rivals['eager']) * 1e6:,.1f} µs in {problem.layout}, error {error:.0e}"
     )
 

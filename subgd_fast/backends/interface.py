@@ -49,7 +49,10 @@ class Plan(Protocol):
     def subgd_step(
         self, params: list[Tensor], residuals: Tensors, groups: list[SubGDGroup]
     ) -> bool:
-        """Works on `operands(params)`. Changes nothing if Vᵀg is not finite; on the CPU it then returns False."""
+        """Works on `operands(params)`.
+
+        Changes nothing if Vᵀg is not finite, and on the CPU then returns False.
+        """
 
     def subadam_step(
         self, params: list[Tensor], residuals: Tensors, groups: list[SubAdamGroup]

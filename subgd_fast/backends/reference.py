@@ -28,7 +28,8 @@ def _exact(device: torch.device) -> torch.autocast:
 
 class ReferencePlan:
     def __init__(self, basis: Basis, weights: Tensor, slots: Sequence[Slot]) -> None:
-        self._V = basis.dense()
+        # With each direction contiguous, BLAS is about twice as fast.
+        self._V = basis.dense().T.contiguous().T
         self._w = weights.to(self._V)
         self._slots = slots
         self._sizes = [math.prod(slot.shape) for slot in slots]
@@ -40,8 +41,11 @@ class ReferencePlan:
             self._V.new_zeros(size) if tensor is None else tensor.reshape(-1).float()
             for tensor, size in zip(tensors, self._sizes, strict=True)
         ]
+        # In parts, because BLAS may add all n terms into one float32, one after the other.
+        rows = max(1024, len(self._V) // 64)
+        parts = zip(self._V.split(rows), torch.cat(pieces).split(rows), strict=True)
         with _exact(self._V.device):
-            return ops.project(self._V, torch.cat(pieces))
+            return torch.stack([ops.project(V, g) for V, g in parts]).sum(dim=0)
 
     @torch.no_grad()
     def back_project(self, steps: Tensor, params: Tensors, residuals: Tensors) -> None:

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from .engines import Batch, Engine
 from .randomness import Shuffler, mix
-from .tasks import LossFn, Task
+from .tasks import LossFn, Task, blaming
 
 _STEPS_PER_SHUFFLE = 32
 _PADDING_TOLERANCE = 1e-5
@@ -83,8 +83,9 @@ class Objective:
         batch_size: int | None = None,
     ) -> None:
         self._engine, self._loss_fn, self._tasks = engine, loss_fn, tasks
+        self._ids = torch.tensor(ids)
         self._device = engine.model.device
-        self._keys = mix(torch.tensor(seed), torch.tensor(ids)).to(self._device)
+        self._keys = mix(torch.tensor(seed), self._ids).to(self._device)
         self._groups: list[_WholeTasks | _Minibatches] = []
         lengths = [len(inputs) for inputs, _ in tasks]
 
@@ -108,16 +109,19 @@ class Objective:
         """[T], in eval mode. Tasks that were dropped get 0."""
         losses = theta.new_zeros(len(theta))
         for rows, batch in self._batches(len(theta)):
-            losses[rows] = self._engine.losses(self._loss_fn, theta[rows], batch).to(theta.dtype)
+            with blaming(self._ids, rows):
+                some_losses = self._engine.losses(self._loss_fn, theta[rows], batch)
+            losses[rows] = some_losses.to(theta.dtype)
         return losses
 
     def gradients(self, theta: Tensor, step: int) -> tuple[Tensor, Tensor]:
         """[T, n] and the losses [T], on the next minibatch. A dropped task's row is undefined."""
         grads, losses = torch.empty_like(theta), theta.new_zeros(len(theta))
         for rows, batch in self._batches(len(theta)):
-            some_grads, some_losses = self._engine.gradients(
-                self._loss_fn, theta[rows], batch, step
-            )
+            with blaming(self._ids, rows):
+                some_grads, some_losses = self._engine.gradients(
+                    self._loss_fn, theta[rows], batch, step
+                )
             losses[rows] = some_losses.to(theta.dtype)
             if isinstance(rows, slice):
                 return some_grads.contiguous(), losses
@@ -156,19 +160,25 @@ class Objective:
             return []
         padded = self._stack(sorted(row for group in exact for row in group.rows.tolist()))
 
-        def at_base(group: _WholeTasks) -> tuple[Tensor, Tensor]:
-            theta = self._engine.model.base.expand(len(group.rows), -1)
+        # Near the base, not at it: a layer of zeros can make every sample look alike.
+        base = self._engine.model.base
+        noise = torch.randn(len(base), generator=torch.Generator().manual_seed(0)).to(base)
+        nearby = base + noise * (0.01 + 0.05 * base.abs())
+
+        def trial(group: _WholeTasks) -> tuple[Tensor, Tensor]:
+            theta = nearby.expand(len(group.rows), -1)
             return self._engine.gradients(self._loss_fn, theta, group.batch, 0)
 
         try:
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore")
-                grads, losses = at_base(padded)
+                grads, losses = trial(padded)
         except Exception:  # the loss cannot take one sample; other faults will surface unpadded
             return []
         for group in exact:
             places = torch.searchsorted(padded.rows, group.rows)
-            true_grads, true_losses = at_base(group)
+            with blaming(self._ids, group.rows):
+                true_grads, true_losses = trial(group)
             if not (_agree(grads[places], true_grads) and _agree(losses[places], true_losses)):
                 return []
         return [padded]

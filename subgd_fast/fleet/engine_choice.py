@@ -7,11 +7,11 @@ from dataclasses import replace
 import torch
 from torch import Tensor, nn
 
-from ..errors import BackendError, InputError, SubGDError, check_choice
+from ..errors import BackendError, check_choice
 from .engines import Batch, Engine, LoopEngine, VmapEngine
 from .flat_model import FlatModel
 from .randomness import KeyedDropout, private_generator
-from .tasks import LossFn, Task
+from .tasks import LossFn, Task, blaming
 
 _TRIAL_SAMPLES = 8
 
@@ -24,17 +24,10 @@ def choose_engine(
     inputs, targets = (part[:_TRIAL_SAMPLES].to(model.device, copy=True) for part in task)
     key = torch.zeros(1, dtype=torch.int64, device=model.device)
     batch = Batch(inputs[None], targets[None], key)
-    try:
+    with blaming(torch.tensor([0]), slice(None)):
         has_dropout, activation_bytes = _observe(model, inputs)
         loop = LoopEngine(model, "it was asked for", has_dropout)
         loop.gradients(loss_fn, model.base[None], batch, 0)
-    except SubGDError:
-        raise
-    except (RuntimeError, ValueError, TypeError, IndexError) as error:
-        raise InputError(
-            f"The model or loss_fn failed on the first {len(inputs)} samples of task 0: {error}. "
-            "Check that loss_fn(model(inputs), targets) works, in shapes and dtypes."
-        ) from error
 
     engine: Engine = loop
     if name == "auto" and (reason := _why_a_loop_is_faster(model, tasks)):

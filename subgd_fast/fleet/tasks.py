@@ -1,15 +1,32 @@
 """The data that callers hand in, and its checks."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
+import torch
 from torch import Tensor
 
-from ..errors import InputError
+from ..errors import InputError, SubGDError, some_of
 
 Task = tuple[Tensor, Tensor]  # inputs and targets, samples on axis 0
 Episode = tuple[Task, Task]  # support and query
 LossFn = Callable[[Any, Tensor], Tensor]
+
+
+@contextmanager
+def blaming(ids: Tensor, rows: Tensor | slice) -> Iterator[None]:
+    """Says on which tasks, ids[rows], the caller's model or loss failed."""
+    try:
+        yield
+    except (SubGDError, torch.OutOfMemoryError):
+        raise
+    except (RuntimeError, ValueError, TypeError, IndexError) as error:
+        tasks = ids[rows.cpu() if isinstance(rows, Tensor) else rows].unique().tolist()
+        raise InputError(
+            f"The model or loss_fn failed on the data of task {some_of(tasks)}: {error}. Check "
+            "that loss_fn(model(inputs), targets) works there, in shapes and dtypes."
+        ) from error
 
 
 def _pairs(items: Iterable[Any], what: str, form: str) -> list[tuple[Any, Any]]:

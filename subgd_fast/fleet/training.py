@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..errors import InputError, check_count, check_number, some_of, warn
+from ..errors import InputError, check_count, check_number, check_seed, some_of, warn
 from ..progress import progress_bar
 from .batching import Objective
 from .budget import Budget, even_chunks
@@ -30,7 +30,8 @@ class Schedule:
 
     def __post_init__(self) -> None:
         check_number("lr", self.lr)
-        for name, least in (("steps", 0), ("seed", 0), ("patience", 1), ("validate_every", 1)):
+        check_seed(self.seed)
+        for name, least in (("steps", 0), ("patience", 1), ("validate_every", 1)):
             check_count(name, getattr(self, name), least)
         for name in ("batch_size", "record_every"):
             if getattr(self, name) is not None:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..errors import InputError, check_choice, check_count, check_number, warn
+from ..errors import InputError, check_choice, check_count, check_number, check_seed, warn
 from ..progress import progress_bar
 from ..subspace.subspace import Subspace
 from .adaptation import adaptation_update
@@ -72,7 +72,7 @@ def tune(
     """
     check_choice("statistic", statistic, ("mean", "median"))
     check_count("max_steps", max_steps, 1)
-    check_count("seed", seed, 0)
+    check_seed(seed)
     if batch_size is not None:
         check_count("batch_size", batch_size, 1)
     supports, queries = check_episodes(episodes)
@@ -168,7 +168,7 @@ def _side_to_widen(scores: Tensor) -> int:
     """−1 for lower rates, +1 for higher ones, 0 if the grid is wide enough."""
     row, steps = _best(scores)
     if steps == 0:  # nothing helped: every rate may be too large, or too small to matter
-        if _below(scores[0, 0], scores[0].max()):
+        if _below(scores[0, 0], scores[:2].max()):
             return -1
         return 0 if _below(scores[0, 0], scores[-1].max()) else 1
     if row == len(scores) - 1 and (row == 0 or _below(scores[row, steps], scores[-2].min())):

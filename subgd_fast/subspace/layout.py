@@ -54,7 +54,7 @@ def trainable(base: Base) -> dict[str, Tensor]:
     else:
         raise InputError(f"The model must be a torch.nn.Module, not a {type(base).__name__}.")
     for name, tensor in tensors.items():
-        if isinstance(tensor, nn.parameter.UninitializedTensorMixin):
+        if isinstance(tensor, nn.UninitializedParameter):
             raise InputError(f"Parameter {name!r} is lazy. Run the model once to give it a shape.")
         if not isinstance(tensor, Tensor) or not tensor.is_floating_point():
             raise InputError(f"{name!r} is not a real floating-point tensor. Freeze or omit it.")
