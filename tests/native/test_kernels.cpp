@@ -1,0 +1,218 @@
+// Checks every variant that this processor runs, without Python: for emulators and sanitizers.
+#include <cmath>
+#include <cstdio>
+#include <cstdlib>
+#include <cstring>
+#include <random>
+
+#include "cpu/dispatch.h"
+#include "cpu/fleet.h"
+
+using namespace subgd;
+
+namespace {
+
+std::mt19937 generator(0);
+int checks = 0;
+
+double uniform() { return std::uniform_real_distribution<double>(-1, 1)(generator); }
+
+void expect_near(double got, double wanted, double tolerance, const char* what) {
+  ++checks;
+  if (got == wanted || std::abs(got - wanted) <= tolerance) return;
+  std::printf("FAILED %s: %.9g, expected %.9g\n", what, got, wanted);
+  std::exit(1);
+}
+
+double decode_half(Dtype dtype, uint16_t bits) {
+  const int width = dtype == Dtype::kFloat16 ? 10 : 7, top = 0x7fff >> width;
+  const int exponent = (bits & 0x7fff) >> width, fraction = bits & ((1 << width) - 1);
+  const double finite =
+      std::ldexp(fraction + (exponent ? 1 << width : 0), std::max(exponent, 1) - top / 2 - width);
+  return (bits >> 15 ? -1 : 1) * (exponent < top ? finite : fraction ? NAN : INFINITY);
+}
+
+// Random values of any dtype, in an allocation of exactly their size.
+struct Array {
+  Dtype dtype;
+  std::vector<char> bytes;
+
+  Array(Dtype type, int64_t count) : dtype(type), bytes(count * element_size(type)) {
+    const int one = dtype == Dtype::kFloat16 ? 0x3c00 : 0x3f80;
+    for (int64_t i = 0; i < count; ++i) {
+      if (dtype == Dtype::kFloat32) {
+        as<float>()[i] = float(uniform());
+      } else if (dtype == Dtype::kFloat64) {
+        as<double>()[i] = uniform();
+      } else if (dtype == Dtype::kInt8) {
+        as<int8_t>()[i] = int8_t(127.9 * uniform());
+      } else {
+        as<uint16_t>()[i] = uint16_t((one - generator() % 1024) | (generator() & 0x8000));
+      }
+    }
+  }
+
+  template <class T>
+  T* as() {
+    return reinterpret_cast<T*>(bytes.data());
+  }
+
+  double operator[](int64_t i) {
+    if (dtype == Dtype::kFloat32) return as<float>()[i];
+    if (dtype == Dtype::kFloat64) return as<double>()[i];
+    if (dtype == Dtype::kInt8) return as<int8_t>()[i];
+    return decode_half(dtype, as<uint16_t>()[i]);
+  }
+};
+
+struct RandomBasis {
+  Array values, scales, weights;
+  Basis basis;
+
+  RandomBasis(Dtype dtype, int64_t size, int64_t rank)
+      : values(dtype, (size + kTile - 1) / kTile * kTile * rank),
+        scales(Dtype::kFloat32, (size + kTile - 1) / kTile * rank),
+        weights(Dtype::kFloat32, rank),
+        basis{values.bytes.data(), scales.as<float>(), dtype, 0, size, rank} {
+    basis.unit = float((dtype == Dtype::kInt8 ? 1. / 64 : 1.) / std::sqrt(size));
+  }
+
+  double at(int64_t i, int64_t k) {
+    const int64_t row = i / kTile * basis.rank + k;
+    const double scale = basis.dtype == Dtype::kInt8 ? scales[row] : 1;
+    return basis.unit * scale * values[row * kTile + i % kTile];
+  }
+
+  // theta - lr V diag(w) V^T g
+  std::vector<double> step(std::vector<double> theta, const std::vector<double>& g, double lr) {
+    for (int64_t k = 0; k < basis.rank; ++k) {
+      double p = 0;
+      for (int64_t i = 0; i < basis.size; ++i) p += at(i, k) * g[i];
+      for (int64_t i = 0; i < basis.size; ++i) theta[i] -= lr * weights[k] * p * at(i, k);
+    }
+    return theta;
+  }
+};
+
+// Tensors of [rows, columns], stored by rows or by columns.
+struct Model {
+  std::vector<Array> arrays;
+  std::vector<std::vector<float>> residuals;
+  Segments segments;
+
+  Model(Dtype dtype, bool transposed) {
+    const int64_t shapes[][2] = {{1, 1}, {9, 7}, {2, 64}, {0, 3}, {131, 101}, {3, 1}, {40, 40}};
+    int64_t size = 0;
+    for (const auto& [rows, columns] : shapes) {
+      void* data = arrays.emplace_back(dtype, rows * columns).bytes.data();
+      float* residual = residuals.emplace_back(rows * columns).data();
+      segments.push_back({{size, size + rows * columns},
+                          data,
+                          dtype,
+                          transposed ? 2 : 0,
+                          {rows, columns},
+                          {1, rows},
+                          element_size(dtype) == 2 ? residual : nullptr,
+                          0});
+      size += rows * columns;
+    }
+  }
+
+  std::vector<double> flat() {
+    std::vector<double> values;
+    for (size_t t = 0; t < arrays.size(); ++t) {
+      const int64_t rows = segments[t].shape[0], columns = segments[t].shape[1];
+      for (int64_t i = 0; i < rows * columns; ++i) {
+        const int64_t at = segments[t].axes ? i / columns + i % columns * rows : i;
+        values.push_back(arrays[t][at] + residuals[t][i]);
+      }
+    }
+    return values;
+  }
+};
+
+void test_subgd_step(const Context& context, Dtype storage, Dtype dtype, bool transposed) {
+  Model params(dtype, transposed), grads(dtype, !transposed);
+  RandomBasis random(storage, params.segments.back().rows.end, 19);
+  const std::vector<double> expected = random.step(params.flat(), grads.flat(), 3);
+  std::vector<float> coefficients(19);
+  subgd_step(context, random.basis, random.weights.as<float>(), grads.segments, params.segments,
+             {{3, 0, 0, false, coefficients.data(), nullptr}});
+  const std::vector<double> got = params.flat();
+  for (size_t i = 0; i < got.size(); ++i) expect_near(got[i], expected[i], 5e-7, "subgd_step");
+}
+
+void test_fleet_steps(const Context& context, Dtype storage) {
+  const int64_t size = 9001, tasks = 3, rank = 17;
+  RandomBasis random(storage, size, rank);
+  Array theta(Dtype::kFloat32, tasks * size), grads(Dtype::kFloat32, tasks * size);
+  const float rates[tasks] = {2, 0, 0.5};
+  const Fleet fleet = {tasks, size, rates, grads.as<float>(), theta.as<float>()};
+
+  Array before = theta;
+  std::vector<float> coefficients(tasks * rank), mean(tasks * size), square(tasks * size);
+  fleet_subgd_step(context, random.basis, random.weights.as<float>(), fleet, coefficients.data());
+  for (int64_t at = 0; at < tasks * size; at += size) {
+    const float *x = before.as<float>() + at, *g = fleet.grads + at;
+    const auto expected = random.step({x, x + size}, {g, g + size}, rates[at / size]);
+    for (int64_t i = 0; i < size; ++i)
+      expect_near(theta[at + i], expected[i], 5e-7, "fleet_subgd_step");
+  }
+
+  before = theta;
+  fleet_adam_step(context, {1, 0.9, 0.999, 1e-3}, 1, fleet, mean.data(), square.data());
+  for (int64_t i = 0; i < tasks * size; ++i) {
+    const double first_step = rates[i / size] * grads[i] / (std::abs(grads[i]) + 1e-3);
+    expect_near(theta[i], before[i] - first_step, 2e-6, "fleet_adam_step");
+  }
+}
+
+// Every 16-bit value widens exactly, and everything between two of them rounds to nearest even.
+void test_conversions(const Kernels& kernels, Dtype dtype) {
+  std::vector<uint16_t> bits(1 << 16);
+  std::vector<float> wide(bits.size());
+  for (size_t i = 0; i < bits.size(); ++i) bits[i] = uint16_t(i);
+  kernels.widen(dtype, bits.data(), bits.size(), wide.data());
+  for (size_t i = 0; i < bits.size(); ++i) {
+    const double wanted = decode_half(dtype, bits[i]);
+    expect_near(std::isnan(wanted) ? std::isnan(wide[i]) : wide[i], std::isnan(wanted) ? 1 : wanted,
+                0, "widen");
+  }
+  for (const double share : {0.0, 0.25, 0.5, 0.75}) {
+    std::vector<uint16_t> rounded(bits.size());
+    std::vector<float> change(bits.size());
+    const auto gap = [&](size_t i) {  // past the largest value, that of its binade
+      const size_t low = std::isfinite(decode_half(dtype, uint16_t(i + 1))) ? i : i - 1;
+      return decode_half(dtype, uint16_t(low + 1)) - decode_half(dtype, uint16_t(low));
+    };
+    for (size_t i = 0; i < bits.size(); ++i) change[i] = float(wide[i] + share * gap(i));
+    kernels.add_rounded(dtype, rounded.data(), rounded.size(), change.data());
+    for (size_t i = 0; i < bits.size(); ++i) {
+      if (!std::isfinite(wide[i])) continue;
+      const bool up = share > 0.5 || (share == 0.5 && i % 2);
+      expect_near(decode_half(dtype, rounded[i]), decode_half(dtype, uint16_t(i + up)), 0, "round");
+    }
+  }
+}
+
+}  // namespace
+
+int main() {
+  for (const Variant& variant : variants()) {
+    if (!variant.supported) {
+      std::printf("%s: only compiled\n", variant.kernels->name);
+      continue;
+    }
+    checks = 0;
+    test_conversions(*variant.kernels, Dtype::kFloat16);
+    test_conversions(*variant.kernels, Dtype::kBFloat16);
+    for (Dtype storage : {Dtype::kFloat32, Dtype::kBFloat16, Dtype::kFloat16, Dtype::kInt8}) {
+      test_fleet_steps({*variant.kernels, 2}, storage);
+      for (Dtype dtype : {Dtype::kFloat32, Dtype::kBFloat16, Dtype::kFloat16, Dtype::kFloat64}) {
+        test_subgd_step({*variant.kernels, 1}, storage, dtype, false);
+        test_subgd_step({*variant.kernels, 3}, storage, dtype, true);
+      }
+    }
+    std::printf("%s: %d values right\n", variant.kernels->name, checks);
+  }
+}

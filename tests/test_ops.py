@@ -1,0 +1,203 @@
+"""One table: op × back end × basis storage × tensor dtype × ragged shapes, against float64."""
+
+import math
+import os
+from unittest import mock
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from subgd_fast.backends import cpu
+from subgd_fast.backends.basis import STORAGE_TYPES, Basis
+from subgd_fast.backends.interface import HALF_TYPES, Slot
+from subgd_fast.backends.selection import select
+from subgd_fast.reference import ops
+
+from .helpers import assert_near
+
+VARIANTS = ["reference", *(isa for isa, runs in cpu.instruction_sets().items() if runs)]
+DTYPES = [torch.float32, torch.bfloat16, torch.float16, torch.float64]
+SHAPES = {  # the rank, then the tensors
+    "one value": (1, [()]),
+    "one tile": (3, [(64,)]),
+    "slivers": (5, [(1,), (0, 3), (62,), (2,), (), (3, 21), (65,)]),
+    "convolutions": (17, [(8, 3, 3, 3), (8,), (5, 8, 4, 7), (2, 3, 2, 3, 5)]),
+    "threaded": (9, [(131, 101), (7,), (40000,), (3, 1, 1031)]),
+}
+
+
+def backend_for(variant):
+    with mock.patch.dict(os.environ, SUBGD_ISA=variant):
+        return select("reference" if variant == "reference" else "cpu", torch.device("cpu"))
+
+
+def strided_randn(shape, dtype, style):
+    """Contiguous, with its axes reversed, or every other element of something larger."""
+    if style % 3 == 1:
+        return torch.randn(shape[::-1]).to(dtype).permute(tuple(reversed(range(len(shape)))))
+    if style % 3 == 2:
+        return torch.randn((*shape, 2)).to(dtype)[..., 1]
+    return torch.randn(shape).to(dtype)
+
+
+class Case:
+    """Two parameter groups. The fourth tensor has no gradient, and the sixth is frozen."""
+
+    def __init__(self, variant, storage, dtype, rank, shapes, style=0):
+        self.backend, self.dtype, self.rank = backend_for(variant), dtype, rank
+        self.sizes = [math.prod(shape) for shape in shapes]
+        self.size = sum(self.sizes)
+        basis = Basis.from_dense(torch.randn(self.size, rank) / (4 * self.size**0.5), storage)
+        self.V, self.w = basis.dense().double(), torch.rand(rank) + 0.5
+        self.slots = [Slot(f"t{i}", shape, i % 2) for i, shape in enumerate(shapes)]
+        self.plan = self.backend.plan(basis, self.w, self.slots)
+        self.params, self.residuals = [], []
+        for i, shape in enumerate(shapes):
+            param = strided_randn(shape, dtype, style + i).mul_(1e-3).detach()
+            param.grad = None if i == 3 else strided_randn(shape, dtype, style + i // 2)
+            self.params.append(param.requires_grad_(i != 5))
+            self.residuals.append(torch.zeros(param.numel()) if dtype in HALF_TYPES else None)
+        self.start = self.theta()
+
+    def flatten(self, tensors):
+        pairs = zip(tensors, self.sizes, strict=True)
+        return torch.cat([torch.zeros(n) if t is None else t.detach().flatten() for t, n in pairs])
+
+    def theta(self):
+        return self.flatten(self.params).double() + self.flatten(self.residuals)
+
+    def projection(self):
+        grads = [param.grad if param.requires_grad else None for param in self.params]
+        return ops.project(self.V, self.flatten(grads).double())
+
+    def assert_moved_by(self, steps):
+        changes = ops.back_project(self.V, steps.double()).split(self.sizes, dim=1)
+        pieces = zip(changes, self.slots, self.params, strict=True)
+        expected = self.start + torch.cat([c[s.group] * p.requires_grad for c, s, p in pieces])
+        assert_near(self.theta(), expected)
+        # The parameters themselves are that sum, rounded once.
+        assert_near(self.flatten(self.params), expected, 1e-5 + torch.finfo(self.dtype).eps / 2)
+
+    def check_step(self, name, groups, state_count):
+        wide = [[x.double() if torch.is_tensor(x) else x for x in group] for group in groups]
+        results = [getattr(ops, name)(self.projection(), self.w.double(), *group) for group in wide]
+        assert getattr(self.plan, name)(self.params, self.residuals, groups)
+        self.assert_moved_by(torch.stack([step for step, *_ in results]))
+        for group, before, (step, *state) in zip(groups, wide, results, strict=True):
+            expected = [before[-state_count] + step, *state]
+            for actual, wanted in zip(group[-state_count:], expected, strict=True):
+                assert_near(actual, wanted)
+
+
+def check_project(case):
+    grads = [param.grad if param.requires_grad else None for param in case.params]
+    # Each entry sums terms of this size, however much they cancel.
+    terms = (case.V**2).T @ case.flatten(grads).double() ** 2
+    assert ((case.plan.project(grads) - case.projection()).abs() <= 1e-5 * terms.sqrt()).all()
+
+
+def check_back_project(case):
+    steps = torch.randn(2, case.rank)
+    targets = [param if param.requires_grad else None for param in case.params]
+    case.plan.back_project(steps, targets, case.residuals)
+    case.assert_moved_by(steps)
+
+
+def check_subgd_step(case):
+    settings = [(0.7, 0.9, 0.2, True), (torch.tensor(0.25), 0.0, 0.0, False)]
+    case.check_step("subgd_step", [(*s, *torch.randn(2, case.rank)) for s in settings], 2)
+
+
+def check_subadam_step(case):
+    settings = [(0.7, 0.9, 0.999, 1e-8, 0.1), (0.2, 0.5, 0.8, 1e-2, 0.0)]
+    groups = [(*s, *torch.rand(3, case.rank), torch.tensor(3.0)) for s in settings]
+    case.check_step("subadam_step", groups, 4)
+
+
+def fleet_of(case):
+    """The second task has stopped, and its gradient is rubbish."""
+    rates, grads = torch.tensor([0.5, 0.0, 2.0]), torch.randn(3, case.size)
+    return rates, grads.index_fill(0, torch.tensor(1), torch.nan), grads.double()
+
+
+def check_fleet_subgd_step(case):
+    rates, grads, clean = fleet_of(case)
+    state = [1e-3 * torch.randn(3, case.size), torch.randn(3, case.rank)]
+    changes = ops.fleet_subgd_step(case.V, case.w.double(), rates.double(), clean)
+    expected = [old + change for old, change in zip(state, changes, strict=True)]
+    case.plan.fleet_subgd_step(rates, grads, *state)
+    for actual, wanted in zip(state, expected, strict=True):
+        assert_near(actual, wanted)
+
+
+def check_fleet_adam_step(case):
+    rates, grads, clean = fleet_of(case)
+    state = torch.rand(3, 3, case.size) + 0.1
+    before, settings = state.double(), (4, 0.9, 0.99, 1e-6)
+    change, *moments = ops.fleet_adam_step(rates.double(), clean, *before[1:], *settings)
+    expected = torch.stack([before[0] + change, *moments])
+    expected[:, 1] = before[:, 1]
+    case.backend.fleet_adam_step(rates, grads, *state, *settings)
+    assert_near(state, expected)
+
+
+CHECKS = {  # each op, with the storage types and dtypes that it has
+    check_project: (STORAGE_TYPES, DTYPES),
+    check_back_project: (STORAGE_TYPES, DTYPES),
+    check_subgd_step: (STORAGE_TYPES, DTYPES),
+    check_subadam_step: (STORAGE_TYPES, DTYPES),
+    check_fleet_subgd_step: (STORAGE_TYPES, [torch.float32]),
+    check_fleet_adam_step: (["float32"], [torch.float32]),
+}
+TABLE = [
+    pytest.param(check, storage, dtype, id=f"{check.__name__[6:]}-{storage}-{dtype}")
+    for check, (storages, dtypes) in CHECKS.items()
+    for storage in storages
+    for dtype in dtypes
+]
+
+
+@pytest.mark.parametrize("shapes", SHAPES)
+@pytest.mark.parametrize("variant", VARIANTS)
+@pytest.mark.parametrize(("check", "storage", "dtype"), TABLE)
+def test_op(check, storage, dtype, variant, shapes):
+    check(Case(variant, STORAGE_TYPES[storage], dtype, *SHAPES[shapes]))
+
+
+def test_the_table_has_every_op():
+    public = {
+        name for name, op in vars(ops).items() if getattr(op, "__module__", "") == ops.__name__
+    }
+    assert {f"check_{name}" for name in public if name[0] != "_"} == {c.__name__ for c in CHECKS}
+
+
+any_shapes = st.lists(st.lists(st.integers(0, 9), max_size=4).map(tuple), max_size=8)
+any_case = st.tuples(
+    st.sampled_from(VARIANTS),
+    st.sampled_from(list(STORAGE_TYPES.values())),
+    st.sampled_from(DTYPES),
+    st.integers(2, 40),
+    any_shapes.map(lambda shapes: [(11,), *shapes]),
+    st.integers(0, 2),
+)
+
+
+@pytest.mark.parametrize("check", CHECKS)
+@given(any_case)
+def test_op_on_any_shapes(check, arguments):
+    torch.manual_seed(0)
+    check(Case(*arguments))
+
+
+@given(any_case)
+def test_back_project_is_the_adjoint_of_project(arguments):
+    torch.manual_seed(0)
+    case = Case(*arguments)
+    xs = [torch.randn(slot.shape) for slot in case.slots]
+    c, Vc = torch.randn(case.rank), [torch.zeros_like(x) for x in xs]
+    case.plan.back_project(c.repeat(2, 1), Vc, [None] * len(xs))
+    Vtx = case.plan.project(xs)
+    difference = c.double() @ Vtx.double() - case.flatten(Vc).double() @ case.flatten(xs).double()
+    assert abs(difference) <= 1e-5 * c.norm() * Vtx.norm()

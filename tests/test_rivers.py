@@ -1,0 +1,69 @@
+import math
+import subprocess
+import sys
+from datetime import date, timedelta
+
+import pytest
+import torch
+
+from .helpers import ROOT
+
+sys.path.insert(0, str(ROOT / "examples"))
+import camels
+
+SHARED = ROOT.parent / "shared" / "data"
+HEADER = "Year Mnth Day Hr dayl(s) prcp(mm/day) srad(W/m2) swe(mm) tmax(C) tmin(C) vp(Pa)"
+
+
+def write_basin(folder, gauge="01000000", days=800):
+    """Rain of 10 mm on day 400 alone; 100 ft³/s from day 2 on, but unmeasured on day 399."""
+    dates = [f"{date(1980, 1, 1) + timedelta(i):%Y %m %d}" for i in range(days)]
+    weather = [f"{d} 12\t1\t{10 * (i == 400)}\t200\t0\t12\t2\t500" for i, d in enumerate(dates)]
+    flows = [f"{gauge} {d} {'-999.00 M' if i == 399 else '100.00 A'}" for i, d in enumerate(dates)]
+    forcing = folder / f"{gauge}_lump_cida_forcing_leap.txt"
+    forcing.write_text("\n".join(["  45.06", " 318.00", " 100000000", HEADER, *weather]))
+    (folder / f"{gauge}_streamflow_qc.txt").write_text("\n".join(flows[2:]))
+    return forcing
+
+
+def test_a_basin_becomes_a_task(tmp_path):
+    write_basin(tmp_path)
+    ((inputs, targets),) = camels.read_basins(tmp_path)
+    assert len(inputs) == 800 - 365 - 1
+    assert targets.unique().tolist() == pytest.approx([math.log(2.446576 + 0.05)])
+    # Day 400 is row 34. The columns: today's rain, yesterday's, and its two-day average.
+    expected = torch.tensor([[0, 0, 0], [10, 0, 5], [0, 10, 2.5]])
+    torch.testing.assert_close(inputs[33:36, :3], expected)
+    assert float(inputs[0, 12]) == pytest.approx(7)
+
+
+def test_bad_folders_are_refused(tmp_path):
+    with pytest.raises(ValueError, match="0 usable basins"):
+        camels.read_basins(tmp_path)
+    forcing = write_basin(tmp_path)
+    lines = forcing.read_text().splitlines()
+    for broken in (lines[:9] + lines[10:], [*lines[:-1], lines[-1][:15]], lines[1:]):
+        forcing.write_text("\n".join(broken))
+        with pytest.raises(ValueError, match=f"{forcing.name} is no CAMELS forcing file"):
+            camels.read_basins(tmp_path)
+
+
+needs_camels = pytest.mark.skipif(
+    not SHARED.is_dir(), reason=f"there is no CAMELS data in {SHARED}"
+)
+
+
+@needs_camels
+def test_the_published_files():
+    ((_, targets),) = camels.read_basins(SHARED / "camels" / "published")
+    assert len(targets) > 12000
+    assert 1.5 < float(targets.exp().mean()) < 2.5  # mm a day, as in New England
+
+
+@needs_camels
+def test_subgd_beats_sgd_on_held_out_rivers(tmp_path):
+    subprocess.run([sys.executable, SHARED / "unpack.py", "camels", tmp_path], check=True)
+    command = [sys.executable, ROOT / "examples" / "rivers.py", tmp_path]
+    for line in subprocess.check_output(command, text=True).splitlines()[-2:]:
+        _, unadapted, sgd, subgd = map(float, line.split())
+        assert subgd < sgd < unadapted
