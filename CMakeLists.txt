@@ -26,7 +26,7 @@ if(SUBGD_SANITIZE)
 endif()
 
 add_library(subgd_cpu STATIC csrc/cpu/dispatch.cpp csrc/cpu/fleet.cpp csrc/cpu/passes.cpp
-                             csrc/cpu/step.cpp csrc/cpu/sweep.cpp)
+                             csrc/cpu/products.cpp csrc/cpu/step.cpp csrc/cpu/sweep.cpp)
 
 # Compiles kernels.cpp for one instruction set. Its flags must reach no other file.
 function(add_variant name)

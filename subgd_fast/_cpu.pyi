@@ -20,6 +20,17 @@ def fleet_adam_step(
     threads: int,
     /,
 ) -> None: ...
+def gram(isa: str, values: Tensor, base: Tensor | None, sums: Tensor, threads: int, /) -> None: ...
+def combine(
+    isa: str,
+    values: Tensor,
+    base: Tensor | None,
+    mixing: Tensor,
+    rows: Tensor,
+    mean: Tensor,
+    threads: int,
+    /,
+) -> None: ...
 
 _Tensors = list[Tensor | None]
 

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from subgd_fast.backends import cpu
 from subgd_fast.backends.basis import STORAGE_TYPES, Basis
-from subgd_fast.backends.interface import HALF_TYPES, Slot
+from subgd_fast.backends.interface import HALF_TYPES, Differences, Slot
 from subgd_fast.backends.selection import select
 from subgd_fast.reference import ops
 
@@ -143,6 +143,30 @@ def check_fleet_adam_step(case):
     assert_near(state, expected)
 
 
+def differences_of(case):
+    """Columns of a wider matrix; less a base when the rank is odd."""
+    dtype = torch.float32 if case.dtype == torch.float64 else case.dtype
+    values = torch.randn(2 * case.rank - 1, case.size + 3).to(dtype)[:, 1:-2]
+    base = torch.randn(case.size) if case.rank % 2 else None
+    return Differences(values, base), (values.float() - (0 if base is None else base)).double()
+
+
+def check_gram(case):
+    block, D = differences_of(case)
+    sums = torch.ones(len(D), len(D), dtype=torch.float64)
+    case.backend.gram(block, sums)
+    assert_near(sums, 1 + ops.gram(D), 1e-13)
+
+
+def check_combine(case):
+    block, D = differences_of(case)
+    mixing = torch.randn(len(D), case.rank, dtype=torch.float64)
+    for actual, wanted in zip(
+        case.backend.combine(block, mixing), ops.combine(D, mixing), strict=True
+    ):
+        torch.testing.assert_close(actual.double(), wanted, rtol=1e-7, atol=1e-13)
+
+
 CHECKS = {  # each op, with the storage types and dtypes that it has
     check_project: (STORAGE_TYPES, DTYPES),
     check_back_project: (STORAGE_TYPES, DTYPES),
@@ -150,6 +174,8 @@ CHECKS = {  # each op, with the storage types and dtypes that it has
     check_subadam_step: (STORAGE_TYPES, DTYPES),
     check_fleet_subgd_step: (STORAGE_TYPES, [torch.float32]),
     check_fleet_adam_step: (["float32"], [torch.float32]),
+    check_gram: (["float32"], DTYPES[:3]),
+    check_combine: (["float32"], DTYPES[:3]),
 }
 TABLE = [
     pytest.param(check, storage, dtype, id=f"{check.__name__[6:]}-{storage}-{dtype}")

@@ -2,6 +2,7 @@
 // the standard library's included: see kernels.h.
 #include "cpu/kernels.h"
 
+#include "cpu/product_kernels.h"
 #include "cpu/simd.h"
 
 namespace subgd::SUBGD_ISA {
@@ -29,17 +30,11 @@ inline int64_t stream_length(const Basis& basis, int64_t count) {
                                                                          : count / kStreams<Value>;
 }
 
-inline void prefetch(const void* address, intptr_t ahead) {
-  __builtin_prefetch(reinterpret_cast<void*>(reinterpret_cast<intptr_t>(address) + ahead));
-}
-
 inline void prefetch_tile(const float* x, intptr_t tiles_ahead) {
   constexpr intptr_t kBytes = kTile * sizeof(float), kCacheLine = 64;
   for (intptr_t byte = 0; byte < kBytes; byte += kCacheLine)
     prefetch(x, tiles_ahead * kBytes + byte);
 }
-
-inline int64_t lesser(int64_t a, int64_t b) { return a < b ? a : b; }
 
 // Rows [begin, end) of one tile.
 template <class Value>
@@ -199,7 +194,8 @@ void adam(const AdamFactors& factors, const float* __restrict grad, int64_t coun
 #define SUBGD_QUOTE(text) #text
 #define SUBGD_NAME(isa) SUBGD_QUOTE(isa)
 
-extern const Kernels kKernels = {SUBGD_NAME(SUBGD_ISA), kLanes, project, back_project, widen,
-                                 add_rounded,           adam};
+extern const Kernels kKernels = {
+    SUBGD_NAME(SUBGD_ISA), kLanes, kPanel, project, back_project, widen,
+    add_rounded,           adam,   gram,   combine};
 
 }  // namespace subgd::SUBGD_ISA

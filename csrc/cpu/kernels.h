@@ -9,6 +9,7 @@ namespace subgd {
 
 constexpr int64_t kTile = 64;      // parameters per tile
 constexpr int64_t kMaxLanes = 16;  // floats in the widest vector of any variant
+constexpr int64_t kChunk = 192;    // columns of differences per call of gram or combine
 
 enum class Dtype { kFloat32, kBFloat16, kFloat16, kFloat64, kInt8 };
 
@@ -20,6 +21,14 @@ struct Basis {
   float unit;  // applied by the callers of these kernels, to r numbers instead of n * r
   int64_t size;
   int64_t rank;
+};
+
+// D[task][column] = values[task * stride + column] - base[column], rounded to float32.
+struct Differences {
+  const void* values;  // float32, bfloat16 or float16
+  const float* base;   // null for zeros
+  Dtype dtype;
+  int64_t tasks, columns, stride;
 };
 
 struct AdamSettings {
@@ -37,6 +46,7 @@ struct AdamFactors {
 struct Kernels {
   const char* name;
   int64_t lanes;
+  int64_t panel;  // the float64 products work on this many tasks or columns at a time
 
   // Over tiles [first, first + count): the lanes of sums[k] together gain sum_i V[i][k] * x[i].
   void (*project)(const Basis&, int64_t first, int64_t count, const float* x, float* sums);
@@ -50,6 +60,13 @@ struct Kernels {
 
   void (*adam)(const AdamFactors&, const float* grad, int64_t count, float* mean, float* square,
                float* theta);
+
+  // Both take up to kChunk columns from `begin`. With `size` the tasks rounded up to whole panels,
+  // `packed` is scratch of size * kChunk. `sums` [size][size] gains D D^T in its upper triangle.
+  void (*gram)(const Differences&, int64_t begin, int64_t count, double* packed, double* sums);
+  // `mixing` is [rank / panel][tasks][panel]. Fills those columns' part of `out` and `mean`.
+  void (*combine)(const Differences&, int64_t begin, int64_t count, const double* mixing,
+                  int64_t rank, double* packed, float* out, float* mean);
 };
 
 }  // namespace subgd

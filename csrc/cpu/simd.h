@@ -39,6 +39,12 @@ inline void write(void* to, Vector vector) {
   __builtin_memcpy(to, &vector, sizeof vector);
 }
 
+inline void prefetch(const void* address, intptr_t ahead) {
+  __builtin_prefetch(reinterpret_cast<void*>(reinterpret_cast<intptr_t>(address) + ahead));
+}
+
+inline int64_t lesser(int64_t a, int64_t b) { return a < b ? a : b; }
+
 inline Floats splat(float x) { return x - Floats{}; }
 
 #if defined(SUBGD_ISA_AVX512)

@@ -6,6 +6,7 @@
 
 #include "cpu/dispatch.h"
 #include "cpu/fleet.h"
+#include "cpu/products.h"
 #include "python/tensors.h"
 
 namespace subgd {
@@ -17,6 +18,8 @@ const Kernels& kernels_named(const std::string& isa) {
   }
   throw InputError("this processor or build has no '" + isa + "' kernels");
 }
+
+int64_t length_of(py::handle tensor, int axis) { return tensor.attr("size")(axis).cast<int64_t>(); }
 
 Fleet read_fleet(TensorReader& reader, int64_t size, py::handle rates, py::handle grads,
                  py::handle theta) {
@@ -213,7 +216,7 @@ void run_fleet_adam_step(const std::string& isa, py::handle rates, py::handle gr
                          double beta1, double beta2, double eps, int threads) {
   Spans verified;
   TensorReader reader(verified);
-  const int64_t size = theta.attr("size")(-1).cast<int64_t>();
+  const int64_t size = length_of(theta, -1);
   const Fleet fleet = read_fleet(reader, size, rates, grads, theta);
   float* m = reader.written_floats(mean, {fleet.tasks, size}, {"Adam's first moment"});
   float* v = reader.written_floats(square, {fleet.tasks, size}, {"Adam's second moment"});
@@ -221,6 +224,44 @@ void run_fleet_adam_step(const std::string& isa, py::handle rates, py::handle gr
   reader.mark_written();
   py::gil_scoped_release unlocked;
   fleet_adam_step(context, {1, beta1, beta2, eps}, count, fleet, m, v);
+}
+
+Differences read_differences(TensorReader& reader, py::handle values, py::handle base) {
+  const int64_t tasks = length_of(values, 0), columns = length_of(values, -1);
+  const Label label = {"The block of differences"};
+  const Segment all = reader.segment(values, {tasks, columns}, 0, false, label);
+  const bool by_rows = all.axes == 2 ? all.strides[1] == 1
+                                     : all.axes == 0 || (columns == 1 && all.shape[0] == tasks);
+  if (all.dtype == Dtype::kFloat64 || !by_rows || tasks == 0) {
+    label.refuse("must have contiguous rows of float32, bfloat16 or float16, and at least one.");
+  }
+  const float* subtracted = base.is_none() ? nullptr : reader.floats(base, {columns}, {"The base"});
+  return {all.data, subtracted, all.dtype, tasks, columns, all.axes ? all.strides[0] : columns};
+}
+
+void run_gram(const std::string& isa, py::handle values, py::handle base, py::handle sums,
+              int threads) {
+  Spans verified;
+  TensorReader reader(verified);
+  const Differences d = read_differences(reader, values, base);
+  void* out = reader.dense(sums, Dtype::kFloat64, {d.tasks, d.tasks}, {"The Gram matrix"});
+  const Context context = {kernels_named(isa), threads};
+  py::gil_scoped_release unlocked;
+  gram(context, d, static_cast<double*>(out));
+}
+
+void run_combine(const std::string& isa, py::handle values, py::handle base, py::handle mixing,
+                 py::handle rows, py::handle mean, int threads) {
+  Spans verified;
+  TensorReader reader(verified);
+  const Differences d = read_differences(reader, values, base);
+  const int64_t rank = length_of(mixing, -1);
+  void* weights = reader.dense(mixing, Dtype::kFloat64, {d.tasks, rank}, {"The mixing matrix"});
+  float* out = reader.floats(rows, {d.columns, rank}, {"The combined rows"});
+  float* mean_out = reader.floats(mean, {d.columns}, {"The mean"});
+  const Context context = {kernels_named(isa), threads};
+  py::gil_scoped_release unlocked;
+  combine(context, d, static_cast<double*>(weights), rank, out, mean_out);
 }
 
 py::dict instruction_sets() {
@@ -248,6 +289,8 @@ PYBIND11_MODULE(_cpu, module) {
   module.def("instruction_sets", instruction_sets);
   module.def("use_exchange_api", TensorReader::initialize);
   module.def("fleet_adam_step", run_fleet_adam_step);
+  module.def("gram", run_gram);
+  module.def("combine", run_combine);
   py::class_<Plan>(module, "Plan")
       .def(py::init<const std::string&, py::object, py::object, float, std::vector<float>,
                     std::vector<Plan::Slot>>())

@@ -8,7 +8,7 @@ from torch import Tensor, get_num_threads
 
 from ..errors import BackendError
 from .basis import Basis, unit_of
-from .interface import Slot, SubAdamGroup, SubGDGroup, Tensors
+from .interface import Differences, Slot, SubAdamGroup, SubGDGroup, Tensors
 
 try:
     import subgd_fast._cpu as _cpu
@@ -93,3 +93,17 @@ class CpuBackend:
         _cpu.fleet_adam_step(
             self._isa, rates, grads, theta, mean, square, count, beta1, beta2, eps, threads
         )
+
+    def gram(self, block: Differences, sums: Tensor) -> None:
+        _cpu.gram(self._isa, _by_rows(block.values), block.base, sums, get_num_threads())
+
+    def combine(self, block: Differences, mixing: Tensor) -> tuple[Tensor, Tensor]:
+        values, mixing = _by_rows(block.values), mixing.contiguous()
+        rows = values.new_empty((values.shape[1], mixing.shape[1]), dtype=torch.float32)
+        mean = rows.new_empty(len(rows))
+        _cpu.combine(self._isa, values, block.base, mixing, rows, mean, get_num_threads())
+        return rows, mean
+
+
+def _by_rows(matrix: Tensor) -> Tensor:
+    return matrix if matrix.stride(1) == 1 else matrix.contiguous()

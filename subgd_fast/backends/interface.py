@@ -38,6 +38,22 @@ class Slot(NamedTuple):
     group: int = 0
 
 
+class Differences(NamedTuple):
+    """A block D [T, m] = values − base, so that a kernel can subtract as it reads."""
+
+    values: Tensor
+    base: Tensor | None = None  # float32 [m]
+
+    def columns(self, start: int, stop: int) -> "Differences":
+        base = None if self.base is None else self.base[start:stop]
+        return Differences(self.values[:, start:stop], base)
+
+    def dense(self) -> Tensor:
+        """In float32 or wider."""
+        values = self.values.to(torch.promote_types(self.values.dtype, torch.float32))
+        return values if self.base is None else values - self.base
+
+
 class Plan(Protocol):
     """The ops of one basis. Each raises InputError, if at all, before it changes anything."""
 
@@ -82,3 +98,9 @@ class Backend(Protocol):
         eps: float,
     ) -> None:
         """Leaves a task with rate 0 alone, whatever its gradient."""
+
+    def gram(self, block: Differences, sums: Tensor) -> None:
+        """Adds D Dᵀ to float64 `sums`."""
+
+    def combine(self, block: Differences, mixing: Tensor) -> tuple[Tensor, Tensor]:
+        """Summed in float64, which `mixing` is, and returned in float32."""

@@ -10,7 +10,7 @@ from torch import Tensor
 from ..errors import InputError
 from ..reference import ops
 from .basis import Basis
-from .interface import HALF_TYPES, Slot, SubAdamGroup, SubGDGroup, Tensors, operands
+from .interface import HALF_TYPES, Differences, Slot, SubAdamGroup, SubGDGroup, Tensors, operands
 
 
 def check_dense(tensor: Tensor, label: str) -> None:
@@ -157,3 +157,10 @@ class ReferenceBackend:
         change, *moments = ops.fleet_adam_step(rates, grads, mean, square, count, beta1, beta2, eps)
         for old, new in zip((theta, mean, square), (theta + change, *moments), strict=True):
             old.copy_(new.where(rates[:, None] != 0, old))
+
+    def gram(self, block: Differences, sums: Tensor) -> None:
+        sums += ops.gram(block.dense().double())
+
+    def combine(self, block: Differences, mixing: Tensor) -> tuple[Tensor, Tensor]:
+        rows, mean = ops.combine(block.dense().double(), mixing)
+        return rows.float(), mean.float()

@@ -74,6 +74,16 @@ def fleet_adam_step(
     return -rates[:, None] * direction, mean, square
 
 
+def gram(D: Tensor) -> Tensor:
+    """Of differences D [T, m]. Summed over blocks of columns, it is that of the whole."""
+    return D @ D.T
+
+
+def combine(D: Tensor, mixing: Tensor) -> tuple[Tensor, Tensor]:
+    """Combinations [m, r] of the differences D [T, m], and their mean [m]."""
+    return D.T @ mixing, D.mean(dim=0)
+
+
 def _adam(
     g: Tensor, m: Tensor, v: Tensor, t: int | Tensor, beta1: float, beta2: float, eps: float
 ) -> tuple[Tensor, Tensor, Tensor]:

@@ -3,10 +3,12 @@
 #include <cstdio>
 #include <cstdlib>
 #include <cstring>
+#include <numeric>
 #include <random>
 
 #include "cpu/dispatch.h"
 #include "cpu/fleet.h"
+#include "cpu/products.h"
 
 using namespace subgd;
 
@@ -167,6 +169,33 @@ void test_fleet_steps(const Context& context, Dtype storage) {
   }
 }
 
+void test_products(const Context& context, Dtype dtype) {
+  const int64_t tasks = 29, columns = 5003, stride = columns + 2, rank = 7;
+  Array values(dtype, tasks * stride), base(Dtype::kFloat32, columns);
+  Array mixing(Dtype::kFloat64, tasks * rank);
+  const Differences d = {values.bytes.data(), base.as<float>(), dtype, tasks, columns, stride};
+  std::vector<double> D(tasks * columns), sums(tasks * tasks);
+  for (int64_t i = 0; i < tasks * columns; ++i) {
+    D[i] = float(values[i / columns * stride + i % columns] - base[i % columns]);
+  }
+  gram(context, d, sums.data());
+  for (int64_t i = 0; i < tasks * tasks; ++i) {
+    const double *a = &D[i / tasks * columns], *b = &D[i % tasks * columns];
+    expect_near(sums[i], std::inner_product(a, a + columns, b, 0.0), 1e-9, "gram");
+  }
+  std::vector<float> rows(columns * rank), mean(columns);
+  combine(context, d, mixing.as<double>(), rank, rows.data(), mean.data());
+  for (int64_t i = 0; i < columns * rank; ++i) {
+    double combined = 0, total = 0;
+    for (int64_t task = 0; task < tasks; ++task) {
+      combined += D[task * columns + i / rank] * mixing[task * rank + i % rank];
+      total += D[task * columns + i / rank];
+    }
+    expect_near(rows[i], combined, 1e-6, "combine");
+    expect_near(mean[i / rank], total / tasks, 1e-7, "combine's mean");
+  }
+}
+
 // Every 16-bit value widens exactly, and everything between two of them rounds to nearest even.
 void test_conversions(const Kernels& kernels, Dtype dtype) {
   std::vector<uint16_t> bits(1 << 16);
@@ -207,6 +236,7 @@ int main() {
     test_conversions(*variant.kernels, Dtype::kFloat16);
     test_conversions(*variant.kernels, Dtype::kBFloat16);
     for (Dtype storage : {Dtype::kFloat32, Dtype::kBFloat16, Dtype::kFloat16, Dtype::kInt8}) {
+      if (storage != Dtype::kInt8) test_products({*variant.kernels, 2}, storage);
       test_fleet_steps({*variant.kernels, 2}, storage);
       for (Dtype dtype : {Dtype::kFloat32, Dtype::kBFloat16, Dtype::kFloat16, Dtype::kFloat64}) {
         test_subgd_step({*variant.kernels, 1}, storage, dtype, false);

@@ -1,0 +1,143 @@
+// The float64 matrix products of the decomposition. Part of kernels.cpp, and under its rules.
+#pragma once
+
+#include "cpu/kernels.h"
+#include "cpu/simd.h"
+
+namespace subgd::SUBGD_ISA {
+namespace {
+
+// A product is built from blocks of kBlockRows x kPanel that stay in twelve vector registers.
+constexpr int kDoubleLanes = kLanes / 2;
+constexpr int kPanel = 3 * kDoubleLanes;
+constexpr int kBlockRows = kPanel % 4 ? 3 : 4;
+static_assert(kChunk % kPanel == 0 && kChunk % kLanes == 0);
+
+using Doubles = double __attribute__((vector_size(8 * kDoubleLanes)));
+
+struct Product {
+  Doubles rows[kBlockRows][3];
+};
+
+// sum over d of a[d][i] * b[d][j], where both step by kPanel.
+inline Product multiply(const double* a, const double* b, int64_t depth) {
+  Product sum = {};
+  for (int64_t d = 0; d < depth; ++d, a += kPanel, b += kPanel) {
+    Doubles bs[3];
+    for (int j = 0; j < 3; ++j) bs[j] = read<Doubles>(b + j * kDoubleLanes);
+    for (int i = 0; i < kBlockRows; ++i) {
+      for (int j = 0; j < 3; ++j) sum.rows[i][j] += a[i] * bs[j];
+    }
+  }
+  return sum;
+}
+
+template <class Value>
+inline void subtract_as(const Value* values, const float* base, int64_t count, float* out) {
+  Value padded[kChunk];
+  if (count < kChunk) {
+    for (int64_t i = 0; i < kChunk; ++i) padded[i] = i < count ? values[i] : Value{};
+    values = padded;
+  } else {
+    // Rows lie far apart, and are too many for the hardware's prefetcher to follow.
+    for (unsigned byte = 0; byte < sizeof padded; byte += 64)
+      prefetch(values, sizeof padded + byte);
+  }
+  for (int64_t i = 0; i < kChunk; i += kLanes) store(out + i, load(values + i) - load(base + i));
+}
+
+// Reads up to kChunk columns of one task's difference at a time, with zeros past the last.
+class ChunkReader {
+ public:
+  ChunkReader(const Differences& d, int64_t begin, int64_t count)
+      : d_(d), begin_(begin), count_(count) {
+    for (int64_t i = 0; i < kChunk; ++i) base_[i] = d.base && i < count ? d.base[begin + i] : 0;
+  }
+
+  void read(int64_t task, float* out) const {
+    const int64_t at = task * d_.stride + begin_;
+    if (d_.dtype == Dtype::kBFloat16) {
+      subtract_as(static_cast<const BFloat16*>(d_.values) + at, base_, count_, out);
+    } else if (d_.dtype == Dtype::kFloat16) {
+      subtract_as(static_cast<const Float16*>(d_.values) + at, base_, count_, out);
+    } else {
+      subtract_as(static_cast<const float*>(d_.values) + at, base_, count_, out);
+    }
+  }
+
+ private:
+  const Differences& d_;
+  int64_t begin_, count_;
+  float base_[kChunk];
+};
+
+void gram(const Differences& d, int64_t begin, int64_t count, double* packed, double* sums) {
+  const int64_t size = (d.tasks + kPanel - 1) / kPanel * kPanel;
+  const ChunkReader reader(d, begin, count);
+  // packed[task / kPanel][column][task % kPanel]
+  for (int64_t first = 0; first < d.tasks; first += kPanel) {
+    float rows[kPanel][kChunk];
+    for (int i = 0; i < kPanel; ++i) {
+      if (first + i < d.tasks) {
+        reader.read(first + i, rows[i]);
+      } else {
+        __builtin_memset(rows[i], 0, sizeof rows[i]);
+      }
+    }
+    double* panel = packed + first * kChunk;
+    for (int64_t c = 0; c < kChunk; ++c) {
+      for (int i = 0; i < kPanel; ++i) panel[c * kPanel + i] = rows[i][c];
+    }
+  }
+  for (int64_t j = 0; j < size; j += kPanel) {
+    for (int64_t i = 0; i < lesser(j + kPanel, d.tasks); i += kBlockRows) {
+      const double* a = packed + i / kPanel * kPanel * kChunk + i % kPanel;
+      const Product product = multiply(a, packed + j * kChunk, count);
+      for (int row = 0; row < kBlockRows; ++row) {
+        for (int v = 0; v < 3; ++v) {
+          double* sum = sums + (i + row) * size + j + v * kDoubleLanes;
+          write(sum, read<Doubles>(sum) + product.rows[row][v]);
+        }
+      }
+    }
+  }
+}
+
+void combine(const Differences& d, int64_t begin, int64_t count, const double* mixing, int64_t rank,
+             double* packed, float* out, float* mean) {
+  const ChunkReader reader(d, begin, count);
+  double total[kChunk] = {};
+  // packed[column / kPanel][task][column % kPanel]
+  for (int64_t task = 0; task < d.tasks; ++task) {
+    float row[kChunk];
+    reader.read(task, row);
+    for (int64_t c = 0; c < kChunk; ++c) total[c] += row[c];
+    for (int64_t c = 0; c < kChunk; c += kPanel) {
+      double* to = packed + c * d.tasks + task * kPanel;
+      for (int i = 0; i < kPanel; ++i) to[i] = row[c + i];
+    }
+  }
+  for (int64_t c = 0; c < count; ++c) mean[begin + c] = float(total[c] / d.tasks);
+  for (int64_t c = 0; c < count; c += kPanel) {
+    for (int64_t k = 0; k < rank; k += kBlockRows) {
+      const double* a = mixing + k / kPanel * kPanel * d.tasks + k % kPanel;
+      const Product product = multiply(a, packed + c * d.tasks, d.tasks);
+      double block[kBlockRows][kPanel];
+      __builtin_memcpy(block, &product, sizeof block);
+      float* to = out + (begin + c) * rank + k;
+      if (k + kBlockRows <= rank && c + kPanel <= count) {
+        for (int i = 0; i < kPanel; ++i) {
+          for (int row = 0; row < kBlockRows; ++row) to[i * rank + row] = float(block[row][i]);
+        }
+      } else {
+        for (int64_t i = 0; i < lesser(kPanel, count - c); ++i) {
+          for (int64_t row = 0; row < lesser(kBlockRows, rank - k); ++row)
+            to[i * rank + row] = float(block[row][i]);
+        }
+      }
+    }
+  }
+}
+
+}  // namespace
+}  // namespace subgd::SUBGD_ISA

@@ -1,0 +1,77 @@
+#include "cpu/products.h"
+
+namespace subgd {
+namespace {
+
+// Zeros that start on a cache line, so that no vector straddles two.
+class Buffer {
+ public:
+  explicit Buffer(int64_t count) : values_(count + 8) {}
+  double* data() {
+    return values_.data() + (-reinterpret_cast<uintptr_t>(values_.data()) % 64) / 8;
+  }
+
+ private:
+  std::vector<double> values_;
+};
+
+int64_t round_to_panels(const Context& context, int64_t count) {
+  const int64_t panel = context.kernels.panel;
+  return (count + panel - 1) / panel * panel;
+}
+
+int parts_for(const Context& context, const Differences& d) {
+  return count_parts(d.tasks * d.columns, context.threads);
+}
+
+template <class Body>
+void for_each_chunk(const Differences& d, int parts, const Body& body) {
+  for_each_part(parts, [&](int part) {
+    const Range chunks = share((d.columns + kChunk - 1) / kChunk, part, parts);
+    for (int64_t begin = chunks.begin * kChunk; begin < chunks.end * kChunk; begin += kChunk) {
+      body(part, begin, std::min(kChunk, d.columns - begin));
+    }
+  });
+}
+
+}  // namespace
+
+void gram(const Context& context, const Differences& d, double* sums) {
+  const int64_t size = round_to_panels(context, d.tasks);
+  const int parts = parts_for(context, d);
+  std::vector<Buffer> packed, partial;
+  for (int part = 0; part < parts; ++part) {
+    packed.emplace_back(size * kChunk);
+    partial.emplace_back(size * size);
+  }
+  for_each_chunk(d, parts, [&](int part, int64_t begin, int64_t count) {
+    context.kernels.gram(d, begin, count, packed[part].data(), partial[part].data());
+  });
+  for (int64_t i = 0; i < d.tasks; ++i) {
+    for (int64_t j = i; j < d.tasks; ++j) {
+      double sum = 0;
+      for (Buffer& part : partial) sum += part.data()[i * size + j];
+      sums[i * d.tasks + j] += sum;
+      if (j != i) sums[j * d.tasks + i] += sum;
+    }
+  }
+}
+
+void combine(const Context& context, const Differences& d, const double* mixing, int64_t rank,
+             float* out, float* mean) {
+  const int64_t panel = context.kernels.panel;
+  Buffer panels(round_to_panels(context, rank) * d.tasks);
+  for (int64_t task = 0; task < d.tasks; ++task) {
+    for (int64_t k = 0; k < rank; ++k) {
+      panels.data()[(k / panel * d.tasks + task) * panel + k % panel] = mixing[task * rank + k];
+    }
+  }
+  const int parts = parts_for(context, d);
+  std::vector<Buffer> packed;
+  for (int part = 0; part < parts; ++part) packed.emplace_back(d.tasks * kChunk);
+  for_each_chunk(d, parts, [&](int part, int64_t begin, int64_t count) {
+    context.kernels.combine(d, begin, count, panels.data(), rank, packed[part].data(), out, mean);
+  });
+}
+
+}  // namespace subgd
