@@ -12,19 +12,24 @@ if TYPE_CHECKING:
     from .errors import SubGDWarning as SubGDWarning
     from .fleet.adaptation import adapt as adapt
     from .fleet.finetuning import finetune as finetune
+    from .fleet.learning import learn_subspace as learn_subspace
     from .fleet.task_models import TaskModels as TaskModels
     from .fleet.tuning import Tuning as Tuning
     from .fleet.tuning import tune as tune
     from .optim.preconditioned import Preconditioned as Preconditioned
     from .optim.subadam import SubAdam as SubAdam
     from .optim.subgd import SubGD as SubGD
+    from .subspace.extraction import Extraction as Extraction
+    from .subspace.sketch import Sketch as Sketch
     from .subspace.subspace import Subspace as Subspace
 
 # Imported on first use, so that the command line answers without waiting for torch.
 _MODULE_OF = {
     "BackendError": "errors",
+    "Extraction": "subspace.extraction",
     "InputError": "errors",
     "Preconditioned": "optim.preconditioned",
+    "Sketch": "subspace.sketch",
     "SubAdam": "optim.subadam",
     "SubGD": "optim.subgd",
     "SubGDError": "errors",
@@ -34,6 +39,7 @@ _MODULE_OF = {
     "Tuning": "fleet.tuning",
     "adapt": "fleet.adaptation",
     "finetune": "fleet.finetuning",
+    "learn_subspace": "fleet.learning",
     "tune": "fleet.tuning",
 }
 __all__ = list(_MODULE_OF)

@@ -37,5 +37,9 @@ def atomic_write(path: PathLike) -> Iterator[Path]:
             os.fsync(written.fileno())
         temporary.chmod(mode)
         temporary.replace(target)
+    except OSError as error:
+        if error.filename is None and error.errno is not None:  # a failed write names no file
+            error.filename = os.fspath(path)
+        raise
     finally:
         temporary.unlink(missing_ok=True)

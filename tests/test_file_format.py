@@ -75,8 +75,10 @@ def test_files_that_are_something_else(path):
 def test_every_damaged_part_is_noticed(path):
     tensors, metadata = {k: t.clone() for k, t in load_file(path).items()}, metadata_of(path)
     fields = json.loads(metadata["subspace"])
+    required = fields.keys() - {"method", "method_reason", "error_bound"}
     wrong = (None, -1, "x", [[1]])
-    cases = [(tensors, {**fields, key: value}) for key in fields for value in wrong]
+    cases = [(tensors, {**fields, key: value}) for key in required for value in wrong]
+    cases += [(tensors, {**fields, key: -1}) for key in fields]
     for key, tensor in tensors.items():
         cases.append(({k: t for k, t in tensors.items() if k != key}, fields))
         cases.append(({**tensors, key: tensor[:1]}, fields))

@@ -14,7 +14,17 @@ PAGES = [
     if "```python" in page.read_text()
 ]
 LAYERS = [
-    *("errors", "sizes", "files", "progress", "_cpu", "reference", "backends", "subspace"),
+    *(
+        "errors",
+        "sizes",
+        "files",
+        "progress",
+        "_cpu",
+        "reference",
+        "backends",
+        "checkpoints",
+        "subspace",
+    ),
     *("optim", "fleet", "validation", "cli", "__main__"),
 ]
 

@@ -55,6 +55,17 @@ def encode(rows: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor | None]:
     return steps.round_().to(dtype).flatten(0, 1)[: len(rows)], scales
 
 
+def decode(stored: Tensor, scales: Tensor | None) -> Tensor:
+    rows = stored.float() * unit_of(stored.dtype)
+    return rows if scales is None else rows * scales.repeat_interleave(TILE, 0)[: len(rows)]
+
+
+def row_blocks(size: int, rank: int) -> Iterator[tuple[int, int]]:
+    """Ranges of rows small enough for temporaries."""
+    rows = TILE * max(1, _BLOCK_VALUES // (TILE * rank))
+    return ((start, min(start + rows, size)) for start in range(0, size, rows))
+
+
 def _tiled(rows: Tensor) -> Tensor:
     """[m, r] as [tiles, TILE, r], filled up with zeros."""
     if len(rows) % TILE:
@@ -95,9 +106,7 @@ class Basis:
         return self.values.nbytes + (0 if self.scales is None else self.scales.nbytes)
 
     def blocks(self) -> Iterator[tuple[int, int]]:
-        """Ranges of rows small enough for temporaries."""
-        rows = TILE * max(1, _BLOCK_VALUES // (TILE * self.rank))
-        return ((start, min(start + rows, self.size)) for start in range(0, self.size, rows))
+        return row_blocks(self.size, self.rank)
 
     def write(self, start: int, stored: Tensor, scales: Tensor | None) -> None:
         """Takes rows as `encode` gives them."""
@@ -115,9 +124,7 @@ class Basis:
 
     def rows(self, start: int, stop: int) -> Tensor:
         """V[start:stop] in float32."""
-        stored, scales = self.read(start, stop)
-        rows = stored.float() * unit_of(stored.dtype)
-        return rows if scales is None else rows * scales.repeat_interleave(TILE, 0)[: len(rows)]
+        return decode(*self.read(start, stop))
 
     def dense(self) -> Tensor:
         V = self.values.new_empty((self.size, self.rank), dtype=torch.float32)

@@ -5,35 +5,70 @@ from argparse import Namespace
 from itertools import accumulate
 from typing import Any
 
+from matplotlib.figure import Figure
+
+from ..backends.basis import decode
 from ..sizes import format_size
-from ..subspace.subspace import Subspace
+from ..subspace.file_format import SubspaceFile
+from ..subspace.spectrum import NOISE_FLOOR
+from .pictures import check_picture_path, save_picture
 from .tables import facts, table
 
 _SHOWN = 16
 
 
 def run(args: Namespace) -> dict[str, Any]:
-    space = Subspace.load(args.file)
-    energy = space.energy_by_tensor()
+    """Reads the basis a block at a time: it may be larger than memory."""
+    file = SubspaceFile(args.file)
+    picture = None if args.plot is None else args.plot or f"{args.file}.png"
+    if picture:
+        check_picture_path(picture)
+    c = file.contents
+    energy = c.energy_by_tensor(decode(block.stored, block.scales) for block in file.blocks())
+    if picture:
+        save_picture(_draw(file), picture)
     return {
         "file": args.file,
-        "rank": space.rank,
-        "effective_rank": space.effective_rank,
-        "parameters": space.size,
-        "task_count": space.task_count,
-        "dtype": str(space.dtype).removeprefix("torch."),
-        "basis_bytes": space.nbytes,
-        "weighting": space.contents.weighting,
-        "scaling": space.contents.scaling,
-        "base_fingerprint": space.base_fingerprint,
-        "trace": space.trace,
-        "captured_energy": space.captured_energy,
-        "eigenvalues": space.spectrum[: space.rank].tolist(),
+        "rank": file.rank,
+        "effective_rank": c.effective_rank,
+        "parameters": c.layout.size,
+        "task_count": c.task_count,
+        "dtype": str(file.dtype).removeprefix("torch."),
+        "basis_bytes": file.basis_bytes,
+        "weighting": c.weighting,
+        "scaling": c.scaling,
+        "method": c.method,
+        "error_bound": c.error_bound,
+        "base_fingerprint": c.base_fingerprint,
+        "trace": c.trace,
+        "captured_energy": c.captured_energy(file.rank),
+        "eigenvalues": c.spectrum[: file.rank].tolist(),
+        "effective_rank_by_tasks": c.growth,
         "tensors": [
             {"name": name, "shape": shape, "energy": energy[name]}
-            for name, shape in zip(space.names, space.shapes, strict=True)
+            for name, shape in zip(c.layout.names, c.layout.shapes, strict=True)
         ],
+        "picture": picture,
     }
+
+
+def _draw(file: SubspaceFile) -> Figure:
+    c = file.contents
+    figure = Figure(figsize=(9, 3.4), layout="constrained")
+    spectrum, growth = figure.subplots(1, 2)
+    shares = (c.spectrum[c.spectrum > c.spectrum[0] * NOISE_FLOOR**2] / c.trace).tolist()
+    places = range(1, len(shares) + 1)
+    spectrum.semilogy(places, shares, ".-", color="0.6", label="dropped")
+    spectrum.semilogy(places[: file.rank], shares[: file.rank], "o-", label="kept")
+    spectrum.set(xlabel="direction", ylabel="eigenvalue / trace", title="Spectrum")
+    tasks, ranks = zip(*c.growth or [(c.task_count, c.effective_rank)], strict=True)
+    growth.plot([1, c.task_count], [1, c.task_count], ":", color="0.4", label="unrelated tasks")
+    growth.plot(tasks, ranks, "o-", label="these tasks")
+    growth.set(xlabel="tasks", ylabel="effective rank", ylim=(0, 1.3 * max(ranks)))
+    growth.set_title("It flattens if the tasks share a subspace")
+    spectrum.legend()
+    growth.legend()
+    return figure
 
 
 def render(report: dict[str, Any]) -> str:
@@ -45,7 +80,12 @@ def render(report: dict[str, Any]) -> str:
         "basis": f"{format_size(report['basis_bytes'])} as {report['dtype']}",
         "weights": f"{report['weighting']}, scaling {report['scaling']}",
         "base fingerprint": report["base_fingerprint"],
+        "method": report["method"],
     }
+    if report["error_bound"] is not None:
+        summary["error"] = f"at most {report['error_bound']:.1%} of the best subspace's energy"
+    if report["picture"]:
+        summary["picture"] = report["picture"]
     shares = [value / report["trace"] for value in report["eigenvalues"]]
     columns = zip(report["eigenvalues"], shares, accumulate(shares), strict=True)
     spectrum = [

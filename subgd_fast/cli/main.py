@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import signal
 import sys
 import warnings
 from collections.abc import Sequence
@@ -32,16 +33,55 @@ def build_parser() -> argparse.ArgumentParser:
     )
     demo.add_argument("--save-subspace", metavar="FILE", help="also keep the learned subspace")
 
+    _add_extract_arguments(command("extract", "turn fine-tuned checkpoints into a subspace file"))
+
     inspect = command("inspect", "show a subspace's spectrum, size and place in the model")
     inspect.add_argument("file", help="a subspace file")
+    inspect.add_argument(
+        "--plot",
+        nargs="?",
+        const="",
+        metavar="PICTURE",
+        help="draw the spectrum, and the effective rank against the number of tasks (default: "
+        "FILE.png)",
+    )
 
     command("info", "show the back ends, the instruction set and the threads")
     return parser
 
 
+def _add_extract_arguments(extract: argparse.ArgumentParser) -> None:
+    add = extract.add_argument
+    add("checkpoints", nargs="+", metavar="CHECKPOINT", help="files, folders or wildcards")
+    add("--base", required=True, help="the checkpoint from before fine-tuning")
+    add("-o", "--out", "--output", metavar="FILE", help="the subspace file to write")
+    add("--rank", type=int, help="how many directions to keep (default: all)")
+    add("--memory", help="a limit on the memory, beyond what torch takes (default: 2GB)")
+    add("--dry-run", action="store_true", help="check the headers, print the plan, and stop")
+    for flag, verb in (("--include", "take only"), ("--exclude", "leave out")):
+        add(
+            flag,
+            action="append",
+            metavar="PATTERN",
+            help=f"{verb} such tensors or modules; a wildcard, repeatable",
+        )
+    add("--buffers", action="store_true", help="also take buffers, such as BatchNorm's statistics")
+    add("--update", metavar="FILE", help="add the checkpoints to this subspace's tasks")
+    add("--dtype", help="of the basis: float32 (default), bfloat16, float16 or int8")
+    add("--weighting", help="eigenvalue (default), singular or uniform")
+    add("--scaling", help="sum (default), max, sqrt_n or none")
+    add("--method", help="auto (default), exact, randomized or sketch")
+    add("--oversampling", type=int, help="spare directions of the randomized method and the sketch")
+    add("--iterations", type=int, help="power iterations of the randomized method (default: 2)")
+    add("--seed", type=int, help="of the randomized method (default: 0)")
+    add("--backend", help="auto (default), cpu or reference")
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     """Each command is a module whose `run(args)` makes a report, and whose `render` words it."""
     args = build_parser().parse_args(argv)
+    # Ending by an exception lets a half-written file be removed.
+    on_terminate = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         with warnings.catch_warnings():
             warnings.showwarning = lambda text, *_: print(
@@ -55,5 +95,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         print("subgd: interrupted", file=sys.stderr)
         return 130
+    finally:
+        signal.signal(signal.SIGTERM, on_terminate)
     print(json.dumps(report, indent=2) if args.json else command.render(report))
     return 0

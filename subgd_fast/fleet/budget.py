@@ -25,6 +25,8 @@ class Budget:
     engine: Engine
     bytes_per_input: float
     memory: str | int | None
+    reserved_bytes: int = 0  # of `memory`, for the caller
+    recorded_vectors: int = 0  # per task
 
     def tasks_in_prediction(self, inputs: Sequence[Tensor]) -> int:
         return self._fit(
@@ -42,8 +44,12 @@ class Budget:
     def _fit(self, input_entries: int, data_bytes: int, strict: bool) -> int:
         model = self.engine.model
         activations = int(_ACTIVATION_FACTOR * self.bytes_per_input * input_entries)
-        shared = model.base.nbytes + sum(p.nbytes for p in model.module.parameters())
-        each = _VECTORS_PER_TASK * model.base.nbytes + data_bytes
+        shared = (
+            self.reserved_bytes
+            + model.base.nbytes
+            + sum(p.nbytes for p in model.module.parameters())
+        )
+        each = (_VECTORS_PER_TASK + self.recorded_vectors) * model.base.nbytes + data_bytes
         if self.engine.runs_together:
             each += activations
         else:

@@ -14,6 +14,12 @@ from .training import Schedule, Training
 from .updates import AdamUpdate, SgdUpdate
 
 
+def finetuning_update(optimizer: str, flat: FlatModel, backend: str) -> AdamUpdate | SgdUpdate:
+    check_choice("optimizer", optimizer, ("adam", "sgd"))
+    chosen = select(backend, flat.device, flat.dtype)
+    return AdamUpdate(chosen) if optimizer == "adam" else SgdUpdate()
+
+
 @torch.inference_mode(False)
 def finetune(
     model: nn.Module,
@@ -52,10 +58,8 @@ def finetune(
         backend: "auto", or a back end that must then run. It runs the update.
         progress: whether to show a bar. None shows one on a terminal.
     """
-    check_choice("optimizer", optimizer, ("adam", "sgd"))
     schedule = Schedule(steps, lr, batch_size, patience, validate_every, seed, record_every)
     flat = FlatModel(model)
-    chosen = select(backend, flat.device, flat.dtype)
-    update = AdamUpdate(chosen) if optimizer == "adam" else SgdUpdate()
+    update = finetuning_update(optimizer, flat, backend)
     training = Training(flat, update, tasks, validation, loss_fn, schedule, engine, memory)
     return TaskModels(training, None, "fine-tuning", progress)

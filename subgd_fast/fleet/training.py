@@ -72,6 +72,7 @@ class Training:
         schedule: Schedule,
         engine: str,
         memory: str | int | None,
+        reserved_bytes: int = 0,
     ) -> None:
         self._update, self._loss_fn, self.schedule = update, loss_fn, schedule
         self._tasks = check_tasks(tasks)
@@ -83,12 +84,16 @@ class Training:
                 "one for each task."
             )
         self.engine, per_input = choose_engine(engine, model, loss_fn, self._tasks[0], self.count)
-        self.budget = Budget(self.engine, per_input, memory)
+        self.budget = Budget(
+            self.engine, per_input, memory, reserved_bytes, len(schedule.recorded_steps)
+        )
         self._chunk = self.budget.tasks_in_training(
             self._tasks, schedule.batch_size, self._validation
         )
 
-    def run(self, description: str, progress: bool | None) -> Iterator[tuple[slice, Outcome]]:
+    def run(
+        self, description: str, progress: bool | None, fate: str = ""
+    ) -> Iterator[tuple[slice, Outcome]]:
         diverged = []
         total = self.count * self.schedule.steps
         with progress_bar(description, total, " task-steps", progress) as bar:
@@ -96,11 +101,12 @@ class Training:
                 outcome = self._train(ids, bar)
                 diverged += [ids[row] for row in outcome.diverged.nonzero().flatten().tolist()]
                 yield slice(ids.start, ids.stop), outcome
+                del outcome  # before the next chunk needs the memory
         if diverged:
             fallback = "their best validated weights" if self._validation else "the base's weights"
             warn(
-                f"{len(diverged)} of {self.count} tasks diverged ({some_of(diverged)}), and keep "
-                f"{fallback}. Lower the learning rate, or check their data."
+                f"{len(diverged)} of {self.count} tasks diverged ({some_of(diverged)}), and "
+                f"{fate or 'keep ' + fallback}. Lower the learning rate, or check their data."
             )
 
     def _objective(self, tasks: list[Task], ids: range, batch_size: int | None) -> Objective:

@@ -5,10 +5,7 @@ from typing import Protocol
 import torch
 from torch import Tensor, nn
 
-from ..backends.basis import Basis
 from ..backends.interface import Backend, Slot
-from ..subspace.layout import trainable
-from ..subspace.matching import match_named, warn_if_not_base
 from ..subspace.subspace import Subspace, check_subspace
 from .flat_model import FlatModel
 
@@ -52,7 +49,8 @@ class SubgdUpdate:
     def __init__(
         self, backend: Backend, space: Subspace, model: nn.Module, flat: FlatModel
     ) -> None:
-        self.basis = _basis_in_model_order(space, model).to(flat.device)
+        check_subspace(space)
+        self.basis = space.for_model(model).storage.to(flat.device)
         self._plan = backend.plan(self.basis, space.weights, [Slot("theta", (flat.layout.size,))])
 
     def start(self, theta: Tensor) -> Tensor:
@@ -61,17 +59,3 @@ class SubgdUpdate:
 
     def __call__(self, rates: Tensor, grads: Tensor, theta: Tensor) -> None:
         self._plan.fleet_subgd_step(rates, grads, theta, self._coefficients)
-
-
-def _basis_in_model_order(space: Subspace, model: nn.Module) -> Basis:
-    """The rows of V for the model's trainable parameters, in the model's order."""
-    check_subspace(space)
-    layout = space.contents.layout
-    covered = match_named(layout, model.named_parameters(remove_duplicate=False))
-    warn_if_not_base(space.contents.base_digests, covered)
-    place = {param: index for index, param in enumerate(covered)}
-    order = [place[param] for param in trainable(model).values() if param in place]
-    if order == list(range(len(covered))):
-        return space.storage
-    blocks = space.basis().split(layout.sizes)
-    return Basis.from_dense(torch.cat([blocks[index] for index in order]))

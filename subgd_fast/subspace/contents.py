@@ -1,10 +1,15 @@
 """Everything that is known about a subspace beside its basis."""
 
+import hashlib
+from bisect import bisect_right
+from collections.abc import Iterable
 from dataclasses import dataclass
+from itertools import accumulate
 
 from torch import Tensor
 
 from .layout import Layout
+from .spectrum import Growth, effective_rank
 
 
 @dataclass(frozen=True, eq=False)
@@ -16,3 +21,32 @@ class Contents:
     task_count: int
     weighting: str
     scaling: str
+    method: str = "exact"
+    method_reason: str = ""
+    growth: Growth = ()
+    error_bound: float | None = None
+
+    @property
+    def effective_rank(self) -> float:
+        return effective_rank(self.spectrum, self.trace, min(self.task_count, self.layout.size))
+
+    @property
+    def base_fingerprint(self) -> str:
+        return hashlib.sha256("".join(self.base_digests).encode()).hexdigest()[:16]
+
+    def captured_energy(self, rank: int) -> float:
+        return float(self.spectrum[:rank].sum()) / self.trace
+
+    def energy_by_tensor(self, blocks: Iterable[Tensor]) -> dict[str, float]:
+        """Each tensor's share of Σₖ λₖ ‖Vₖ‖², from successive blocks of the rows of V."""
+        ends = list(accumulate(self.layout.sizes))
+        energies, done = [0.0] * len(ends), 0
+        for V in blocks:
+            by_row = V**2 @ (self.spectrum[: V.shape[1]] / self.trace).to(V)
+            while len(by_row):
+                index = bisect_right(ends, done)
+                own, by_row = by_row[: ends[index] - done], by_row[ends[index] - done :]
+                energies[index] += float(own.sum())
+                done += len(own)
+        total = sum(energies) or 1
+        return {name: e / total for name, e in zip(self.layout.names, energies, strict=True)}

@@ -1,79 +1,34 @@
-"""The exact eigenpairs of C = DᵀD / T, uncentered, for differences D [T, n] in memory."""
-
-from collections.abc import Iterator
+"""The exact eigenpairs of C = DᵀD / T, uncentered, from the Gram matrix D Dᵀ in float64."""
 
 import torch
-from torch import Tensor
 
-from ..backends.basis import TILE, Basis, encode
-from ..errors import InputError, check_count, some_of, warn
-
-# Directions with σ/σ₁ below this are rounding noise of float32 differences, and the Gram matrix,
-# which holds σ², could no longer make them orthogonal.
-NOISE_FLOOR = 1e-6
-
-_BLOCK_VALUES = 1 << 20
+from ..backends.reference import ReferenceBackend
+from .sources import MatrixSource, Reader
+from .spectrum import Factors, eigenpairs, growth_of, kept_rank, mixing_for
 
 
-def check_rank(rank: int | None, tasks: int, size: int) -> None:
-    if rank is None:
-        return
-    check_count("rank", rank, 1)
-    for limit, what in ((tasks, "tasks"), (size, "parameters")):
-        if rank > limit:
-            raise InputError(
-                f"rank={rank} is above the number of {what}, {limit}. Ask for at most that, or "
-                "for rank=None."
-            )
+def factor(reader: Reader, rank: int | None) -> Factors:
+    """One pass. LAPACK sees a square of T or n, whichever is smaller."""
+    tasks, size = reader.source.tasks, reader.source.size
+    if tasks > size:
+        return _factor_tall(reader, rank)
+    gram = reader.gram()
+    squares, U = eigenpairs(gram)
+    mixing = mixing_for(squares, U, rank)
+    growth = growth_of(U.mul_(squares.sqrt()), gram.diagonal(), size)
+    return Factors(reader, mixing, squares, float(squares.sum()), tasks, growth)
 
 
-def decompose(D: Tensor, rank: int | None, dtype: torch.dtype) -> tuple[Basis, Tensor, Tensor]:
-    """Returns the basis, all eigenvalues and the mean difference."""
-    tasks, size = D.shape
-    mean = torch.cat([block.mean(dim=0) for _, block in _column_blocks(D)])
-    if not mean.isfinite().all():
-        broken = [index for index, row in enumerate(D) if not row.isfinite().all()]
-        raise InputError(
-            f"The differences of tasks {some_of(broken)} are not finite (NaN or infinity). Leave "
-            "those tasks out, or fine-tune them at a lower learning rate."
-        )
-
-    # DDᵀ and DᵀD share their eigenvalues, so LAPACK gets the smaller.
-    wide = tasks <= size
-    gram = mean.new_zeros((min(tasks, size),) * 2)
-    for _, block in _column_blocks(D if wide else D.T):
-        gram.addmm_(block, block.T)
-    squares, vectors = torch.linalg.eigh(gram)
-    squares, vectors = squares.flip(0).clamp_min(0), vectors.flip(1)
-    rank = _kept_rank(squares, rank)
-    vectors = vectors[:, :rank]
-
-    # A direction's sign is arbitrary. Ours points with the mean difference.
-    along_mean = vectors.sum(dim=0) if wide else mean @ vectors
-    vectors = torch.where(along_mean < 0, -vectors, vectors)
-    if wide:
-        basis = Basis.empty(size, rank, dtype, D.device)
-        mixing = vectors / squares[:rank].sqrt()
-        for start, block in _column_blocks(D):
-            basis.write(start, *encode(block.T @ mixing, dtype))  # V = Dᵀ U Σ⁻¹
-    else:
-        basis = Basis.from_dense(vectors, dtype)
-    return basis, (squares / tasks).cpu(), mean.float().cpu()
-
-
-def _column_blocks(matrix: Tensor) -> Iterator[tuple[int, Tensor]]:
-    width = TILE * max(1, _BLOCK_VALUES // (TILE * len(matrix)))
-    for start in range(0, matrix.shape[1], width):
-        yield start, matrix[:, start : start + width].double()
-
-
-def _kept_rank(squares: Tensor, rank: int | None) -> int:
-    available = int((squares > squares[0] * NOISE_FLOOR**2).sum())
-    if available == 0:
-        raise InputError(
-            "All differences are zero, so they span no subspace. Check that fine-tuning moved the "
-            "weights: its steps, its learning rate, and that the base is the model from before."
-        )
-    if rank is not None and rank > available:
-        warn(f"The differences span only {available} directions, so the rank is that, not {rank}.")
-    return min(available, rank or available)
+def _factor_tall(reader: Reader, rank: int | None) -> Factors:
+    source = reader.source
+    D = torch.empty(source.tasks, source.size, dtype=torch.float64, device=source.device)
+    for start, piece in reader.pieces():
+        columns = D[:, start : start + piece.values.shape[1]].copy_(piece.dense())
+        reader.check_finite(columns.sum(dim=1), start, piece)
+    squares, V = eigenpairs(D.T @ D)
+    V, mean = V[:, : kept_rank(squares, rank)], D.mean(dim=0)
+    V = torch.where(mean @ V < 0, -V, V)
+    directions = Reader(MatrixSource(V.T), ReferenceBackend(), reader.width)
+    identity = torch.eye(V.shape[1]).to(V)
+    growth = growth_of(D, D.norm(dim=1) ** 2, source.size)
+    return Factors(directions, identity, squares, float(squares.sum()), len(D), growth, mean)

@@ -1,16 +1,18 @@
-"""Subspace files. docs/file-format.md specifies them; nothing in one is ever unpickled."""
+"""Subspace files, a block of rows at a time. docs/file-format.md specifies them."""
 
 import json
 import math
+from collections.abc import Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-from safetensors import SafetensorError, safe_open
-from safetensors.torch import save_file
 from torch import Tensor
 
-from ..backends.basis import TILE, Basis, count_tiles, unit_of
+from ..backends.basis import STORAGE_TYPES, TILE, Basis, count_tiles, row_blocks, unit_of
+from ..checkpoints.safetensors_file import Specs, Writer, read_header
 from ..errors import InputError
 from ..files import PathLike, atomic_write
 from .contents import Contents
@@ -24,60 +26,181 @@ VERSION = 1
 _SCALE_ROWS = 64
 assert _SCALE_ROWS == TILE
 
-_STORAGE_TYPES = {
-    "F32": torch.float32,
-    "BF16": torch.bfloat16,
-    "F16": torch.float16,
-    "I8": torch.int8,
-}
+
+class Block(NamedTuple):
+    """Rows of the basis, as `encode` gives them, and of the mean difference."""
+
+    start: int
+    stored: Tensor
+    scales: Tensor | None
+    mean: Tensor
 
 
-def write(path: PathLike, contents: Contents, basis: Basis, mean_delta: Tensor) -> None:
-    stored, scales = basis.read(0, basis.size)
-    tensors = {"basis": stored, "spectrum": contents.spectrum, "mean_delta": mean_delta}
-    if scales is not None:
-        tensors["basis_scales"] = scales
+def _specs(size: int, rank: int, dtype: torch.dtype, eigenvalues: int) -> Specs:
+    specs: Specs = {
+        "spectrum": (torch.float64, (eigenvalues,)),
+        "mean_delta": (torch.float32, (size,)),
+        "basis": (dtype, (size, rank)),
+    }
+    if dtype == torch.int8:
+        specs["basis_scales"] = (torch.float32, (count_tiles(size), rank))
+    return specs
+
+
+def write(
+    path: PathLike, contents: Contents, rank: int, dtype: torch.dtype, blocks: Iterable[Block]
+) -> None:
+    """Writes each block while the next is being made."""
     fields = {
         "names": contents.layout.names,
         "shapes": contents.layout.shapes,
-        "base_digests": contents.base_digests,
-        "trace": contents.trace,
-        "task_count": contents.task_count,
-        "weighting": contents.weighting,
-        "scaling": contents.scaling,
-        "basis_unit": unit_of(stored.dtype),
+        "aliases": contents.layout.aliases,
+        "basis_unit": unit_of(dtype),
         "scale_rows": _SCALE_ROWS,
+        **{
+            key: value for key, value in vars(contents).items() if key not in ("layout", "spectrum")
+        },
     }
     metadata = {"format": FORMAT, "format_version": str(VERSION), "subspace": json.dumps(fields)}
-    with atomic_write(path) as temporary:
-        try:
-            save_file({k: t.cpu().contiguous() for k, t in tensors.items()}, temporary, metadata)
-        except SafetensorError as error:
-            raise OSError(f"Cannot write {path} ({error}). Is the disk full?") from error
+    specs = _specs(contents.layout.size, rank, dtype, len(contents.spectrum))
+    with (
+        atomic_write(path) as temporary,
+        temporary.open("wb") as file,
+        ThreadPoolExecutor(1) as thread,
+    ):
+        writer = Writer(file.fileno(), specs, metadata)
+
+        def write_block(block: Block) -> None:
+            writer.write("basis", block.start, block.stored)
+            writer.write("mean_delta", block.start, block.mean)
+            if block.scales is not None:
+                writer.write("basis_scales", block.start // TILE, block.scales)
+
+        pending: Future[None] = thread.submit(writer.write, "spectrum", 0, contents.spectrum)
+        for block in blocks:
+            pending.result()
+            pending = thread.submit(write_block, block)
+        pending.result()
 
 
-def read(path: PathLike) -> tuple[Contents, Basis, Tensor]:
-    if not Path(path).is_file():
-        raise InputError(f"There is no file {path}. Give the path of a saved subspace.")
-    try:
-        with safe_open(path, framework="pt") as file:
-            metadata = file.metadata() or {}
+class SubspaceFile:
+    """Opening checks the header; `blocks` checks the values as it reads them."""
+
+    def __init__(self, path: PathLike) -> None:
+        self._path = path
+        if not Path(path).is_file():
+            raise InputError(f"There is no file {path}. Give the path of a saved subspace.")
+        with self._refusing_damage():
+            try:
+                self._entries, metadata = read_header(Path(path))
+            except InputError as error:
+                raise ValueError(error.__cause__ or error) from error
             _check_format(path, metadata)
-            return _read_version_1(file, json.loads(metadata["subspace"]))
-    except InputError:
-        raise
-    except (SafetensorError, KeyError, TypeError, ValueError, RecursionError) as error:
-        raise InputError(
-            f"{path} is cut off, damaged or not a subspace file ({error}). Copy it again, or make "
-            "it anew with Subspace.save."
-        ) from error
+            self._read_version_1(json.loads(metadata["subspace"]))
+
+    @property
+    def basis_bytes(self) -> int:
+        specs = (spec for name, spec in self._specs.items() if name.startswith("basis"))
+        return sum(math.prod(shape) * dtype.itemsize for dtype, shape in specs)
+
+    def blocks(self) -> Iterator[Block]:
+        for start, stop in row_blocks(self.contents.layout.size, self.rank):
+            with self._refusing_damage():
+                scales = None
+                if self.dtype == torch.int8:
+                    scales = self._rows("basis_scales", start // TILE, count_tiles(stop))
+                block = Block(
+                    start,
+                    self._rows("basis", start, stop),
+                    scales,
+                    self._rows("mean_delta", start, stop),
+                )
+            yield block
+
+    @contextmanager
+    def _refusing_damage(self) -> Iterator[None]:
+        try:
+            yield
+        except InputError:
+            raise
+        except (LookupError, TypeError, ValueError, RecursionError) as error:
+            raise InputError(
+                f"{self._path} is cut off, damaged or not a subspace file ({error}). Copy it "
+                "again, or make it anew."
+            ) from error
+
+    def _rows(self, name: str, start: int, stop: int) -> Tensor:
+        dtype, (_, *row) = self._specs[name]
+        rows = torch.empty((stop - start, *row), dtype=dtype, device="cpu")
+        self._entries[name].read_into(start * math.prod(row), rows.view(-1))
+        _require(all(bound.isfinite() for bound in rows.aminmax()), f"values in {name}")
+        return rows
+
+    def _read_version_1(self, fields: dict[str, Any]) -> None:
+        layout = _read_layout(fields)
+        digests = fields["base_digests"]
+        _require(_is_list_of(str, digests) and len(digests) == len(layout.names), "base digests")
+
+        dtype, (_, self.rank) = self._entries["basis"].dtype, self._entries["basis"].shape
+        known = self._entries["spectrum"].size
+        _require(
+            dtype in STORAGE_TYPES.values() and layout.size and 0 < self.rank <= known, "basis"
+        )
+        assert dtype is not None
+        self.dtype, self._specs = dtype, _specs(layout.size, self.rank, dtype, known)
+        for name, spec in self._specs.items():
+            _require((self._entries[name].dtype, self._entries[name].shape) == spec, name)
+        _require(fields["basis_unit"] == unit_of(dtype), "unit")
+        _require(fields["scale_rows"] == _SCALE_ROWS, "rows per scale")
+
+        spectrum = self._rows("spectrum", 0, known)
+        descending = (spectrum.diff() <= 0).all()
+        _require(descending and spectrum[-1] >= 0 and spectrum[self.rank - 1] > 0, "spectrum")
+        trace, tasks = fields["trace"], fields["task_count"]
+        _require(
+            type(trace) is float and float(spectrum.sum()) * 0.999 <= trace < math.inf, "trace"
+        )
+        _require(type(tasks) is int and tasks >= self.rank, "task count")
+        weighting, scaling = fields["weighting"], fields["scaling"]
+        _require(weighting in WEIGHTINGS and scaling in SCALINGS, "weighting")
+
+        method, reason = fields.get("method", "exact"), fields.get("method_reason", "")
+        _require(_is_list_of(str, [method, reason]), "method")
+        growth = tuple((int(count), float(rank)) for count, rank in fields.get("growth", []))
+        bound = fields.get("error_bound")
+        _require(bound is None or 0 <= bound <= 1, "error bound")
+        self.contents = Contents(
+            layout,
+            tuple(digests),
+            spectrum,
+            trace,
+            tasks,
+            weighting,
+            scaling,
+            method,
+            reason,
+            growth,
+            bound,
+        )
+
+
+def gather(
+    blocks: Iterable[Block], size: int, rank: int, dtype: torch.dtype, device: torch.device
+) -> tuple[Basis, Tensor]:
+    """The basis and the mean difference in memory."""
+    basis = Basis.empty(size, rank, dtype, device)
+    mean = torch.empty(size, dtype=torch.float32, device="cpu")
+    for block in blocks:
+        basis.write(block.start, block.stored, block.scales)
+        mean[block.start : block.start + len(block.mean)] = block.mean
+    return basis, mean
 
 
 def _check_format(path: PathLike, metadata: dict[str, str]) -> None:
     if metadata.get("format") != FORMAT:
         raise InputError(
             f"{path} is a safetensors file, but holds no subspace. Give a file that Subspace.save "
-            "wrote."
+            "or `subgd extract` wrote."
         )
     version = int(metadata["format_version"])
     if version > VERSION:
@@ -88,6 +211,18 @@ def _check_format(path: PathLike, metadata: dict[str, str]) -> None:
     _require(version >= 1, "format version")
 
 
+def _read_layout(fields: dict[str, Any]) -> Layout:
+    names, shapes = fields["names"], fields["shapes"]
+    _require(_is_list_of(str, names) and len(set(names)) == len(names), "names")
+    _require(_is_list_of(list, shapes) and len(shapes) == len(names), "shapes")
+    _require(all(_is_list_of(int, s) and min(s, default=0) >= 0 for s in shapes), "shapes")
+    aliases = fields.get("aliases", {})
+    _require(
+        isinstance(aliases, dict) and all(_is_list_of(str, a) for a in aliases.values()), "aliases"
+    )
+    return Layout(tuple(names), tuple(map(tuple, shapes)), aliases)
+
+
 def _require(condition: object, what: str) -> None:
     if not condition:
         raise ValueError(f"invalid {what}")
@@ -95,53 +230,3 @@ def _require(condition: object, what: str) -> None:
 
 def _is_list_of(kind: type, items: object) -> bool:
     return isinstance(items, list) and all(type(item) is kind for item in items)
-
-
-def _read_version_1(file: Any, fields: dict[str, Any]) -> tuple[Contents, Basis, Tensor]:
-    names, shapes, digests = fields["names"], fields["shapes"], fields["base_digests"]
-    _require(_is_list_of(str, names) and len(set(names)) == len(names), "names")
-    _require(_is_list_of(str, digests) and len(digests) == len(names), "base digests")
-    _require(_is_list_of(list, shapes) and len(shapes) == len(names), "shapes")
-    _require(all(_is_list_of(int, s) and min(s, default=0) >= 0 for s in shapes), "shapes")
-    layout = Layout(tuple(names), tuple(map(tuple, shapes)))
-
-    basis = _read_basis(file, fields, layout.size)
-    spectrum = _read_tensor(file, "spectrum", torch.float64)
-    _require(spectrum.ndim == 1 and len(spectrum) >= basis.rank, "spectrum")
-    descending = (spectrum.diff() <= 0).all()
-    _require(descending and spectrum[-1] >= 0 and spectrum[basis.rank - 1] > 0, "spectrum")
-    mean_delta = _read_tensor(file, "mean_delta", torch.float32)
-    _require(mean_delta.shape == (layout.size,), "mean_delta")
-
-    trace, task_count = fields["trace"], fields["task_count"]
-    _require(type(trace) is float and float(spectrum.sum()) * 0.999 <= trace < math.inf, "trace")
-    _require(type(task_count) is int and task_count >= basis.rank, "task count")
-    weighting, scaling = fields["weighting"], fields["scaling"]
-    _require(weighting in WEIGHTINGS and scaling in SCALINGS, "weighting")
-    contents = Contents(layout, tuple(digests), spectrum, trace, task_count, weighting, scaling)
-    return contents, basis, mean_delta
-
-
-def _read_tensor(file: Any, name: str, dtype: torch.dtype) -> Tensor:
-    tensor = file.get_tensor(name).clone()  # off the mapping, in case the file is overwritten
-    _require(tensor.dtype == dtype and tensor.isfinite().all(), name)
-    return tensor
-
-
-def _read_basis(file: Any, fields: dict[str, Any], size: int) -> Basis:
-    stored = file.get_slice("basis")
-    dtype, (rows, rank) = _STORAGE_TYPES[stored.get_dtype()], stored.get_shape()
-    _require(rows == size and size > 0 and rank > 0, "shape of the basis")
-    _require(fields["basis_unit"] == unit_of(dtype), "unit")
-    _require(fields["scale_rows"] == _SCALE_ROWS, "rows per scale")
-    scales = None
-    if dtype == torch.int8:
-        scales = _read_tensor(file, "basis_scales", torch.float32)
-        _require(scales.shape == (count_tiles(size), rank), "basis_scales")
-    basis = Basis.empty(size, rank, dtype)
-    for start, stop in basis.blocks():
-        block = stored[start:stop]
-        _require(block.sum(dtype=torch.float32).isfinite(), "values in the basis")
-        tiles = slice(start // TILE, count_tiles(stop))
-        basis.write(start, block, None if scales is None else scales[tiles])
-    return basis

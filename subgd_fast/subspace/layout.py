@@ -3,7 +3,7 @@
 import hashlib
 import math
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 
 import torch
@@ -22,6 +22,7 @@ class Layout:
 
     names: tuple[str, ...]
     shapes: tuple[tuple[int, ...], ...]
+    aliases: dict[str, list[str]] = field(default_factory=dict)  # other names of tied weights
 
     @classmethod
     def of(cls, tensors: Mapping[str, Tensor]) -> "Layout":

@@ -6,16 +6,11 @@ from collections.abc import Iterable, Sequence
 
 from torch import Tensor, nn
 
+from ..checkpoints.names import plain_name
 from ..errors import InputError, some_of, warn
 from .layout import Layout, digest
 
-_WRAPPER_SEGMENTS = {"module", "_orig_mod"}  # added by DistributedDataParallel and torch.compile
 _WRONG_MODEL = "Use a subspace that was learned for this model"
-
-
-def plain_name(name: str) -> str:
-    *path, leaf = name.split(".")
-    return ".".join([*(part for part in path if part not in _WRAPPER_SEGMENTS), leaf])
 
 
 def match_named(layout: Layout, named: Iterable[tuple[str, Tensor]]) -> list[Tensor]:
@@ -29,12 +24,14 @@ def match_named(layout: Layout, named: Iterable[tuple[str, Tensor]]) -> list[Ten
     if all(name in exact for name in layout.names):
         found = [exact[name] for name in layout.names]
     else:
-        found = [plain[plain_name(name)] for name in layout.names]
+        known_as = ([name, *layout.aliases.get(name, ())] for name in layout.names)
+        found = [set().union(*(plain[plain_name(name)] for name in names)) for names in known_as]
 
     if missing := [name for name, some in zip(layout.names, found, strict=True) if not some]:
         raise InputError(
             f"The subspace covers {some_of(missing)}, which the model's parameters do not include. "
-            f"{_WRONG_MODEL}, and pass all of model.named_parameters(), frozen ones too."
+            f"{_WRONG_MODEL}, and pass all of model.named_parameters(), frozen ones too. Buffers "
+            "must be excluded when it is extracted."
         )
     matched: dict[Tensor, str] = {}
     for name, shape, (tensor, *others) in zip(layout.names, layout.shapes, found, strict=True):

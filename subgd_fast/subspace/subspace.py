@@ -2,27 +2,26 @@
 
 import hashlib
 import json
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from ..backends.basis import STORAGE_TYPES, TILE, Basis, count_tiles
+from ..backends.basis import CPU, STORAGE_TYPES, TILE, Basis, count_tiles
 from ..errors import InputError, check_count
 from ..files import PathLike
-from . import exact, file_format
+from . import file_format
 from .contents import Contents
+from .decomposition import decompose
+from .extraction import DEFAULT_MEMORY, Extraction
 from .layout import Base, Layout, digest, digest_blocks, trainable
-from .weights import check_weighting, direction_weights, effective_rank
-
-
-def storage_type(dtype: torch.dtype | str) -> torch.dtype:
-    found = STORAGE_TYPES.get(str(dtype).removeprefix("torch."))
-    if found is None:
-        raise InputError(f"A basis cannot be stored as {dtype}. Use one of {list(STORAGE_TYPES)}.")
-    return found
+from .matching import match_named, warn_if_not_base
+from .planning import Options, make_plan, storage_type
+from .sources import MatrixSource
+from .weights import check_weighting, direction_weights
 
 
 def check_subspace(space: object) -> None:
@@ -36,7 +35,8 @@ def check_subspace(space: object) -> None:
 class Subspace:
     """The top r eigenpairs (V, λ) of C = DᵀD / T, where D's rows are T tasks' weight differences.
 
-    It never changes: methods return a new subspace. Make one with `from_deltas` or `load`.
+    It never changes: methods return a new subspace. Make one with `from_deltas`,
+    `from_checkpoints` or `load`.
     """
 
     def __init__(self, contents: Contents, storage: Basis, mean_delta: Tensor) -> None:
@@ -51,39 +51,104 @@ class Subspace:
         model: Base,
         rank: int | None = None,
         *,
-        weighting: str = "eigenvalue",
-        scaling: str = "sum",
-        dtype: torch.dtype | str = torch.float32,
+        progress: bool | None = False,
+        **options: Any,
     ) -> "Subspace":
-        """Decomposes differences exactly, in float64.
+        """Decomposes differences that are in memory.
 
         Args:
             deltas: [T, n], flattened in the order of the trainable `model.named_parameters()`.
                 Leading axes are merged, so [T, K, n] increments count as T·K differences.
             model: the base model, from before fine-tuning; or its tensors by name.
             rank: how many directions to keep. None keeps all above the noise floor.
-            weighting, scaling: see `reweight`.
-            dtype: how the basis is stored; see `to`.
+            progress: whether to show a bar. None shows one on a terminal.
+
+        Options:
+            method: "exact", "randomized", "sketch", or "auto", the default, which is exact up to
+                1,024 tasks. The result's `method` and `method_reason` say what ran and why.
+            memory: a limit on the working memory, such as "2GB". The result comes on top.
+            oversampling: spare directions of the two approximate methods. By default rank / 2,
+                and at least 16.
+            iterations, seed: the randomized method's power iterations (2) and its start (0).
+            weighting, scaling: see `reweight`. By default w = λ / trace(C).
+            dtype: how the basis is stored; see `to`. By default float32.
+            backend: "auto", or a back end that must then run.
         """
-        check_weighting(weighting, scaling)
-        base = trainable(model)
+        settings, base = Options(rank, **options), trainable(model)
         layout = Layout.of(base)
-        D = _checked_deltas(deltas, layout.size)
-        exact.check_rank(rank, *D.shape)
-        basis, spectrum, mean = exact.decompose(D, rank, storage_type(dtype))
-        digests = tuple(map(digest, base.values()))
-        trace = float(spectrum.sum())
-        return cls(
-            Contents(layout, digests, spectrum, trace, len(D), weighting, scaling), basis, mean
+        source = MatrixSource(checked_deltas(deltas, layout.size))
+        if not source.tasks:
+            raise InputError("There are no differences. Fine-tune on at least one task.")
+        plan, digests = make_plan(source, settings), tuple(map(digest, base.values()))
+        with decompose(source, layout, digests, settings, plan, progress) as result:
+            return cls(*result.in_memory())
+
+    @classmethod
+    def from_checkpoints(
+        cls,
+        base: PathLike | nn.Module,
+        checkpoints: PathLike | Iterable[PathLike],
+        rank: int | None = None,
+        *,
+        memory: str | int | None = DEFAULT_MEMORY,
+        include: str | Sequence[str] | None = None,
+        exclude: str | Sequence[str] | None = None,
+        buffers: bool = False,
+        progress: bool | None = None,
+        **options: Any,
+    ) -> "Subspace":
+        """Decomposes fine-tuned checkpoints, a block of columns at a time.
+
+        Args:
+            base: the checkpoint from before fine-tuning, or that model itself.
+            checkpoints: files, folders or wildcards. docs/large-models.md lists the formats.
+            memory: a limit on the working memory. The result comes on top; for a basis that does
+                not fit either, use `Extraction(..., out=path).save()`.
+            include, exclude: shell wildcards for the names of tensors or modules.
+            buffers: also take floating-point buffers, such as BatchNorm's statistics.
+            options: those of `from_deltas`.
+        """
+        extraction = Extraction(
+            base,
+            checkpoints,
+            rank,
+            memory=memory,
+            include=include,
+            exclude=exclude,
+            buffers=buffers,
+            **options,
         )
+        return cls(*extraction.in_memory(progress))
 
     @classmethod
     def load(cls, path: PathLike) -> "Subspace":
-        return cls(*file_format.read(path))
+        file = file_format.SubspaceFile(path)
+        size = file.contents.layout.size
+        return cls(
+            file.contents, *file_format.gather(file.blocks(), size, file.rank, file.dtype, CPU)
+        )
 
     def save(self, path: PathLike) -> None:
         """Writes one safetensors file, atomically."""
-        file_format.write(path, self.contents, self.storage, self._mean_delta)
+        blocks = (
+            file_format.Block(start, *self.storage.read(start, stop), self._mean_delta[start:stop])
+            for start, stop in self.storage.blocks()
+        )
+        file_format.write(path, self.contents, self.rank, self.dtype, blocks)
+
+    @property
+    def method(self) -> str:
+        """The decomposition that made it."""
+        return self.contents.method
+
+    @property
+    def method_reason(self) -> str:
+        return self.contents.method_reason
+
+    @property
+    def error_bound(self) -> float | None:
+        """Of a sketch: at most this share of the best subspace's energy was missed."""
+        return self.contents.error_bound
 
     @property
     def rank(self) -> int:
@@ -123,12 +188,12 @@ class Subspace:
     @property
     def effective_rank(self) -> float:
         """The exponential of the entropy of `spectrum`. Truncating does not change it."""
-        return effective_rank(self.contents.spectrum)
+        return self.contents.effective_rank
 
     @property
     def captured_energy(self) -> float:
         """The share of the training differences' squared length that lies in the subspace."""
-        return float(self.contents.spectrum[: self.rank].sum()) / self.trace
+        return self.contents.captured_energy(self.rank)
 
     @property
     def weights(self) -> Tensor:
@@ -157,7 +222,7 @@ class Subspace:
     @property
     def base_fingerprint(self) -> str:
         """Identifies the base weights."""
-        return hashlib.sha256("".join(self.contents.base_digests).encode()).hexdigest()[:16]
+        return self.contents.base_fingerprint
 
     @cached_property
     def identity(self) -> str:
@@ -180,12 +245,29 @@ class Subspace:
 
     def energy_by_tensor(self) -> dict[str, float]:
         """Where in the model the directions lie: each tensor's share of Σₖ λₖ ‖Vₖ‖²."""
-        shares = (self.spectrum[: self.rank] / self.trace).to(self.device, torch.float32)
-        energy = torch.cat(
-            [self.storage.rows(*block) ** 2 @ shares for block in self.storage.blocks()]
+        return self.contents.energy_by_tensor(self.storage.rows(*b) for b in self.storage.blocks())
+
+    def for_model(self, model: nn.Module) -> "Subspace":
+        """With its rows in the order of the model's trainable parameters, and under their names.
+
+        That is the order of `deltas`. A subspace from checkpoints has that of its base's file.
+        """
+        c, params = self.contents, trainable(model)
+        covered = match_named(c.layout, model.named_parameters(remove_duplicate=False))
+        warn_if_not_base(c.base_digests, covered)
+        place = {param: index for index, param in enumerate(covered)}
+        params = {name: param for name, param in params.items() if param in place}
+        order = [place[param] for param in params.values()]
+        contents = replace(
+            c, layout=Layout.of(params), base_digests=tuple(c.base_digests[i] for i in order)
         )
-        energy /= energy.sum()
-        return {name: float(e.sum()) for name, e in self.contents.layout.unflatten(energy).items()}
+        if order == list(range(len(covered))):
+            return Subspace(contents, self.storage, self._mean_delta)
+        rows, means = (whole.split(c.layout.sizes) for whole in (self.basis(), self._mean_delta))
+        # int8 would have to be rounded again, since its scales span neighbouring tensors.
+        dtype = torch.float32 if self.dtype == torch.int8 else self.dtype
+        basis = Basis.from_dense(torch.cat([rows[i] for i in order]), dtype)
+        return Subspace(contents, basis, torch.cat([means[i] for i in order]))
 
     def to(self, target: torch.dtype | torch.device | str) -> "Subspace":
         """Moves the basis to a device, or stores it as float32, bfloat16, float16 or int8."""
@@ -235,7 +317,7 @@ class Subspace:
         )
 
 
-def _checked_deltas(deltas: Tensor, size: int) -> Tensor:
+def checked_deltas(deltas: Tensor, size: int) -> Tensor:
     if not isinstance(deltas, Tensor) or not deltas.is_floating_point() or deltas.ndim < 2:
         raise InputError(
             "The differences must be one floating-point tensor [tasks, parameters], such as "
@@ -246,6 +328,4 @@ def _checked_deltas(deltas: Tensor, size: int) -> Tensor:
             f"The differences have {deltas.shape[-1]} columns, but the model has {size} trainable "
             "parameters. Pass the model that was fine-tuned, with the same layers frozen."
         )
-    if not deltas.numel():
-        raise InputError("There are no differences. Fine-tune on at least one task.")
     return deltas.detach().flatten(0, -2)

@@ -32,8 +32,3 @@ def direction_weights(
         "none": 1.0,
     }
     return w / divisors[scaling]
-
-
-def effective_rank(eigenvalues: Tensor) -> float:
-    """exp(−Σ pᵢ log pᵢ) with p = λ / Σλ (Roy and Vetterli, 2007)."""
-    return math.exp(torch.special.entr(eigenvalues / eigenvalues.sum()).sum())

@@ -1,0 +1,169 @@
+"""One tensor of a checkpoint, of which any range of the row-major values can be read."""
+
+import math
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from ..errors import InputError
+
+MAX_HEADER_BYTES = 100_000_000  # the safetensors format's own limit, applied to all formats
+MAX_TENSORS = 100_000
+FLOAT_TYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
+
+
+def check_limits(path: Path, header_bytes: int = 0, tensors: int = 0) -> None:
+    if header_bytes > MAX_HEADER_BYTES or tensors > MAX_TENSORS:
+        raise InputError(
+            f"{path} is beyond the limits of a {MAX_HEADER_BYTES:,}-byte header and "
+            f"{MAX_TENSORS:,} "
+            "tensors. Save the model's state dict alone."
+        )
+
+
+class File:
+    """Read with plain sequential calls: a mapping fails beyond memory, and crawls on a network.
+
+    It is opened anew for each read, so that thousands of checkpoints need no file descriptors.
+    """
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._stamp = self._stamp_of(path.stat())
+
+    def read_into(self, offset: int, out: Tensor) -> None:
+        """Fills a contiguous tensor with the bytes from `offset` on."""
+        if not out.numel():
+            return
+        remaining = out.view(-1).view(torch.uint8).numpy().data
+        with self.path.open("rb", buffering=0) as file:
+            file.seek(offset)
+            while remaining and (count := file.readinto(remaining)):
+                remaining = remaining[count:]
+            if remaining or self._stamp_of(os.fstat(file.fileno())) != self._stamp:
+                raise InputError(f"{self.path} changed while it was being read. Run this again.")
+
+    @staticmethod
+    def _stamp_of(status: os.stat_result) -> tuple[int, int]:
+        return status.st_size, status.st_mtime_ns
+
+
+@dataclass(frozen=True, slots=True)
+class Entry:
+    shape: tuple[int, ...]
+    dtype: torch.dtype | None  # None for one that torch lacks
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def is_difference(self) -> bool:
+        """Whether the base has been subtracted already."""
+        return False
+
+    @property
+    def held_bytes(self) -> int:
+        """Memory that it occupies all the time."""
+        return 0
+
+    @property
+    def scratch_bytes(self) -> int:
+        """Memory that a read may need, however short the range."""
+        return 0
+
+    def read_into(self, start: int, out: Tensor) -> None:
+        """Fills a flat tensor of any dtype with the values from `start` on."""
+        raise NotImplementedError
+
+    def read(self, start: int = 0, count: int | None = None) -> Tensor:
+        """In float32."""
+        left = self.size - start
+        out = torch.empty(left if count is None else min(count, left), dtype=torch.float32)
+        self.read_into(start, out)
+        return out
+
+
+def _copy_rows(rows: Tensor, skipped: int, out: Tensor) -> None:
+    out.copy_(rows.reshape(-1)[skipped : skipped + len(out)])
+
+
+def rows_holding(shape: tuple[int, ...], start: int, count: int) -> tuple[int, int, int]:
+    """The range on axis 0 that holds these values, and how many come before them in it."""
+    row = math.prod(shape[1:])
+    return start // row, -(-(start + count) // row), start % row
+
+
+@dataclass(frozen=True, slots=True)
+class StoredTensor(Entry):
+    """Equal entries are the same bytes of the same file: tied weights."""
+
+    file: File
+    offset: int
+    strides: tuple[int, ...] | None = None  # None when row-major
+
+    @property
+    def scratch_bytes(self) -> int:
+        return 0 if self.strides is None else 2 * self.extent(self.shape) * self._itemsize
+
+    @property
+    def _itemsize(self) -> int:
+        assert self.dtype is not None
+        return self.dtype.itemsize
+
+    def extent(self, shape: tuple[int, ...]) -> int:
+        """Values from the first to the last in the file."""
+        if self.strides is None or 0 in shape:
+            return math.prod(shape)
+        return 1 + sum((n - 1) * stride for n, stride in zip(shape, self.strides, strict=True))
+
+    def read_into(self, start: int, out: Tensor) -> None:
+        if self.strides is None:
+            stored = out if out.dtype == self.dtype else torch.empty_like(out, dtype=self.dtype)
+            self.file.read_into(self.offset + start * self._itemsize, stored)
+            if stored is not out:
+                out.copy_(stored)
+        else:
+            first, stop, skipped = rows_holding(self.shape, start, len(out))
+            shape = (stop - first, *self.shape[1:])
+            stored = torch.empty(self.extent(shape), dtype=self.dtype)
+            self.file.read_into(self.offset + first * self.strides[0] * self._itemsize, stored)
+            _copy_rows(stored.as_strided(shape, self.strides), skipped, out)
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class HeldTensor(Entry):
+    tensor: Tensor
+    counted: bool  # false if the memory is the caller's, or is a mapped file
+
+    @classmethod
+    def of(cls, tensor: Tensor, counted: bool) -> "HeldTensor":
+        return cls(tuple(tensor.shape), tensor.dtype, tensor.detach(), counted)
+
+    @property
+    def held_bytes(self) -> int:
+        return self.tensor.nbytes * self.counted
+
+    def read_into(self, start: int, out: Tensor) -> None:
+        tensor = torch.atleast_1d(self.tensor)
+        first, stop, skipped = rows_holding(tuple(tensor.shape), start, len(out))
+        _copy_rows(tensor[first:stop], skipped, out)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, HeldTensor) and self._place() == other._place()
+
+    def __hash__(self) -> int:
+        return hash(self._place())
+
+    def _place(self) -> tuple[object, ...]:
+        return self.tensor.data_ptr(), self.shape, self.tensor.stride(), self.dtype
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    label: str  # for messages
+    entries: dict[str, Entry]
+    is_adapter: bool = False  # then what it lacks is as in the base

@@ -1,0 +1,133 @@
+"""PEFT LoRA adapters. An adapted weight differs from the base's by scale · B A."""
+
+import math
+import re
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..errors import InputError
+from .entries import FLOAT_TYPES, Checkpoint, Entry, rows_holding
+
+_FACTOR = re.compile(r"(?P<module>.+)\.lora_(?P<embedding>embedding_)?(?P<factor>[AB])(\.weight)?")
+
+# Under these, the difference is not scale · B A.
+_UNSUPPORTED = (
+    *("use_dora", "use_qalora", "lora_bias", "layer_replication", "target_parameters"),
+    *("trainable_token_indices", "alora_invocation_tokens", "arrow_config", "use_bdlora"),
+)
+_STARTS_THAT_KEEP_THE_BASE = (True, False, None, "gaussian", "eva", "orthogonal")
+
+
+@dataclass(frozen=True, slots=True)
+class LowRankDifference(Entry):
+    a: Entry
+    b: Entry
+    scale: float
+    transposed: bool
+
+    @property
+    def is_difference(self) -> bool:
+        return True
+
+    @property
+    def scratch_bytes(self) -> int:
+        return 12 * (self.a.size + self.b.size)
+
+    def read_into(self, start: int, out: Tensor) -> None:
+        rank = self.a.shape[0]
+        A, B = self.a.read().view(rank, -1), self.b.read().view(-1, rank)
+        left, right = (A.T, B.T) if self.transposed else (B, A)
+        first, stop, skipped = rows_holding(self.shape, start, len(out))
+        out.copy_((self.scale * left[first:stop] @ right).view(-1)[skipped : skipped + len(out)])
+
+
+def adapter_checkpoint(
+    label: str, config: dict[str, Any], entries: Mapping[str, Entry]
+) -> Checkpoint:
+    """Under the base's names. Tensors saved whole (modules_to_save, biases) stay as they are."""
+    _check_config(label, config)
+    whole: dict[str, Entry] = {}
+    factors: dict[tuple[str, bool], dict[str, Entry]] = defaultdict(dict)
+    for key, entry in entries.items():
+        name = key.removeprefix("base_model.model.").replace(".base_layer.", ".")
+        if match := _FACTOR.fullmatch(name):
+            factors[match["module"], bool(match["embedding"])][match["factor"]] = entry
+        elif "lora_" in name:
+            raise _refusal(label, f"holds {key!r}, which is not a plain LoRA factor")
+        else:
+            whole[name] = entry
+
+    for (module, is_embedding), pair in factors.items():
+        a, b = pair.get("A"), pair.get("B")
+        if a is None or b is None or not _fit(a, b):
+            raise InputError(f"{label} lacks a fitting A and B for {module!r}. Save it again.")
+        rank = a.shape[0]
+        scale = _alpha(label, config, module) / (
+            math.sqrt(rank) if config.get("use_rslora") else rank
+        )
+        transposed = is_embedding or (bool(config.get("fan_in_fan_out")) and len(a.shape) == 2)
+        shape = (b.shape[0], *a.shape[1:])
+        difference = LowRankDifference(
+            shape[::-1] if transposed else shape, torch.float32, a, b, scale, transposed
+        )
+        # PEFT saves an adapted embedding's own weight too, when the vocabulary may have changed.
+        own = whole.get(f"{module}.weight")
+        whole[f"{module}.weight"] = (
+            difference if own is None else _merged(label, module, own, difference)
+        )
+    return Checkpoint(label, whole, is_adapter=True)
+
+
+@dataclass(frozen=True, slots=True)
+class _Merged(Entry):
+    weight: Entry
+    difference: Entry
+
+    @property
+    def scratch_bytes(self) -> int:
+        return self.weight.scratch_bytes + self.difference.scratch_bytes
+
+    def read_into(self, start: int, out: Tensor) -> None:
+        out.copy_(self.weight.read(start, len(out)).add_(self.difference.read(start, len(out))))
+
+
+def _merged(label: str, module: str, weight: Entry, difference: Entry) -> Entry:
+    if weight.shape != difference.shape or weight.dtype not in FLOAT_TYPES:
+        raise _refusal(label, f"holds a weight for {module!r} that does not fit its factors")
+    return _Merged(weight.shape, torch.float32, weight, difference)
+
+
+def _fit(a: Entry, b: Entry) -> bool:
+    usable = all(len(e.shape) >= 2 and e.size and e.dtype in FLOAT_TYPES for e in (a, b))
+    return usable and b.shape[1] == a.shape[0] and b.size == b.shape[0] * b.shape[1]
+
+
+def _refusal(label: str, problem: str) -> InputError:
+    return InputError(f"{label} {problem}. Merge it with PEFT's merge_and_unload(), and save that.")
+
+
+def _check_config(label: str, config: dict[str, Any]) -> None:
+    if config.get("peft_type", "LORA") != "LORA":
+        raise _refusal(label, f"is a {config['peft_type']} adapter, and only LoRA can be read")
+    for option in _UNSUPPORTED:
+        if config.get(option):
+            raise _refusal(label, f"sets {option}, so its difference is not scale · B A")
+    if (start := config.get("init_lora_weights")) not in _STARTS_THAT_KEEP_THE_BASE:
+        raise _refusal(label, f"began from init_lora_weights={start!r}, which changes the base")
+
+
+def _alpha(label: str, config: dict[str, Any], module: str) -> float:
+    """The rank needs no such look-up in rank_pattern: it is A's height."""
+    try:
+        patterns = (config.get("alpha_pattern") or {}).items()
+        special = (alpha for key, alpha in patterns if re.fullmatch(rf"(.*\.)?({key})", module))
+        return float(next(special, config["lora_alpha"]))
+    except (KeyError, TypeError, ValueError, AttributeError, re.error) as error:
+        raise InputError(
+            f"{label} has no usable lora_alpha or alpha_pattern in its config. Save it again."
+        ) from error

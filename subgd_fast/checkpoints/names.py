@@ -1,0 +1,48 @@
+"""Tensor names, as wrappers change them and as users choose them."""
+
+import re
+from collections.abc import Iterable, Mapping
+from fnmatch import fnmatchcase
+from typing import TypeVar
+
+from ..errors import InputError
+
+_Value = TypeVar("_Value")
+
+_WRAPPER_SEGMENTS = {"module", "_orig_mod"}  # added by DistributedDataParallel and torch.compile
+
+# A state dict does not say what is a buffer. These are the floating-point ones of common layers.
+_BUFFER = re.compile(
+    r"(^|\.)(running_mean|running_var|inv_freq|masked_bias|(attn|attention|crossattention)\.bias)$"
+)
+
+
+def plain_name(name: str) -> str:
+    *path, leaf = name.split(".")
+    return ".".join([*(part for part in path if part not in _WRAPPER_SEGMENTS), leaf])
+
+
+def with_plain_names(label: str, named: Mapping[str, _Value]) -> dict[str, _Value]:
+    originals: dict[str, str] = {}
+    for name in named:
+        if (other := originals.setdefault(plain_name(name), name)) != name:
+            raise InputError(
+                f"{label} holds both {other!r} and {name!r}, which are one name without the "
+                "segments 'module' and '_orig_mod'. Save it again with only one of them."
+            )
+    return {plain: named[name] for plain, name in originals.items()}
+
+
+def is_buffer(name: str) -> bool:
+    return _BUFFER.search(name) is not None
+
+
+def matches(name: str, patterns: Iterable[str]) -> bool:
+    """A pattern is a shell wildcard for a tensor, or for a module above it."""
+    return any(name == p or fnmatchcase(name, p) or fnmatchcase(name, f"{p}.*") for p in patterns)
+
+
+def natural_order(name: str) -> list[str | int]:
+    """Puts l.2 before l.10."""
+    parts = re.split(r"([0-9]{1,18})", name)
+    return [int(part) if place % 2 else part for place, part in enumerate(parts)]

@@ -1,0 +1,84 @@
+"""From a path to a checkpoint, whatever its format."""
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from ..errors import InputError
+from . import safetensors_file, torch_file
+from .entries import Checkpoint, Entry, check_limits
+from .lora import adapter_checkpoint
+from .names import natural_order, with_plain_names
+
+# The files by which a folder is one model, the preferred first.
+MODEL_FILES = (
+    *("model.safetensors", "model.safetensors.index.json"),
+    *("pytorch_model.bin", "pytorch_model.bin.index.json"),
+    *("diffusion_pytorch_model.safetensors", "diffusion_pytorch_model.safetensors.index.json"),
+    *("adapter_model.safetensors", "adapter_model.bin"),
+)
+
+
+def open_checkpoint(path: Path) -> Checkpoint:
+    """`path` is a file of weights, or an index of shards."""
+    entries = _read_shards(path) if path.suffix == ".json" else _read_file(path)
+    entries = with_plain_names(str(path), entries)
+    if any(".lora_" in name for name in entries) and path.stem == "adapter_model":
+        return adapter_checkpoint(
+            str(path), _read_json(path.with_name("adapter_config.json")), entries
+        )
+    return Checkpoint(str(path), entries)
+
+
+def _read_file(path: Path) -> Mapping[str, Entry]:
+    with path.open("rb") as file:
+        start = file.read(9)
+    if path.suffix == ".safetensors" or (start[8:] == b"{" and not start.startswith(b"PK\3\4")):
+        return safetensors_file.read_header(path)[0]
+    return torch_file.read_entries(path)
+
+
+def _read_json(path: Path) -> dict[str, Any]:
+    if not path.is_file():
+        raise InputError(f"There is no file {path}. Copy the checkpoint's whole folder.")
+    check_limits(path, header_bytes=path.stat().st_size)
+    try:
+        document = json.loads(path.read_bytes())
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{path} is cut off or not JSON ({error}). Copy it again.") from error
+    if not isinstance(document, dict):
+        raise InputError(f"{path} holds no JSON object. Copy it again.")
+    return document
+
+
+def _read_shards(index: Path) -> dict[str, Entry]:
+    shard_of = _read_json(index).get("weight_map")
+    if not isinstance(shard_of, dict) or not all(isinstance(s, str) for s in shard_of.values()):
+        raise InputError(
+            f"{index} has no weight_map of file names. Name a checkpoint or its index."
+        )
+    check_limits(index, tensors=len(shard_of))
+    shards = {
+        name: _read_file(_shard_path(index, name)) for name in dict.fromkeys(shard_of.values())
+    }
+    for name, shard in shard_of.items():
+        if name not in shards[shard]:
+            raise InputError(
+                f"{index} puts {name!r} in {shard}, which does not hold it. Copy the folder again."
+            )
+    return {name: shards[shard_of[name]][name] for name in sorted(shard_of, key=natural_order)}
+
+
+def _shard_path(index: Path, shard: str) -> Path:
+    folder = index.parent.resolve()
+    # Hugging Face's cache links each snapshot's files to the same model's blobs.
+    blobs = [p.parent / "blobs" for p in folder.parents if p.name == "snapshots"]
+    plain = shard.isprintable() and not Path(shard).is_absolute() and ".." not in Path(shard).parts
+    if not plain or not any(map((folder / shard).resolve().is_relative_to, [folder, *blobs])):
+        raise InputError(
+            f"{index} points to {shard!r}, outside its folder. Move the shard into it."
+        )
+    if not (folder / shard).is_file():
+        raise InputError(f"{index} names the shard {shard!r}, which is missing. Copy it there.")
+    return index.parent / shard

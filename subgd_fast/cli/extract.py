@@ -1,0 +1,83 @@
+"""subgd extract"""
+
+from argparse import Namespace
+from pathlib import Path
+from typing import Any
+
+from ..errors import InputError
+from ..sizes import format_size
+from ..subspace.extraction import Extraction
+from ..subspace.file_format import SubspaceFile
+from .tables import facts
+
+# Passed on only where they are given, so that the defaults live in one place.
+_OPTIONS = (
+    "memory",
+    "method",
+    "oversampling",
+    "iterations",
+    "seed",
+    "weighting",
+    "scaling",
+    "dtype",
+    "backend",
+)
+
+
+def run(args: Namespace) -> dict[str, Any]:
+    if args.out is None and not args.dry_run:
+        raise InputError("Name the subspace file with -o, or ask for --dry-run.")
+    options = {key: value for key in _OPTIONS if (value := getattr(args, key)) is not None}
+    extraction = Extraction(
+        args.base,
+        args.checkpoints,
+        args.rank,
+        out=args.out,
+        update=args.update,
+        include=args.include,
+        exclude=args.exclude,
+        buffers=args.buffers,
+        **options,
+    )
+    plan, source = extraction.plan, extraction.source
+    report = {
+        "dry_run": args.dry_run,
+        "checkpoints": list(map(str, extraction.files)),
+        "parameters": source.size,
+        "tensors": len(source.layout.names),
+        "method": plan.method,
+        "method_reason": plan.reason,
+        "passes": plan.passes,
+        "read_bytes": plan.passes * source.bytes_per_pass,
+        "memory_bytes": plan.memory_bytes,
+        "disk_bytes": extraction.disk_bytes,
+    }
+    if args.dry_run:
+        return report
+    extraction.save()
+    file = SubspaceFile(args.out)
+    return {
+        **report,
+        "file": args.out,
+        "disk_bytes": Path(args.out).stat().st_size,
+        "rank": file.rank,
+        "task_count": file.contents.task_count,
+        "effective_rank": file.contents.effective_rank,
+        "captured_energy": file.contents.captured_energy(file.rank),
+    }
+
+
+def render(report: dict[str, Any]) -> str:
+    lines = {
+        "checkpoints": len(report["checkpoints"]),
+        "parameters": f"{report['parameters']:,} in {report['tensors']} tensors",
+        "method": f"{report['method']}, because {report['method_reason']}",
+        "passes": f"{report['passes']}, reading {format_size(report['read_bytes'])} in all",
+        "memory": f"about {format_size(report['memory_bytes'])}",
+        "disk": format_size(report["disk_bytes"]),
+    }
+    if not report["dry_run"]:
+        lines["rank"] = f"{report['rank']}, holding {report['captured_energy']:.1%} of the energy"
+        lines["effective rank"] = f"{report['effective_rank']:.2f} of {report['task_count']} tasks"
+        lines["written to"] = report["file"]
+    return facts(lines)

@@ -1,0 +1,105 @@
+"""From a source and a plan to a subspace, in memory or straight into a file."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from ..backends.basis import Basis, encode
+from ..backends.selection import select
+from ..progress import progress_bar
+from . import exact, randomized
+from .contents import Contents
+from .file_format import Block, gather
+from .layout import Layout
+from .one_pass import RowSketch
+from .planning import Options, Plan, storage_type
+from .sources import Reader, Source
+from .spectrum import Factors
+
+Parts = tuple[Contents, Basis, Tensor]  # of a Subspace
+
+
+@dataclass(frozen=True)
+class Decomposition:
+    """All is known but the basis, which `blocks` makes in one more pass."""
+
+    contents: Contents
+    factors: Factors
+    dtype: torch.dtype
+
+    @classmethod
+    def of(
+        cls,
+        factors: Factors,
+        layout: Layout,
+        digests: tuple[str, ...],
+        options: Options,
+        method: str,
+        reason: str,
+    ) -> "Decomposition":
+        contents = Contents(
+            layout=layout,
+            base_digests=digests,
+            spectrum=(factors.squares / factors.tasks).cpu(),
+            trace=factors.energy / factors.tasks,
+            task_count=factors.tasks,
+            weighting=options.weighting,
+            scaling=options.scaling,
+            method=method,
+            method_reason=reason,
+            growth=factors.growth,
+            error_bound=factors.error_bound,
+        )
+        return cls(contents, factors, storage_type(options.dtype))
+
+    @property
+    def rank(self) -> int:
+        return self.factors.mixing.shape[1]
+
+    def blocks(self) -> Iterator[Block]:
+        reader, mixing = self.factors.reader, self.factors.mixing.contiguous()
+        for start, piece in reader.pieces():
+            rows, mean = reader.backend.combine(piece, mixing)
+            if self.factors.mean is not None:
+                mean = self.factors.mean[start : start + len(rows)].float()
+            yield Block(start, *encode(rows, self.dtype), mean)
+
+    def in_memory(self) -> Parts:
+        source = self.factors.reader.source
+        return self.contents, *gather(
+            self.blocks(), source.size, self.rank, self.dtype, source.device
+        )
+
+
+@contextmanager
+def decompose(
+    source: Source,
+    layout: Layout,
+    digests: tuple[str, ...],
+    options: Options,
+    plan: Plan,
+    progress: bool | None,
+    earlier: Parts | None = None,
+) -> Iterator[Decomposition]:
+    """A context, so that the progress bar lasts through the caller's last pass."""
+    backend = select(options.backend, source.device, source.dtype)
+    total = plan.passes * source.tasks * source.size
+    with progress_bar(f"decomposing ({plan.method})", total, " values", progress) as bar:
+        reader = Reader(source, backend, plan.width, bar.update)
+        if plan.method == "exact":
+            factors = exact.factor(reader, options.rank)
+        else:
+            assert options.rank is not None
+            if plan.method == "randomized":
+                settings = plan.directions, options.iterations, options.seed
+                factors = randomized.factor(reader, options.rank, *settings)
+            else:
+                sketch = RowSketch(source.size, plan.directions, backend, source.device, plan.width)
+                if earlier is not None:
+                    sketch.start_from(*earlier)
+                sketch.add(reader)
+                factors = sketch.factor(options.rank)
+        yield Decomposition.of(factors, layout, digests, options, plan.method, plan.reason)

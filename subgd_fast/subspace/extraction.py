@@ -1,0 +1,190 @@
+"""From checkpoints on disk to a subspace, in bounded memory."""
+
+import shutil
+from collections.abc import Iterable, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from ..backends.basis import CPU
+from ..checkpoints.alignment import Alignment, Selection, align
+from ..checkpoints.entries import Checkpoint, HeldTensor, StoredTensor
+from ..checkpoints.finding import find_base, find_checkpoints
+from ..checkpoints.names import plain_name, with_plain_names
+from ..checkpoints.opening import open_checkpoint
+from ..errors import InputError, some_of
+from ..files import PathLike, check_destination
+from ..sizes import format_size
+from . import file_format
+from .checkpoint_source import CheckpointSource
+from .contents import Contents
+from .decomposition import Decomposition, Parts, decompose
+from .planning import Options, make_plan
+
+DEFAULT_MEMORY = "2GB"
+
+
+def _patterns(patterns: str | Sequence[str] | None) -> tuple[str, ...]:
+    return (patterns,) if isinstance(patterns, str) else tuple(patterns or ())
+
+
+class Extraction:
+    """Opens and checks every header and makes a plan, at once; `save` then does the long work.
+
+    The arguments are those of `Subspace.from_checkpoints`, and:
+
+    Args:
+        out: the file that `save` writes.
+        update: a subspace file of the same base, to whose tasks these are added by a sketch.
+
+    Attributes:
+        files: one for each task.
+        plan: `method`, `reason`, `passes` and `memory_bytes`.
+        disk_bytes: the size of the output, at most.
+    """
+
+    def __init__(
+        self,
+        base: PathLike | nn.Module,
+        checkpoints: PathLike | Iterable[PathLike],
+        rank: int | None = None,
+        *,
+        out: PathLike | None = None,
+        update: PathLike | None = None,
+        memory: str | int | None = DEFAULT_MEMORY,
+        include: str | Sequence[str] | None = None,
+        exclude: str | Sequence[str] | None = None,
+        buffers: bool = False,
+        **options: Any,
+    ) -> None:
+        self._out = out
+        self._earlier = earlier = None if update is None else file_format.SubspaceFile(update)
+        if earlier is not None:
+            if options.setdefault("method", "auto") not in ("auto", "sketch"):
+                raise InputError(
+                    "Only the sketch can add tasks to a subspace. Leave method as 'auto'."
+                )
+            c = earlier.contents
+            inherited = {"weighting": c.weighting, "scaling": c.scaling, "dtype": earlier.dtype}
+            options, rank = (
+                {**inherited, **options, "method": "sketch"},
+                earlier.rank if rank is None else rank,
+            )
+        self._options = Options(rank, memory=memory, **options)
+
+        selection = Selection(_patterns(include), _patterns(exclude), buffers)
+        if isinstance(base, nn.Module):
+            base_files, (opened, selection) = [], _open_module(base, selection)
+        else:
+            base_files = [find_base(base)]
+            opened = open_checkpoint(base_files[0])
+        self.files = find_checkpoints(
+            checkpoints, [*base_files, *(Path(p) for p in (out, update) if p)]
+        )
+        aligned = align(opened, [open_checkpoint(path) for path in self.files], selection)
+        if out is not None:
+            _check_not_an_input(out, [*base_files, *self.files], aligned)
+        self.source = CheckpointSource(
+            aligned if earlier is None else _in_order_of(earlier.contents, aligned)
+        )
+
+        if earlier is None:
+            self.plan = make_plan(self.source, self._options)
+        else:
+            held = earlier.basis_bytes + 4 * self.source.size
+            plan = make_plan(self.source, self._options, earlier.contents.task_count, held)
+            self.plan = replace(plan, reason="tasks are added to a saved subspace")
+        header_bytes = 4096 + sum(len(name) + 80 for name in aligned.names)
+        self.disk_bytes = (
+            self.plan.basis_bytes + 4 * self.source.size + 8 * len(self.files) + header_bytes
+        )
+
+    def save(self, progress: bool | None = None) -> None:
+        """Writes the basis as it is made, so it may exceed memory. Atomic."""
+        if self._out is None:
+            raise InputError("There is no file to save to. Give one as -o (out= in Python).")
+        free = shutil.disk_usage(check_destination(self._out).parent).free
+        if free < self.disk_bytes:
+            raise InputError(
+                f"{self._out} needs {format_size(self.disk_bytes)}, and its disk has "
+                f"{format_size(free)} "
+                "free. Make room, lower the rank, or store the basis in a smaller dtype."
+            )
+        with self._decompose(progress) as result:
+            file_format.write(
+                self._out, result.contents, result.rank, result.dtype, result.blocks()
+            )
+
+    def in_memory(self, progress: bool | None = None) -> Parts:
+        with self._decompose(progress) as result:
+            return result.in_memory()
+
+    def _decompose(self, progress: bool | None) -> AbstractContextManager[Decomposition]:
+        source, digests, parts = self.source, self.source.base_digests(), None
+        if (earlier := self._earlier) is not None:
+            if digests != earlier.contents.base_digests:
+                raise InputError(
+                    "The subspace to update was made from other base weights. Name that base."
+                )
+            stored = file_format.gather(
+                earlier.blocks(), source.size, earlier.rank, earlier.dtype, CPU
+            )
+            parts = (
+                earlier.contents,
+                stored[0].truncate(min(earlier.rank, 2 * self.plan.directions)),
+                stored[1],
+            )
+        return decompose(source, source.layout, digests, self._options, self.plan, progress, parts)
+
+
+def _open_module(model: nn.Module, selection: Selection) -> tuple[Checkpoint, Selection]:
+    """A live model says for certain what is trainable, what is a buffer and what is tied."""
+    state = with_plain_names("The base model", model.state_dict())
+    wanted = {
+        plain_name(n) for n, p in model.named_parameters(remove_duplicate=False) if p.requires_grad
+    }
+    if selection.buffers:
+        wanted |= {plain_name(name) for name, _ in model.named_buffers(remove_duplicate=False)}
+    entries = {n: HeldTensor.of(t, counted=False) for n, t in state.items() if hasattr(t, "shape")}
+    selection = replace(selection, buffers=True, frozen=frozenset(state.keys() - wanted))
+    return Checkpoint("model", dict(entries)), selection
+
+
+def _check_not_an_input(out: PathLike, files: list[Path], aligned: Alignment) -> None:
+    entries = (entry for task in aligned.tasks for entry in task)
+    shards = {
+        entry.file.path for entry in (*aligned.base, *entries) if isinstance(entry, StoredTensor)
+    }
+    if check_destination(out) in {path.resolve() for path in (*files, *shards)}:
+        raise InputError(f"The output {out} is one of the checkpoints. Name another file.")
+
+
+def _in_order_of(contents: Contents, aligned: Alignment) -> Alignment:
+    layout = contents.layout
+    place = {
+        alias: i
+        for i, name in enumerate(aligned.names)
+        for alias in (name, *aligned.aliases.get(name, ()))
+    }
+    order = [place.get(plain_name(name), -1) for name in layout.names]
+    missing = [
+        n
+        for n, s, i in zip(layout.names, layout.shapes, order, strict=True)
+        if i < 0 or aligned.base[i].shape != s
+    ]
+    if odd := missing + [name for i, name in enumerate(aligned.names) if i not in set(order)]:
+        raise InputError(
+            f"The subspace to update and the checkpoints disagree about {some_of(odd)}. Use the "
+            "base, --include and --exclude that it was made with."
+        )
+    tasks = [[entries[i] for i in order] for entries in aligned.tasks]
+    return replace(
+        aligned,
+        names=list(layout.names),
+        aliases=layout.aliases,
+        base=[aligned.base[i] for i in order],
+        tasks=tasks,
+    )

@@ -1,0 +1,104 @@
+"""Incremental SVD: a few rows B with BᵀB ≈ DᵀD, from differences that are seen once.
+
+New rows fill the second half of a buffer; when it is full, it is reduced to its strongest half.
+What is dropped, E = DᵀD − BᵀB, is positive semi-definite, so its size bounds the error.
+"""
+
+import torch
+from torch import Tensor
+
+from ..backends.basis import Basis, allocate
+from ..backends.interface import Backend
+from .contents import Contents
+from .sources import PIECE_VALUES, MatrixSource, Reader
+from .spectrum import Factors, Growth, effective_rank, eigenpairs, growth_of, mixing_for
+
+
+def sketch_bytes(size: int, directions: int) -> int:
+    """The buffer, and the sum of the differences in float64."""
+    return size * (2 * directions * 4 + 8)
+
+
+class RowSketch:
+    def __init__(
+        self,
+        size: int,
+        directions: int,
+        backend: Backend,
+        device: torch.device,
+        width: int = PIECE_VALUES,
+    ) -> None:
+        self.tasks = 0
+        self._directions, self._backend, self._width = directions, backend, width
+        self._rows = allocate((2 * directions, size), torch.float32, device)
+        self._filled = 0
+        self._sum = torch.zeros(size, dtype=torch.float64, device=device)
+        self._dropped_trace = self._dropped_norm = 0.0  # trace(E), and a bound on ‖E‖₂
+        self._growth: Growth = ()  # empty for as long as the rows are the differences themselves
+
+    def start_from(self, contents: Contents, basis: Basis, mean: Tensor) -> None:
+        """Takes over a saved subspace, as if its tasks had been added."""
+        self.tasks, self._filled = contents.task_count, basis.rank
+        squares = contents.spectrum * self.tasks
+        lengths = squares[: basis.rank].sqrt().to(self._rows)
+        for start, stop in basis.blocks():
+            self._rows[: basis.rank, start:stop] = (basis.rows(start, stop).to(lengths) * lengths).T
+        self._sum.copy_(mean).mul_(self.tasks)
+        energy = contents.trace * self.tasks
+        self._dropped_trace = max(energy - float(squares[: basis.rank].sum()), 0)
+        unknown = max(energy - float(squares.sum()), 0)
+        self._dropped_norm = float(squares[basis.rank : basis.rank + 1].sum()) + unknown
+        self._growth = contents.growth or ((self.tasks, contents.effective_rank),)
+
+    def add(self, reader: Reader) -> None:
+        done = 0
+        while done < reader.source.tasks:
+            if self._filled == len(self._rows):
+                self._reduce()
+            count = min(
+                len(self._rows) - self._filled, self._directions, reader.source.tasks - done
+            )
+            free = self._rows[self._filled : self._filled + count]
+            for start, piece in reader.pieces(range(done, done + count)):
+                columns = slice(start, start + piece.values.shape[1])
+                free[:, columns] = piece.dense()
+                reader.check_finite(free[:, columns].sum(dim=1), start, piece, first=done)
+                self._sum[columns] += free[:, columns].sum(dim=0, dtype=torch.float64)
+            self._filled, self.tasks, done = self._filled + count, self.tasks + count, done + count
+
+    def factor(self, rank: int) -> Factors:
+        """The sketch itself stays as it is."""
+        reader, squares, U, growth = self._analyse()
+        squares = squares[: min(self.tasks, self._rows.shape[1])]
+        mixing = mixing_for(squares, U, rank)
+        # The best r directions of D hold at most `missed` more than ours, which hold `captured`.
+        captured = float(squares[: mixing.shape[1]].sum())
+        missed = min(self._dropped_trace, rank * self._dropped_norm)
+        energy = float(squares.sum()) + self._dropped_trace
+        mean = self._sum.float().div_(self.tasks)
+        return Factors(
+            reader, mixing, squares, energy, self.tasks, growth, mean, missed / (captured + missed)
+        )
+
+    def _analyse(self) -> tuple[Reader, Tensor, Tensor, Growth]:
+        reader = Reader(MatrixSource(self._rows[: self._filled]), self._backend, self._width)
+        gram, size = reader.gram(), self._rows.shape[1]
+        squares, U = eigenpairs(gram)
+        if not self._growth:
+            return reader, squares, U, growth_of(U * squares.sqrt(), gram.diagonal(), size)
+        energy = float(squares.sum()) + self._dropped_trace
+        now = self.tasks, effective_rank(squares, energy, min(self.tasks, size))
+        # Points are kept about a factor of 1.5 apart, so that there are only log T of them.
+        *earlier, last = self._growth
+        spaced = last[0] < self.tasks and (not earlier or last[0] >= 1.5 * earlier[-1][0])
+        return reader, squares, U, (*earlier, *([last] if spaced else []), now)
+
+    def _reduce(self) -> None:
+        reader, squares, U, growth = self._analyse()
+        kept = self._directions
+        for start, piece in reader.pieces():  # B ← UᵀB = Σ Vᵀ, in place
+            rows = self._backend.combine(piece, U[:, :kept])[0]
+            self._rows[:kept, start : start + len(rows)] = rows.T
+        self._dropped_trace += float(squares[kept:].sum())
+        self._dropped_norm += float(squares[kept])
+        self._filled, self._growth = kept, growth

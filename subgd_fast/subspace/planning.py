@@ -1,0 +1,165 @@
+"""Which decomposition to use and how wide its blocks may be, from sizes alone."""
+
+from dataclasses import dataclass
+
+import torch
+
+from ..backends.basis import STORAGE_TYPES, TILE, count_tiles
+from ..errors import InputError, check_choice, check_count, check_seed
+from ..sizes import format_size, parse_size
+from .one_pass import sketch_bytes
+from .sources import PIECE_VALUES, Source
+from .weights import check_weighting
+
+METHODS = ("auto", "exact", "randomized", "sketch")
+
+_ALWAYS_EXACT_TASKS = 1024
+_WIDEST_BLOCK = 1 << 20  # columns: reads of 2 MB and more, beyond which nothing is gained
+_BYTES_PER_PIECE_VALUE = 32  # its temporaries: float64 copies, its part of the basis, the rounding
+_RESERVE_SHARE, _MOST_RESERVE = 0.25, 128 << 20  # for the interpreter and the allocator
+
+
+def storage_type(dtype: torch.dtype | str) -> torch.dtype:
+    found = STORAGE_TYPES.get(str(dtype).removeprefix("torch."))
+    if found is None:
+        raise InputError(f"A basis cannot be stored as {dtype}. Use one of {list(STORAGE_TYPES)}.")
+    return found
+
+
+@dataclass(frozen=True)
+class Options:
+    """The arguments that every way of making a subspace shares. See `Subspace.from_deltas`."""
+
+    rank: int | None = None
+    method: str = "auto"
+    memory: str | int | None = None
+    oversampling: int | None = None
+    iterations: int = 2
+    seed: int = 0
+    weighting: str = "eigenvalue"
+    scaling: str = "sum"
+    dtype: torch.dtype | str = torch.float32
+    backend: str = "auto"
+
+    def __post_init__(self) -> None:
+        check_choice("method", self.method, METHODS)
+        if self.rank is not None:
+            check_count("rank", self.rank, 1)
+        elif self.method in ("randomized", "sketch"):
+            raise InputError(f"The {self.method} method cannot keep all directions. Give a rank.")
+        if self.oversampling is not None:
+            check_count("oversampling", self.oversampling, 0)
+        check_count("iterations", self.iterations, 1)
+        check_seed(self.seed)
+        check_weighting(self.weighting, self.scaling)
+        storage_type(self.dtype)
+        if self.memory is not None:
+            parse_size(self.memory)
+
+    @property
+    def directions(self) -> int:
+        """How many the approximate methods work with."""
+        assert self.rank is not None
+        spare = max(self.rank // 2, 16) if self.oversampling is None else self.oversampling
+        return int(self.rank + spare)
+
+    def check_rank(self, tasks: float, size: int) -> None:
+        for limit, what in ((tasks, "tasks"), (size, "parameters")):
+            if self.rank is not None and self.rank > limit:
+                raise InputError(
+                    f"rank={self.rank} is above the number of {what}, {limit}. Ask for at "
+                    "most that."
+                )
+
+
+@dataclass(frozen=True)
+class Plan:
+    method: str
+    reason: str
+    passes: int  # over the differences
+    width: int  # columns per block
+    directions: int
+    memory_bytes: int  # estimated working memory
+    basis_bytes: int
+
+
+def make_plan(
+    source: Source, options: Options, earlier_tasks: int = 0, held_bytes: int = 0
+) -> Plan:
+    """`earlier_tasks` and `held_bytes` are those of a subspace that is being added to."""
+    tasks, size = source.tasks, source.size
+    options.check_rank(tasks + earlier_tasks, size)
+    rank = int(options.rank or min(tasks, size))
+    directions = min(options.directions if options.rank else rank, tasks + earlier_tasks, size)
+    basis_bytes = size * rank * storage_type(options.dtype).itemsize
+    if storage_type(options.dtype) == torch.int8:
+        basis_bytes += 4 * count_tiles(size) * rank
+
+    def needs(method: str, width: int) -> int:
+        read, worked = (
+            (min(directions, tasks), 2 * directions) if method == "sketch" else (tasks, tasks)
+        )
+        temporaries = _BYTES_PER_PIECE_VALUE * min(worked * width, max(PIECE_VALUES, worked * TILE))
+        own = _method_bytes(method, tasks, size, directions)
+        return held_bytes + own + temporaries + source.buffer_bytes(read, width)
+
+    candidates = _candidates(options, tasks, size, directions)
+    for method, reason in candidates.items():
+        width = min(_WIDEST_BLOCK, TILE * count_tiles(size))
+        while width > TILE and not _fits(needs(method, width), options.memory):
+            width = TILE * (width * 3 // 4 // TILE or 1)
+        if _fits(needs(method, width), options.memory):
+            passes = {
+                "exact": 1 + (tasks <= size),
+                "randomized": options.iterations + 2,
+                "sketch": 1,
+            }
+            return Plan(
+                method, reason, passes[method], width, directions, needs(method, width), basis_bytes
+            )
+
+    least = _with_reserve(min(needs(method, TILE) for method in candidates))
+    raise InputError(
+        f"memory={options.memory!r} is too small for {tasks} tasks of {size:,} parameters. "
+        "Allow at "
+        f"least {format_size(least)}; more makes the reads longer and faster."
+    )
+
+
+def _candidates(options: Options, tasks: int, size: int, directions: int) -> dict[str, str]:
+    """The methods that may be used, the best first, with the reason for ending up with each."""
+    if options.method != "auto":
+        return {options.method: "it was asked for"}
+    if options.rank is None:
+        return {"exact": "all directions are wanted"}
+    # Per value, the Gram matrix costs T operations in float64. The randomized passes cost about
+    # this many, doubled here because they also read everything more often.
+    randomized_cost = 2 * directions * (2 * options.iterations + 2)
+    side = min(tasks, size)
+    if side > max(_ALWAYS_EXACT_TASKS, randomized_cost):
+        return {"randomized": f"with {tasks} tasks it costs far less than the exact Gram matrix"}
+    return {
+        "exact": f"the {side} × {side} Gram matrix is cheap",
+        "randomized": f"the {side} × {side} Gram matrix does not fit in the memory allowed",
+    }
+
+
+def _method_bytes(method: str, tasks: int, size: int, directions: int) -> int:
+    threads = torch.get_num_threads()
+
+    def gram_bytes(side: int) -> int:  # each thread's sums and packed rows, or LAPACK's work space
+        return 8 * (side + 24) * (max(threads + 1, 6) * (side + 24) + 192 * threads)
+
+    if method == "exact":
+        return gram_bytes(tasks) if tasks <= size else gram_bytes(size) + 16 * tasks * size
+    if method == "randomized":
+        return gram_bytes(directions) + 8 * tasks * (7 * directions + 192 * threads)
+    return gram_bytes(2 * directions) + sketch_bytes(size, directions) + 4 * size
+
+
+def _with_reserve(needed: int) -> int:
+    return needed + min(int(needed * _RESERVE_SHARE), _MOST_RESERVE)
+
+
+def _fits(needed: int, memory: str | int | None) -> bool:
+    return memory is None or _with_reserve(needed) <= parse_size(memory)

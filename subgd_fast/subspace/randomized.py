@@ -1,0 +1,42 @@
+"""Randomized SVD (Halko, Martinsson and Tropp, 2011), streamed.
+
+It iterates on the tasks' side, so it holds T × k numbers and nothing of size n.
+"""
+
+import torch
+
+from ..backends.interface import Differences
+from .sources import Reader
+from .spectrum import Factors, eigenpairs, growth_of, mixing_for
+
+
+def factor(reader: Reader, rank: int, directions: int, iterations: int, seed: int) -> Factors:
+    """`iterations` + 1 passes, with k = `directions`."""
+    source = reader.source
+    generator = torch.Generator().manual_seed(seed)
+    Q = torch.randn(source.tasks, directions, dtype=torch.float64, generator=generator).to(
+        source.device
+    )
+    energies = Q.new_zeros(source.tasks)
+
+    for iteration in range(iterations):  # Q ← orth(D Dᵀ Q)
+        product, narrow = torch.zeros_like(Q), Q.to(source.dtype)
+        for start, piece in reader.pieces():
+            D = piece.dense()
+            if iteration == 0:
+                energies += torch.linalg.vector_norm(D, dim=1).double() ** 2
+                reader.check_finite(energies, start, piece)
+            with torch.autocast(source.device.type, enabled=False):
+                product += D @ (D.T @ narrow)
+        Q = torch.linalg.qr(product).Q
+
+    # The exact decomposition of QᵀD, in float64, so that the basis is orthonormal whatever Q is.
+    gram = Q.new_zeros(directions, directions)
+    for _, piece in reader.pieces():
+        reader.backend.gram(Differences(reader.backend.combine(piece, Q)[0].T), gram)
+    squares, W = eigenpairs(gram)
+    U = Q @ W
+    U = torch.where(U.sum(dim=0) < 0, -U, U)
+    energy = max(float(energies.sum()), float(squares.sum()))
+    growth = growth_of(U * squares.sqrt(), energies, source.size)
+    return Factors(reader, mixing_for(squares, U, rank), squares, energy, source.tasks, growth)

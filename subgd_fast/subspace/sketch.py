@@ -1,0 +1,95 @@
+"""A subspace from differences that are seen only once."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..backends.selection import select
+from ..errors import InputError
+from .decomposition import Decomposition
+from .layout import Base, Layout, common_device, digest, trainable
+from .one_pass import RowSketch, sketch_bytes
+from .planning import Options
+from .sources import PIECE_VALUES, MatrixSource, Reader
+from .subspace import Subspace, check_subspace, checked_deltas
+
+
+class Sketch:
+    """Takes differences as they come, in memory that does not grow with their number.
+
+    It holds 2 · (rank + oversampling) vectors of n floats, and is exact up to that many tasks.
+
+    Args:
+        model: the base model.
+        oversampling: spare directions, for accuracy. By default rank / 2, and at least 16.
+        options: `weighting`, `scaling`, `dtype` and `backend`, as in `Subspace.from_deltas`.
+    """
+
+    def __init__(
+        self, model: Base, rank: int, *, oversampling: int | None = None, **options: Any
+    ) -> None:
+        self._options = Options(rank, "sketch", None, oversampling, **options)
+        base = trainable(model)
+        self._layout, self._digests = Layout.of(base), tuple(map(digest, base.values()))
+        self._options.check_rank(math.inf, self._layout.size)
+        self._device = common_device(base.values())
+        self._backend = select(self._options.backend, self._device)
+        self._directions = min(self._options.directions, self._layout.size)
+        self._rows = RowSketch(self._layout.size, self._directions, self._backend, self._device)
+        self._rank = rank
+
+    @classmethod
+    def from_subspace(
+        cls, space: Subspace, model: torch.nn.Module, rank: int | None = None, **options: Any
+    ) -> "Sketch":
+        """Goes on from a saved subspace of `model`. What it had dropped counts toward the error."""
+        check_subspace(space)
+        ordered, c = space.for_model(model), space.contents
+        if ordered.size != space.size:
+            raise InputError("The subspace covers layers that are frozen now. Unfreeze them first.")
+        inherited = {"weighting": c.weighting, "scaling": c.scaling, "dtype": space.dtype}
+        sketch = cls(model, space.rank if rank is None else rank, **{**inherited, **options})
+        basis = ordered.storage.truncate(min(space.rank, 2 * sketch._directions))
+        sketch._rows.start_from(c, basis, ordered.mean_delta)
+        return sketch
+
+    @property
+    def task_count(self) -> int:
+        return self._rows.tasks
+
+    @property
+    def nbytes(self) -> int:
+        return sketch_bytes(self._layout.size, self._directions)
+
+    @property
+    def error_bound(self) -> float:
+        """At most this share of the energy that the best subspace of this rank holds is missed."""
+        if self.task_count <= self._rank:
+            return 0.0
+        return self._rows.factor(self._rank).error_bound or 0.0
+
+    def update(self, deltas: Tensor) -> None:
+        """Adds differences [..., n], laid out as `finetune` gives them. Bad ones add nothing."""
+        D = checked_deltas(
+            deltas[None] if isinstance(deltas, Tensor) else deltas, self._layout.size
+        )
+        if not len(D):
+            return
+        source = MatrixSource(D.to(self._device))
+        reader = Reader(source, self._backend, PIECE_VALUES)
+        for start, piece in reader.pieces():
+            reader.check_finite(piece.dense().float().sum(dim=1), start, piece)
+        self._rows.add(reader)
+
+    def subspace(self) -> Subspace:
+        """Of the differences so far. More may follow."""
+        self._options.check_rank(self.task_count, self._layout.size)
+        origin = "sketch", "the differences were seen only once"
+        factors = self._rows.factor(self._rank)
+        return Subspace(
+            *Decomposition.of(
+                factors, self._layout, self._digests, self._options, *origin
+            ).in_memory()
+        )

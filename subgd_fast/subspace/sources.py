@@ -1,0 +1,92 @@
+"""The one view that all decompositions have of the differences D [T, n]: blocks of it."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from ..backends.basis import TILE
+from ..backends.interface import Backend, Differences
+from ..errors import InputError, some_of
+
+# Arithmetic is done on pieces of at most this many values, which bounds its temporaries.
+PIECE_VALUES = 1 << 22
+
+
+class Source(Protocol):
+    tasks: int
+    size: int
+    device: torch.device
+    dtype: torch.dtype  # of the arithmetic on a block: float32 or float64
+
+    def buffer_bytes(self, tasks: int, width: int) -> int:
+        """The memory needed to yield such blocks."""
+
+    def blocks(self, tasks: range, width: int) -> Iterator[Differences]:
+        """Those tasks' columns, left to right. A block is valid until the next is asked for."""
+
+    def blame(self, tasks: list[int], start: int, stop: int) -> InputError:
+        """The error for values that are not finite in these columns of these tasks."""
+
+
+class MatrixSource:
+    """Differences in memory."""
+
+    def __init__(self, D: Tensor) -> None:
+        self._D, self.device = D, D.device
+        self.tasks, self.size = D.shape
+        self.dtype = torch.promote_types(D.dtype, torch.float32)
+
+    def buffer_bytes(self, tasks: int, width: int) -> int:
+        return 0
+
+    def blocks(self, tasks: range, width: int) -> Iterator[Differences]:
+        return map(Differences, self._D[tasks.start : tasks.stop].split(width, dim=1))
+
+    def blame(self, tasks: list[int], start: int, stop: int) -> InputError:
+        broken = [index for index, row in enumerate(self._D) if not row.isfinite().all()]
+        return InputError(
+            f"The differences of tasks {some_of(broken or tasks)} are not finite (NaN or "
+            "infinity). "
+            "Leave those tasks out, or fine-tune them at a lower learning rate."
+        )
+
+
+@dataclass(frozen=True)
+class Reader:
+    """Makes passes over a source."""
+
+    source: Source
+    backend: Backend
+    width: int  # of a block; a multiple of TILE
+    advance: Callable[[int], object] = lambda values: None
+
+    def pieces(self, tasks: range | None = None) -> Iterator[tuple[int, Differences]]:
+        """One pass: each piece with its first column, a multiple of TILE."""
+        tasks = range(self.source.tasks) if tasks is None else tasks
+        step, done = TILE * max(1, PIECE_VALUES // (TILE * len(tasks))), 0
+        for block in self.source.blocks(tasks, self.width):
+            for start in range(0, block.values.shape[1], step):
+                piece = block.columns(start, start + step)
+                yield done, piece
+                done += piece.values.shape[1]
+                self.advance(piece.values.numel())
+
+    def check_finite(
+        self, per_task: Tensor, start: int, piece: Differences, first: int = 0
+    ) -> None:
+        """`per_task` has a number for each of the piece's tasks, to which all its values added."""
+        if not per_task.isfinite().all():
+            tasks = ((~per_task.isfinite()).nonzero().flatten() + first).tolist()
+            raise self.source.blame(tasks, start, start + piece.values.shape[1])
+
+    def gram(self) -> Tensor:
+        """D Dᵀ in float64. One pass."""
+        tasks = self.source.tasks
+        sums = torch.zeros(tasks, tasks, dtype=torch.float64, device=self.source.device)
+        for start, piece in self.pieces():
+            self.backend.gram(piece, sums)
+            self.check_finite(sums.diagonal(), start, piece)
+        return sums

@@ -1,0 +1,86 @@
+"""What follows from the eigenvalues, and what each decomposition hands to the last pass."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from ..errors import InputError, warn
+from .sources import Reader
+
+# Directions with σ/σ₁ below this are rounding noise of float32 differences, and the Gram matrix,
+# which holds σ², could no longer make them orthogonal.
+NOISE_FLOOR = 1e-6
+
+Growth = tuple[tuple[int, float], ...]  # the effective rank of the first so many tasks
+
+
+@dataclass(frozen=True)
+class Factors:
+    """V = Bᵀ · mixing, where B is the reader's source: the differences, or a stand-in for them."""
+
+    reader: Reader
+    mixing: Tensor  # float64 [rows of B, r]
+    squares: Tensor  # the known σ² of D, descending
+    energy: float  # ‖D‖²
+    tasks: int
+    growth: Growth
+    mean: Tensor | None = None  # of D, if B is a stand-in
+    error_bound: float | None = None
+
+
+def eigenpairs(gram: Tensor) -> tuple[Tensor, Tensor]:
+    """Descending. Of a vector's two signs, the one that points with the mean row."""
+    squares, vectors = torch.linalg.eigh(gram)
+    squares, vectors = squares.flip(0).clamp_min(0), vectors.flip(1)
+    return squares, torch.where(vectors.sum(dim=0) < 0, -vectors, vectors)
+
+
+def kept_rank(squares: Tensor, rank: int | None) -> int:
+    available = int((squares > squares[0] * NOISE_FLOOR**2).sum())
+    if available == 0:
+        raise InputError(
+            "All differences are zero, so they span no subspace. Check that fine-tuning moved the "
+            "weights: its steps, its learning rate, and that the base is the model from before."
+        )
+    if rank is not None and rank > available:
+        warn(f"The differences span only {available} directions, so the rank is that, not {rank}.")
+    return min(available, rank or available)
+
+
+def mixing_for(squares: Tensor, vectors: Tensor, rank: int | None) -> Tensor:
+    """U Σ⁻¹, since V = Dᵀ U Σ⁻¹."""
+    rank = kept_rank(squares, rank)
+    return vectors[:, :rank] / squares[:rank].sqrt()
+
+
+def effective_rank(known: Tensor, total: float, directions: int) -> float:
+    """exp(−Σ pᵢ log pᵢ) with p = λ / Σλ (Roy and Vetterli, 2007).
+
+    What the `known` eigenvalues leave of the `total` is spread evenly over the other directions,
+    which errs on the high side.
+    """
+    if total == 0:
+        return 0.0
+    shares = (known / total).clamp_min(0)
+    entropy, rest = float(torch.special.entr(shares).sum()), 1 - float(shares.sum())
+    if rest > 0 and directions > len(known):
+        entropy -= rest * math.log(rest / (directions - len(known)))
+    return math.exp(entropy)
+
+
+def growth_of(coordinates: Tensor, energies: Tensor, size: int) -> Growth:
+    """From each task's coordinates along the known directions, and its squared length."""
+    tasks = len(coordinates)
+    counts = sorted({math.ceil(tasks / 1.5**i) for i in range(int(math.log(tasks, 1.5)) + 2)})
+    growth = []
+    for count in counts:
+        first = coordinates[:count]
+        known = torch.linalg.eigvalsh(
+            first @ first.T if count < first.shape[1] else first.T @ first
+        )
+        growth.append(
+            (count, effective_rank(known, float(energies[:count].sum()), min(count, size)))
+        )
+    return tuple(growth)
