@@ -181,3 +181,18 @@ def test_a_late_group_outside_the_subspace_is_refused(make):
     with pytest.raises(sg.InputError, match="does not cover the trainable parameters 'head'"):
         optimizer.add_param_group({"params": [("head", torch.nn.Parameter(torch.ones(2)))]})
     assert len(optimizer.param_groups) == 1
+
+
+@every_optimizer
+def test_a_first_step_in_inference_mode(make, backend):
+    model, twin = mlp(), mlp()
+    space = random_space(model)
+    optimizer = make(model.named_parameters(), space, backend=backend)
+    if isinstance(optimizer, sg.Preconditioned):  # Adam's own state would not survive this
+        make = lambda p, s, **o: sg.Preconditioned(torch.optim.SGD(p, 0.1), s, **o)  # noqa: E731
+        optimizer = make(model.named_parameters(), space, backend=backend)
+    backward(model)
+    with torch.inference_mode():
+        optimizer.step()
+    expected = train(twin, make(twin.named_parameters(), space, backend=backend), [0, 1])
+    assert torch.equal(train(model, optimizer, [1]), expected)

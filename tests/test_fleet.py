@@ -9,7 +9,8 @@ from torch.nn.functional import cross_entropy, mse_loss
 
 import subgd_fast as sg
 from subgd_fast.fleet.engines import VmapEngine
-from subgd_fast.fleet.randomness import KeyedDropout, Shuffler
+from subgd_fast.fleet.per_task_ops import PerTaskOps
+from subgd_fast.fleet.randomness import Shuffler
 
 from .helpers import assert_near, flat, mlp, random_space, regression_tasks, trainable
 
@@ -63,7 +64,7 @@ def test_adapt_is_subgd_on_each_task(backend, storage):
 
 def test_adapt_with_a_subspace_in_another_order_and_a_layer_frozen_since():
     model, tasks = mlp(), regression_tasks([4, 4])
-    backwards = dict(list(model.named_parameters())[::-1])
+    backwards = nn.ModuleDict(list(model.named_children())[::-1])
     space = sg.Subspace.from_deltas(torch.randn(3, len(flat(model))), backwards)
     model[2].requires_grad_(False)
     subgd = lambda own: sg.SubGD(own.named_parameters(), space, lr=2.0)  # noqa: E731
@@ -71,7 +72,8 @@ def test_adapt_with_a_subspace_in_another_order_and_a_layer_frozen_since():
     assert_near(fleet.deltas, looped(model, tasks, mse_loss, 3, subgd))
 
 
-def test_unequal_lengths_share_a_padded_batch(monkeypatch):
+def batch_sizes(monkeypatch):
+    """How many tasks each call of vmap has in the second step."""
     calls, gradients = [], VmapEngine.gradients
 
     def counted(self, loss_fn, theta, batch, step):
@@ -79,6 +81,11 @@ def test_unequal_lengths_share_a_padded_batch(monkeypatch):
         return gradients(self, loss_fn, theta, batch, step)
 
     monkeypatch.setattr(VmapEngine, "gradients", counted)
+    return calls
+
+
+def test_unequal_lengths_share_a_padded_batch(monkeypatch):
+    calls = batch_sizes(monkeypatch)
     assert_matches_sgd(mlp(), regression_tasks(range(17, 33)), mse_loss)
     assert calls == [16]
 
@@ -201,7 +208,7 @@ def test_randomness_is_seeded_per_task(layer, engine):
 
 
 def test_keyed_dropout_has_the_right_rate_and_independent_masks():
-    with KeyedDropout(torch.tensor(0)):
+    with PerTaskOps(torch.tensor(0)):
         first, second = (nn.Dropout(0.25)(torch.ones(200_000)) for _ in range(2))
     assert first.unique().tolist() == pytest.approx([0, 4 / 3])
     for product in (first, first * second, first[1:] * first[:-1]):
@@ -214,14 +221,13 @@ def test_a_memory_budget_changes_the_chunks_and_not_the_result(monkeypatch):
     with pytest.raises(sg.InputError, match="too small") as caught:
         sg.finetune(model, tasks, mse_loss, 5, batch_size=8, memory="1KB")
     least = str(caught.value).split("at least ")[1].split(",")[0]
-    sizes, gradients = set(), VmapEngine.gradients
-    monkeypatch.setattr(VmapEngine, "gradients", lambda *a: sizes.add(len(a[2])) or gradients(*a))
+    sizes = batch_sizes(monkeypatch)
     assert_near(
         sg.finetune(model, tasks, mse_loss, 5, batch_size=8, memory=least).deltas,
         whole.deltas,
         1e-4,
     )
-    assert sizes == {1}
+    assert sizes == [1] * 12
 
 
 @every_engine
@@ -318,6 +324,7 @@ X, Y = torch.ones(4, 3), torch.ones(4, 1)
         ("Take the mean", {"loss_fn": lambda out, y: out - y}),
         ("does not depend", {"loss_fn": lambda out, y: out.detach().mean()}),
         ("1 tasks and 2 validation sets", {"validation": [(X, Y)] * 2}),
+        ("must be a torch.nn.Module", {"model": mlp().state_dict()}),
         ("no trainable parameters", {"model": nn.ReLU()}),
         ("is lazy", {"model": nn.LazyLinear(1)}),
         ("steps must be", {"steps": -1}),

@@ -102,3 +102,11 @@ def test_frozen_layers_need_not_be_covered_until_they_thaw(listing):
     backward(model)
     with pytest.raises(sg.InputError, match="does not cover"):
         optimizer.step()
+
+
+def test_a_lone_tensor_of_the_right_shape_but_another_name():
+    model = nn.Sequential(*(nn.Linear(4, 4, bias=False) for _ in range(2)))
+    model[0].requires_grad_(False)
+    space = random_space(model)
+    with pytest.raises(sg.InputError, match="for certain"):
+        sg.SubGD([model[0].weight.requires_grad_()], space)

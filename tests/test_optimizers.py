@@ -9,6 +9,7 @@ from torch import nn
 import subgd_fast as sg
 
 from .helpers import (
+    OPTIMIZERS,
     assert_near,
     backward,
     every_optimizer,
@@ -131,6 +132,8 @@ def test_preconditioned_lbfgs():
     optimizer = sg.Preconditioned(torch.optim.LBFGS(model.parameters(), max_iter=3), space)
     optimizer.step(lambda: backward(model))
     assert_near(flat(model), start + precondition(space, flat(twin) - start), 1e-6)
+    losses = [optimizer.step(lambda: backward(model)).item() for _ in range(30)]
+    assert max(losses[1:]) < losses[0]
 
 
 def test_a_groups_rate_applies_to_its_own_rows(backend):
@@ -190,9 +193,15 @@ def test_tied_and_empty_tensors(backend):
     assert_near(flat(model) - start, -30 * precondition(space, flat_grad(model)))
 
 
+def gradient_order(params, space, **options):
+    return sg.Preconditioned(
+        torch.optim.SGD(params, momentum=0.9), space, precondition="gradient", **options
+    )
+
+
 @not_the_base
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-@every_optimizer
+@pytest.mark.parametrize("make", [*OPTIMIZERS.values(), gradient_order])
 def test_small_steps_add_up_in_16_bits(make, dtype, backend):
     model = mlp(30).to(dtype)
     wide, space, start = copy.deepcopy(model).float(), random_space(model), flat(model)

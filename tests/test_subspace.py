@@ -14,7 +14,7 @@ from .helpers import assert_near, flat, mlp, random_space
 
 
 def base_of(size):
-    return {"weights": torch.zeros(size)}
+    return nn.ParameterList([torch.zeros(size)])
 
 
 def with_singular_values(sigma, size):

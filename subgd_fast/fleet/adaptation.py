@@ -48,6 +48,8 @@ def adapt(
     schedule = Schedule(steps, lr, batch_size, patience, validate_every, seed)
     flat = FlatModel(model)
     update = adaptation_update(model, flat, space, backend)
-    training = Training(flat, update, supports, validation, loss_fn, schedule, engine, memory)
+    training = Training(
+        model, flat, update, supports, validation, loss_fn, schedule, engine, memory
+    )
     basis = update.basis if isinstance(update, SubgdUpdate) else None
     return TaskModels(training, basis, "adapting", progress)

@@ -4,17 +4,20 @@ import warnings
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from .engines import Batch, Engine
+from .engines import Batch, Engine, agree
 from .randomness import Shuffler, mix
-from .tasks import LossFn, Task, blaming
+from .tasks import MODEL_ERRORS, LossFn, Task, blaming
 
 _STEPS_PER_SHUFFLE = 32
 _PADDING_TOLERANCE = 1e-5
+
+_Results = tuple[Tensor, ...]  # each with one row per task
 
 
 def group_by(key: Callable[[int], Hashable], rows: Iterable[int]) -> list[list[int]]:
@@ -33,10 +36,7 @@ class _WholeTasks:
         return self.batch
 
     def keep(self, kept: Tensor) -> None:
-        b = self.batch
-        shares = None if b.shares is None else b.shares[kept]
-        self.rows = self.rows[kept]
-        self.batch = Batch(b.inputs[kept], b.targets[kept], b.keys[kept], shares)
+        self.rows, self.batch = self.rows[kept], self.batch[kept]
 
 
 class _Minibatches:
@@ -83,9 +83,9 @@ class Objective:
         batch_size: int | None = None,
     ) -> None:
         self._engine, self._loss_fn, self._tasks = engine, loss_fn, tasks
-        self._ids = torch.tensor(ids)
+        self._ids = torch.tensor(ids, device=engine.model.device)
         self._device = engine.model.device
-        self._keys = mix(torch.tensor(seed), self._ids).to(self._device)
+        self._keys = mix(torch.tensor(seed), self._ids)
         self._groups: list[_WholeTasks | _Minibatches] = []
         lengths = [len(inputs) for inputs, _ in tasks]
 
@@ -107,26 +107,52 @@ class Objective:
 
     def losses(self, theta: Tensor) -> Tensor:
         """[T], in eval mode. Tasks that were dropped get 0."""
+
+        def evaluate(weights: Tensor, batch: Batch) -> _Results:
+            return (self._engine.losses(self._loss_fn, weights, batch),)
+
         losses = theta.new_zeros(len(theta))
         for rows, batch in self._batches(len(theta)):
-            with blaming(self._ids, rows):
-                some_losses = self._engine.losses(self._loss_fn, theta[rows], batch)
-            losses[rows] = some_losses.to(theta.dtype)
+            losses[rows] = self._isolating(evaluate, theta[rows], batch, self._ids[rows])[0].to(
+                theta
+            )
         return losses
 
     def gradients(self, theta: Tensor, step: int) -> tuple[Tensor, Tensor]:
         """[T, n] and the losses [T], on the next minibatch. A dropped task's row is undefined."""
+        evaluate = partial(self._engine.gradients, self._loss_fn, step=step)
         grads, losses = torch.empty_like(theta), theta.new_zeros(len(theta))
         for rows, batch in self._batches(len(theta)):
-            with blaming(self._ids, rows):
-                some_grads, some_losses = self._engine.gradients(
-                    self._loss_fn, theta[rows], batch, step
-                )
-            losses[rows] = some_losses.to(theta.dtype)
+            some_grads, some_losses = self._isolating(evaluate, theta[rows], batch, self._ids[rows])
+            losses[rows] = some_losses.to(theta)
             if isinstance(rows, slice):
                 return some_grads.contiguous(), losses
             grads[rows] = some_grads
         return grads, losses
+
+    def _isolating(
+        self,
+        evaluate: Callable[[Tensor, Batch], _Results],
+        theta: Tensor,
+        batch: Batch,
+        ids: Tensor,
+    ) -> _Results:
+        """A loss may raise on diverged weights, as a distribution does on a scale of NaN. Such a
+        task gets NaN. One that fails at the base's weights too has bad data, and is named."""
+        try:
+            return evaluate(theta, batch)
+        except torch.OutOfMemoryError:
+            raise
+        except MODEL_ERRORS:
+            pass
+        if len(theta) == 1:
+            with blaming(int(ids)):
+                return tuple(x * torch.nan for x in evaluate(self._engine.model.base[None], batch))
+        halves = slice(len(theta) // 2), slice(len(theta) // 2, None)
+        results = [
+            self._isolating(evaluate, theta[half], batch[half], ids[half]) for half in halves
+        ]
+        return tuple(map(torch.cat, zip(*results, strict=True)))
 
     def keep(self, kept: Tensor) -> None:
         """Stops working on the tasks where `kept` [T] is false."""
@@ -160,32 +186,23 @@ class Objective:
             return []
         padded = self._stack(sorted(row for group in exact for row in group.rows.tolist()))
 
-        # Near the base, not at it: a layer of zeros can make every sample look alike.
-        base = self._engine.model.base
-        noise = torch.randn(len(base), generator=torch.Generator().manual_seed(0)).to(base)
-        nearby = base + noise * (0.01 + 0.05 * base.abs())
+        nearby = self._engine.model.near_base(1)
 
-        def trial(group: _WholeTasks) -> tuple[Tensor, Tensor]:
+        def trial(group: _WholeTasks) -> _Results:
             theta = nearby.expand(len(group.rows), -1)
             return self._engine.gradients(self._loss_fn, theta, group.batch, 0)
 
         try:
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore")
-                grads, losses = trial(padded)
+                results = trial(padded)
+                for group in exact:
+                    places = torch.searchsorted(padded.rows, group.rows)
+                    pairs = zip(results, trial(group), strict=True)
+                    if not all(
+                        agree(ours[places], true, _PADDING_TOLERANCE) for ours, true in pairs
+                    ):
+                        return []
         except Exception:  # the loss cannot take one sample; other faults will surface unpadded
             return []
-        for group in exact:
-            places = torch.searchsorted(padded.rows, group.rows)
-            with blaming(self._ids, group.rows):
-                true_grads, true_losses = trial(group)
-            if not (_agree(grads[places], true_grads) and _agree(losses[places], true_losses)):
-                return []
         return [padded]
-
-
-def _agree(rows: Tensor, true_rows: Tensor) -> bool:
-    rows, true_rows = (part.double().reshape(len(part), -1) for part in (rows, true_rows))
-    return bool(
-        ((rows - true_rows).norm(dim=1) <= _PADDING_TOLERANCE * true_rows.norm(dim=1)).all()
-    )

@@ -14,6 +14,8 @@ DEFAULT_MEMORY = "1GB"
 
 # Weights, Adam's two moments, the best weights so far, and a gradient in its stages.
 _VECTORS_PER_TASK = 9
+# A snapshot, a copy to run, and its gradients.
+_MODEL_COPIES = 3
 # Beside what autograd saves, there are the gradients of it and the layer at work.
 _ACTIVATION_FACTOR = 3
 
@@ -47,7 +49,7 @@ class Budget:
         shared = (
             self.reserved_bytes
             + model.base.nbytes
-            + sum(p.nbytes for p in model.module.parameters())
+            + _MODEL_COPIES * sum(p.nbytes for p in model.module.parameters())
         )
         each = (_VECTORS_PER_TASK + self.recorded_vectors) * model.base.nbytes + data_bytes
         if self.engine.runs_together:

@@ -15,6 +15,7 @@ _IDLE_SHARE = 0.2
 
 class Descent:
     def __init__(self, base: Tensor, objective: Objective, update: Update, rates: Tensor) -> None:
+        self._base = base
         self.theta = base.repeat(len(rates), 1)
         self.coefficients = update.start(self.theta)
         self.running = torch.ones(len(rates), dtype=torch.bool, device=base.device)
@@ -44,8 +45,10 @@ class Descent:
             self._in_batches = running
 
     def _stop_diverged(self, sound: Tensor) -> None:
-        self.diverged |= self.running & ~sound
+        failed = self.running & ~sound
+        self.diverged |= failed
         self.running &= sound
+        self.theta[failed] = self._base  # it stays in the batches, where it must do no harm
 
 
 class EarlyStopping:

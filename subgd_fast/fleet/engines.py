@@ -2,18 +2,19 @@
 
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.func import vmap
-from torch.utils._pytree import tree_map
+from torch.utils._pytree import tree_map, tree_map_only
 
 from ..errors import InputError
-from .flat_model import FlatModel
-from .randomness import KeyedDropout, mix, private_generator
+from .flat_model import FlatModel, WorkingCopy
+from .per_task_ops import PerTaskOps
+from .randomness import mix, private_generator
 from .tasks import LossFn
 
 
@@ -26,15 +27,21 @@ class Batch:
     keys: Tensor  # [B]: the root of each task's randomness
     shares: Tensor | None = None  # [B, m] if padded: 1 / length for real samples, 0 for the rest
 
+    def __getitem__(self, tasks: Tensor | slice) -> "Batch":
+        shares = None if self.shares is None else self.shares[tasks]
+        return Batch(self.inputs[tasks], self.targets[tasks], self.keys[tasks], shares)
 
-@dataclass(frozen=True)
+
 class Engine:
-    model: FlatModel
-    reason: str = ""  # why this engine was chosen
-    has_dropout: bool = False
+    """Inputs are cloned on their way to the model, whose first layer may work in place."""
 
-    name = ""
-    runs_together = False  # whether all tasks' activations exist at once
+    name: str
+    runs_together: bool  # whether all tasks' activations exist at once
+
+    def __init__(self, model: FlatModel, replaces_ops: bool = False) -> None:
+        self.model, self.working = model, WorkingCopy(model)
+        self.replaces_ops = replaces_ops
+        self.reason = "it was asked for"
 
     def outputs(self, theta: Tensor, inputs: Tensor) -> list[Any]:
         """One output per task, in eval mode."""
@@ -47,35 +54,70 @@ class Engine:
     def gradients(
         self, loss_fn: LossFn, theta: Tensor, batch: Batch, step: int
     ) -> tuple[Tensor, Tensor]:
-        """Gradients [B, n] and losses [B], in training mode."""
+        """Gradients [B, n] and losses [B]."""
         raise NotImplementedError
 
-    def _loss_function(self, loss_fn: LossFn) -> Callable[..., Tensor]:
-        def of_one_sample(output: Any, target: Tensor) -> Tensor:
-            return loss_fn(tree_map(lambda part: part[None], output), target[None]).reshape(())
-
-        def of_one_task(
-            theta: Tensor, inputs: Tensor, targets: Tensor, key: Tensor, *shares: Tensor
-        ) -> Tensor:
-            with KeyedDropout(key) if self.has_dropout else nullcontext():
-                outputs = self.model(theta, inputs)
-            if shares:
-                return (vmap(of_one_sample)(outputs, targets) * shares[0]).sum()
-            loss = loss_fn(outputs, targets)
-            if not isinstance(loss, Tensor) or loss.numel() != 1:
-                raise InputError("loss_fn must return a tensor of one number. Take the mean.")
-            return loss.reshape(())
-
-        return of_one_task
+    def _ops(self, key: Tensor) -> AbstractContextManager[object]:
+        return PerTaskOps(key) if self.replaces_ops else nullcontext()
 
 
-def _differentiate(loss: Tensor, theta: Tensor) -> Tensor:
-    if not loss.requires_grad:
-        raise InputError(
-            "The loss does not depend on any trainable parameter. Look for detach(), item() or "
-            "argmax() in the model and in loss_fn."
-        )
-    return torch.autograd.grad(loss, theta, materialize_grads=True)[0]
+def one_number(loss: object) -> Tensor:
+    if not isinstance(loss, Tensor) or loss.numel() != 1:
+        raise InputError("loss_fn must return a tensor of one number. Take the mean.")
+    return loss.reshape(())
+
+
+class LoopEngine(Engine):
+    """An ordinary module with ordinary backward passes, so it runs what a training loop can."""
+
+    name, runs_together = "loop", False
+
+    def outputs(self, theta: Tensor, inputs: Tensor) -> list[Any]:
+        keys = torch.zeros(len(theta), dtype=torch.int64, device=theta.device)
+        return self._evaluate(theta, inputs, keys, lambda _, outputs: outputs)
+
+    def losses(self, loss_fn: LossFn, theta: Tensor, batch: Batch) -> Tensor:
+        def score(index: int, outputs: Any) -> Tensor:
+            return one_number(loss_fn(outputs, batch.targets[index]))
+
+        return torch.stack(self._evaluate(theta, batch.inputs, batch.keys, score))
+
+    @torch.enable_grad()
+    def gradients(
+        self, loss_fn: LossFn, theta: Tensor, batch: Batch, step: int
+    ) -> tuple[Tensor, Tensor]:
+        grads, losses = theta.new_empty(theta.shape), theta.new_empty(len(theta))
+        keys = mix(batch.keys, step)
+        with private_generator(self.model.device) as seed:
+            for index, key in enumerate(keys):
+                seed(int(key))
+                self.working.load(theta[index])
+                loss = one_number(
+                    loss_fn(self._forward(batch.inputs[index], key), batch.targets[index])
+                )
+                loss.backward()
+                self.working.collect_gradient(grads[index])
+                losses[index] = loss.detach()
+        return grads, losses
+
+    @torch.enable_grad()  # for a model that differentiates in its forward pass
+    def _evaluate(
+        self, theta: Tensor, inputs: Tensor, keys: Tensor, finish: Callable[[int, Any], Any]
+    ) -> list[Any]:
+        results = []
+        with private_generator(self.model.device) as seed:
+            for index, key in enumerate(keys):
+                seed(int(key))
+                self.working.load(theta[index])
+                with self.working.evaluating():
+                    result = finish(index, self._forward(inputs[index], key))
+                # Cloned, since an output may be a parameter, which the next task overwrites.
+                results.append(tree_map_only(Tensor, lambda part: part.detach().clone(), result))
+        return results
+
+    def _forward(self, inputs: Tensor, key: Tensor) -> Any:
+        with self._ops(key):
+            return self.working.module(inputs.clone())
 
 
 @contextmanager
@@ -87,67 +129,57 @@ def _quiet_vmap() -> Iterator[None]:
 
 
 class VmapEngine(Engine):
-    name = "vmap"
-    runs_together = True
+    name, runs_together = "vmap", True
 
     @torch.no_grad()
     def outputs(self, theta: Tensor, inputs: Tensor) -> list[Any]:
-        with _quiet_vmap():
-            stacked = vmap(self.model)(theta, inputs)
+        keys = torch.zeros(len(theta), dtype=torch.int64, device=theta.device)
+        try:
+            with _quiet_vmap(), self.working.evaluating():
+                stacked = vmap(self._forward)(theta, inputs, keys)
+        except ValueError:  # vmap can return only tensors; any other fault will recur
+            return LoopEngine(self.model, self.replaces_ops).outputs(theta, inputs)
         if isinstance(stacked, Tensor):
             return list(stacked)
         return [tree_map(lambda part, i=i: part[i], stacked) for i in range(len(theta))]
 
     @torch.no_grad()
     def losses(self, loss_fn: LossFn, theta: Tensor, batch: Batch) -> Tensor:
-        return self._losses(loss_fn, theta, batch, batch.keys)
+        with self.working.evaluating():
+            return self._losses(loss_fn, theta, batch, batch.keys)
 
     @torch.enable_grad()
     def gradients(
         self, loss_fn: LossFn, theta: Tensor, batch: Batch, step: int
     ) -> tuple[Tensor, Tensor]:
         theta = theta.detach().requires_grad_()
-        keys = mix(batch.keys, step) if self.has_dropout else batch.keys
-        with self.model.training():
-            losses = self._losses(loss_fn, theta, batch, keys)
+        keys = mix(batch.keys, step) if self.replaces_ops else batch.keys
+        losses = self._losses(loss_fn, theta, batch, keys)
         # A task's loss depends on its own row alone, so the sum's gradient holds every task's.
-        return _differentiate(losses.sum(), theta), losses.detach()
+        return torch.autograd.grad(losses.sum(), theta)[0], losses.detach()
+
+    def _forward(self, theta: Tensor, inputs: Tensor, key: Tensor) -> Any:
+        with self._ops(key):
+            return self.working.call_with(theta, inputs.clone())
 
     def _losses(self, loss_fn: LossFn, theta: Tensor, batch: Batch, keys: Tensor) -> Tensor:
+        def of_one_sample(output: Any, target: Tensor) -> Tensor:
+            return one_number(loss_fn(tree_map(lambda part: part[None], output), target[None]))
+
+        def of_one_task(
+            row: Tensor, inputs: Tensor, targets: Tensor, key: Tensor, *shares: Tensor
+        ) -> Tensor:
+            outputs = self._forward(row, inputs, key)
+            if shares:
+                return (vmap(of_one_sample)(outputs, targets) * shares[0]).sum()
+            return one_number(loss_fn(outputs, targets))
+
         shares = () if batch.shares is None else (batch.shares,)
         with _quiet_vmap():
-            return vmap(self._loss_function(loss_fn))(
-                theta, batch.inputs, batch.targets, keys, *shares
-            )
+            return vmap(of_one_task)(theta, batch.inputs, batch.targets, keys, *shares)
 
 
-class LoopEngine(Engine):
-    name = "loop"
-
-    @torch.no_grad()
-    def outputs(self, theta: Tensor, inputs: Tensor) -> list[Any]:
-        return [self.model(row, x) for row, x in zip(theta, inputs, strict=True)]
-
-    @torch.no_grad()
-    def losses(self, loss_fn: LossFn, theta: Tensor, batch: Batch) -> Tensor:
-        loss_of = self._loss_function(loss_fn)
-        return torch.stack([loss_of(*task) for task in self._seeded(theta, batch, batch.keys)])
-
-    @torch.enable_grad()
-    def gradients(
-        self, loss_fn: LossFn, theta: Tensor, batch: Batch, step: int
-    ) -> tuple[Tensor, Tensor]:
-        loss_of = self._loss_function(loss_fn)
-        grads, losses = torch.empty_like(theta), theta.new_empty(len(theta))
-        tasks = self._seeded(theta.detach(), batch, mix(batch.keys, step))
-        with self.model.training():
-            for index, (row, *data) in enumerate(tasks):
-                loss = loss_of(row.requires_grad_(), *data)
-                grads[index], losses[index] = _differentiate(loss, row), loss.detach()
-        return grads, losses
-
-    def _seeded(self, theta: Tensor, batch: Batch, keys: Tensor) -> Iterator[tuple[Tensor, ...]]:
-        with private_generator(self.model.device) as seed:
-            for index, key in enumerate(keys.tolist()):
-                seed(key)
-                yield theta[index], batch.inputs[index], batch.targets[index], keys[index]
+def agree(rows: Tensor, true_rows: Tensor, tolerance: float) -> bool:
+    """Whether each task's gradient or loss is within this share of the true one."""
+    rows, true_rows = (part.reshape(len(part), -1) for part in (rows, true_rows))
+    return bool(((rows - true_rows).norm(dim=1) <= tolerance * true_rows.norm(dim=1)).all())

@@ -61,5 +61,5 @@ def finetune(
     schedule = Schedule(steps, lr, batch_size, patience, validate_every, seed, record_every)
     flat = FlatModel(model)
     update = finetuning_update(optimizer, flat, backend)
-    training = Training(flat, update, tasks, validation, loss_fn, schedule, engine, memory)
+    training = Training(model, flat, update, tasks, validation, loss_fn, schedule, engine, memory)
     return TaskModels(training, None, "fine-tuning", progress)

@@ -9,7 +9,6 @@ import torch
 from torch import Tensor, nn
 from torch.func import functional_call
 
-from ..errors import InputError
 from ..subspace.layout import Layout, common_device, trainable
 
 
@@ -21,58 +20,90 @@ def _copy_module(module: nn.Module) -> nn.Module:
         for value in vars(part).values()
         if isinstance(value, Tensor) and not value.is_leaf
     }
-    return copy.deepcopy(module, computed)
+    copied = copy.deepcopy(module, computed)
+    for param in copied.parameters():
+        if not param.is_leaf:  # as in the copy of a TorchScript module
+            param.detach_().requires_grad_()
+    return copied
 
 
 class FlatModel:
-    """Works on a copy, so the caller's model is never changed, and may change later.
+    """A snapshot, so the caller's model is never changed, and may change later."""
+
+    def __init__(self, model: nn.Module) -> None:
+        params = trainable(model)
+        self.layout = Layout.of(params)
+        self.device = common_device(params.values())
+        # Weights are kept in float32 or wider, so that small steps add up.
+        wide = any(param.dtype == torch.float64 for param in params.values())
+        self.dtype = torch.float64 if wide else torch.float32
+        self.base = torch.cat([p.detach().reshape(-1).to(self.dtype) for p in params.values()])
+        self.module = _copy_module(model)  # never run
+
+    def near_base(self, count: int) -> Tensor:
+        """Weights [count, n] for trials. At the base itself, a layer of zeros can hide anything."""
+        generator = torch.Generator().manual_seed(0)
+        noise = torch.randn(count, len(self.base), generator=generator).to(self.base)
+        return noise.mul_(0.01 + 0.05 * self.base.abs()).add_(self.base)
+
+    def with_weights(self, theta: Tensor) -> nn.Module:
+        working = WorkingCopy(self)
+        working.load(theta)
+        return working.module.eval()
+
+
+class WorkingCopy:
+    """A copy to run, with each layer in the mode that the caller's had.
 
     Buffers are frozen: a task is its weight difference and nothing else. Layers with running
     statistics therefore normalize by the base's, in training too.
     """
 
-    def __init__(self, model: nn.Module) -> None:
-        if not isinstance(model, nn.Module):
-            raise InputError(f"The model must be a torch.nn.Module, not a {type(model).__name__}.")
-        params = trainable(model)
-        self.layout = Layout.of(params)
-        self.device = common_device(params.values())
-        self._dtypes = {name: param.dtype for name, param in params.items()}
-        # Weights are kept in float32 or wider, so that small steps add up.
-        self.dtype = torch.float64 if torch.float64 in self._dtypes.values() else torch.float32
-        self.base = torch.cat([p.detach().reshape(-1).to(self.dtype) for p in params.values()])
-
-        self.module = _copy_module(model)
-        self._training = [
-            part
+    def __init__(self, model: FlatModel) -> None:
+        self._layout = model.layout
+        self._buffers = dict(model.module.named_buffers())
+        self.module = _copy_module(model.module)
+        named = dict(self.module.named_parameters())
+        self.params = {name: named[name] for name in model.layout.names}
+        self._modes = {
+            part: part.training and not getattr(part, "track_running_stats", False)
             for part in self.module.modules()
-            if part.training and not getattr(part, "track_running_stats", False)
-        ]
-        self.module.eval()
-        self._buffers = dict(self.module.named_buffers())
-
-    def __call__(self, theta: Tensor, inputs: Tensor) -> Any:
-        params = {
-            name: p.to(self._dtypes[name]) for name, p in self.layout.unflatten(theta).items()
         }
+        self._restore_modes()
+
+    def call_with(self, theta: Tensor, inputs: Tensor) -> Any:
+        """Without storing θ, so that vmap can trace it."""
+        params = {n: p.to(self.params[n].dtype) for n, p in self._layout.unflatten(theta).items()}
         buffers = {name: buffer.clone() for name, buffer in self._buffers.items()}
-        # The inputs are copied because a first layer may work in place.
-        return functional_call(self.module, (params, buffers), (inputs.clone(),))
+        return functional_call(self.module, (params, buffers), (inputs,))
+
+    @torch.no_grad()
+    def load(self, theta: Tensor) -> None:
+        for param, value in zip(
+            self.params.values(), self._layout.unflatten(theta).values(), strict=True
+        ):
+            param.copy_(value).grad = None
+        for name, buffer in self.module.named_buffers():
+            if (frozen := self._buffers.get(name)) is not None and frozen.shape == buffer.shape:
+                buffer.copy_(frozen)
+
+    def collect_gradient(self, out: Tensor) -> None:
+        for param, piece in zip(
+            self.params.values(), self._layout.unflatten(out).values(), strict=True
+        ):
+            piece.zero_() if param.grad is None else piece.copy_(param.grad.to_dense())
 
     @contextmanager
-    def training(self) -> Iterator[None]:
-        """Each layer in the mode that the caller's model had. Outside, all are in eval mode."""
-        for part in self._training:
-            part.training = True
+    def evaluating(self) -> Iterator[None]:
+        was_training = self.module.training
+        self.module.eval()
         try:
             yield
         finally:
-            for part in self._training:
-                part.training = False
+            self.module.train(was_training)  # a layer may do more there than set its flag
+            self._restore_modes()
 
-    def with_weights(self, theta: Tensor) -> nn.Module:
-        module = _copy_module(self.module)
-        with torch.no_grad():
-            for name, value in self.layout.unflatten(theta).items():
-                module.get_parameter(name).copy_(value)
-        return module
+    def _restore_modes(self) -> None:
+        for part, training in self._modes.items():
+            if part.training != training:
+                part.training = training

@@ -57,7 +57,7 @@ def learn_subspace(
         + 4 * flat.layout.size * (rank + 2)
     )
     training = Training(
-        flat, update, tasks, validation, loss_fn, schedule, engine, memory, reserved
+        model, flat, update, tasks, validation, loss_fn, schedule, engine, memory, reserved
     )
     differences = training.count * (len(schedule.recorded_steps) or 1)
     if rank > differences:

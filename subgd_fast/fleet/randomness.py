@@ -2,12 +2,10 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
 
 # The multipliers of SplitMix64, as int64. Products wrap around.
 _MULTIPLIERS = (0x9E3779B97F4A7C15 - 2**64, 0xBF58476D1CE4E5B9 - 2**64, 0x94D049BB133111EB - 2**64)
@@ -19,33 +17,6 @@ def mix(key: Tensor, counter: Tensor | int) -> Tensor:
     for multiplier in _MULTIPLIERS[1:]:
         x = (x ^ x.bitwise_right_shift(32) & 0xFFFFFFFF) * multiplier
     return x ^ x.bitwise_right_shift(32) & 0xFFFFFFFF
-
-
-class KeyedDropout(TorchFunctionMode):
-    """Draws dropout's masks from a key. Under vmap, torch's one generator would tie each task's
-    masks to its place in the batch."""
-
-    def __init__(self, key: Tensor) -> None:
-        super().__init__()
-        self._key = key
-        self.draws = 0
-
-    def __torch_function__(
-        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
-        replacement = self._dropout if func is torch.nn.functional.dropout else func
-        return replacement(*args, **(kwargs or {}))
-
-    def _dropout(
-        self, input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False
-    ) -> Tensor:
-        if not training or p == 0:
-            return input
-        self.draws += 1
-        entries = torch.arange(input.numel(), device=input.device).view(input.shape)
-        kept = mix(mix(self._key, self.draws), entries) & 0xFFFFFF >= round(p * 2**24)
-        factor = kept.to(input.dtype) * (1 / (1 - p) if p < 1 else 0)
-        return input.mul_(factor) if inplace else input * factor
 
 
 @contextmanager

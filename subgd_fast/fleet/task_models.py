@@ -11,7 +11,7 @@ from ..backends.basis import Basis
 from ..errors import InputError
 from .batching import group_by
 from .budget import even_chunks
-from .tasks import check_samples
+from .tasks import blaming, check_samples
 from .training import Training
 
 
@@ -71,7 +71,8 @@ class TaskModels:
                 rows = alike[chunk.start : chunk.stop]
                 theta = model.base + self._deltas_of(self._rows[rows])
                 stacked = torch.stack([xs[row].to(model.device) for row in rows])
-                outputs.update(zip(rows, self._engine.outputs(theta, stacked), strict=True))
+                with blaming(*rows):
+                    outputs.update(zip(rows, self._engine.outputs(theta, stacked), strict=True))
         return [outputs[row] for row in range(len(self))]
 
     def model(self, index: int) -> nn.Module:

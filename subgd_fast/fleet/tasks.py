@@ -14,15 +14,18 @@ Episode = tuple[Task, Task]  # support and query
 LossFn = Callable[[Any, Tensor], Tensor]
 
 
+# What a model or a loss raises when it is given something that it cannot take.
+MODEL_ERRORS = (RuntimeError, ValueError, TypeError, IndexError)
+
+
 @contextmanager
-def blaming(ids: Tensor, rows: Tensor | slice) -> Iterator[None]:
-    """Says on which tasks, ids[rows], the caller's model or loss failed."""
+def blaming(*tasks: int) -> Iterator[None]:
+    """Says on which tasks the caller's model or loss failed."""
     try:
         yield
     except (SubGDError, torch.OutOfMemoryError):
         raise
-    except (RuntimeError, ValueError, TypeError, IndexError) as error:
-        tasks = ids[rows.cpu() if isinstance(rows, Tensor) else rows].unique().tolist()
+    except MODEL_ERRORS as error:
         raise InputError(
             f"The model or loss_fn failed on the data of task {some_of(tasks)}: {error}. Check "
             "that loss_fn(model(inputs), targets) works there, in shapes and dtypes."
@@ -45,8 +48,7 @@ def _pairs(items: Iterable[Any], what: str, form: str) -> list[tuple[Any, Any]]:
 def check_samples(samples: object, label: str) -> Tensor:
     if not isinstance(samples, Tensor) or samples.ndim == 0:
         raise InputError(
-            f"{label} must be a tensor with samples on axis 0, not a {type(samples).__name__} "
-            "without one. Convert with torch.as_tensor."
+            f"{label} must be a tensor with samples on axis 0. Convert with torch.as_tensor."
         )
     if not samples.isfinite().all():
         raise InputError(f"{label} are not finite (NaN or infinity). Drop or fill those samples.")

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ..errors import InputError, check_count, check_number, check_seed, some_of, warn
 from ..progress import progress_bar
@@ -64,6 +64,7 @@ class Training:
 
     def __init__(
         self,
+        original: nn.Module,
         model: FlatModel,
         update: Update,
         tasks: Iterable[Task],
@@ -83,7 +84,9 @@ class Training:
                 f"There are {self.count} tasks and {len(self._validation)} validation sets. Give "
                 "one for each task."
             )
-        self.engine, per_input = choose_engine(engine, model, loss_fn, self._tasks[0], self.count)
+        self.engine, per_input = choose_engine(
+            engine, original, model, loss_fn, self._tasks[0], schedule.batch_size, self.count
+        )
         self.budget = Budget(
             self.engine, per_input, memory, reserved_bytes, len(schedule.recorded_steps)
         )

@@ -79,7 +79,9 @@ def tune(
     flat = FlatModel(model)
     update = adaptation_update(model, flat, space, backend)
     grid = _default_rates(space) if rates is None else _checked_rates(rates)
-    chosen, per_input = choose_engine(engine, flat, loss_fn, supports[0], len(supports) * len(grid))
+    chosen, per_input = choose_engine(
+        engine, model, flat, loss_fn, supports[0], batch_size, len(supports) * len(grid)
+    )
     most = Budget(chosen, per_input, memory).tasks_in_training(supports, batch_size, queries)
 
     def score(rates: list[float]) -> Tensor:

@@ -29,7 +29,7 @@ class Preconditioned(SubspaceOptimizer):
     """Turns the step Δ that `optimizer` proposes into θ ← θ + V diag(w) Vᵀ Δ.
 
     It shares the inner optimizer's groups and state, so a scheduler may hold either. It keeps one
-    more copy of the parameters. Call `step` on this object only.
+    more copy of the parameters. Call `step` on this object only. L-BFGS starts afresh in each step.
 
     Args:
         optimizer: any torch optimizer, best built from `model.named_parameters()`.
@@ -103,6 +103,7 @@ class Preconditioned(SubspaceOptimizer):
                 f"{type(self.optimizer).__name__} evaluates the model itself. It needs "
                 "step(closure), float32 or float64 parameters, and precondition='step'."
             )
+        self.state.clear()  # it describes moves that were taken back, and would lead astray
         return self._precondition_step(params, closure)
 
     def _gradients_are_finite(self, grads: Tensors) -> bool:
@@ -142,11 +143,24 @@ class Preconditioned(SubspaceOptimizer):
     def _precondition_gradient(self, grads: Tensors, params: Tensors) -> None:
         binding = self._binding
         step = self._for_all_groups(binding.weights * binding.plan.project(grads))
-        copies = {param: self._copy_of(param).zero_() for param in params if param is not None}
-        targets = [copies.get(param) for param in binding.params]
-        binding.plan.back_project(step, targets, [None] * len(targets))
-        with self._using_gradients({param: copy.to(param.dtype) for param, copy in copies.items()}):
+        wide = [None if p is None else torch.zeros_like(self._copy_of(p)) for p in params]
+        binding.plan.back_project(step, wide, [None] * len(wide))
+        shown = {p: g for p, g in zip(params, wide, strict=True) if p is not None and g is not None}
+        residuals = {
+            param: residual.view(param.shape)
+            for param, residual in zip(params, binding.residuals, strict=True)
+            if param is not None and residual is not None
+        }
+        stand_ins = {
+            p: self._copy_of(p).copy_(p).add_(residual) for p, residual in residuals.items()
+        }
+        with (
+            self._standing_in(stand_ins),
+            self._using_gradients({stand_ins.get(p, p): g for p, g in shown.items()}),
+        ):
             self.optimizer.step()
+        for param, stand_in in stand_ins.items():
+            torch.sub(stand_in, param.copy_(stand_in), out=residuals[param])
 
     def _for_all_groups(self, step: Tensor) -> Tensor:
         return step.repeat(self._binding.group_count, 1)
@@ -156,7 +170,8 @@ class Preconditioned(SubspaceOptimizer):
         dtype = torch.promote_types(param.dtype, torch.float32)
         copy = self._copies.get(param)
         if copy is None or copy.dtype != dtype or copy.device != param.device:
-            copy = self._copies[param] = torch.empty_like(param, dtype=dtype)
+            with torch.inference_mode(False):
+                copy = self._copies[param] = torch.empty_like(param, dtype=dtype)
         return copy
 
     @contextmanager
@@ -208,6 +223,6 @@ class Preconditioned(SubspaceOptimizer):
     def _load_plain_state_dict(self, plain: StateDict) -> None:
         # torch casts state to the dtype of the parameter that it finds.
         halves = [p for p in self._binding.params if p.dtype in HALF_TYPES]
-        stand_ins = {p: self._copy_of(p) for p in halves} if self._precondition == "step" else {}
+        stand_ins = {p: self._copy_of(p) for p in halves}
         with self._standing_in(stand_ins):
             self.optimizer.load_state_dict(plain)

@@ -11,8 +11,6 @@ from torch import Tensor, nn
 
 from ..errors import InputError
 
-Base = nn.Module | Mapping[str, Tensor]
-
 _DIGEST_BLOCK = 1 << 20
 
 
@@ -45,20 +43,16 @@ class Layout:
         }
 
 
-def trainable(base: Base) -> dict[str, Tensor]:
-    """A module's trainable parameters, tied ones once. A mapping is taken as it is."""
-    tensors: dict[str, Tensor]
-    if isinstance(base, nn.Module):
-        tensors = {name: p for name, p in base.named_parameters() if p.requires_grad}
-    elif isinstance(base, Mapping):
-        tensors = dict(base)
-    else:
-        raise InputError(f"The model must be a torch.nn.Module, not a {type(base).__name__}.")
+def trainable(model: nn.Module) -> dict[str, Tensor]:
+    """Tied ones once. A state dict will not do: its order need not be that of the differences."""
+    if not isinstance(model, nn.Module):
+        raise InputError(f"The model must be a torch.nn.Module, not a {type(model).__name__}.")
+    tensors: dict[str, Tensor] = {n: p for n, p in model.named_parameters() if p.requires_grad}
     for name, tensor in tensors.items():
         if isinstance(tensor, nn.UninitializedParameter):
             raise InputError(f"Parameter {name!r} is lazy. Run the model once to give it a shape.")
-        if not isinstance(tensor, Tensor) or not tensor.is_floating_point():
-            raise InputError(f"{name!r} is not a real floating-point tensor. Freeze or omit it.")
+        if not tensor.is_floating_point():
+            raise InputError(f"{name!r} is not a real floating-point tensor. Freeze it.")
     if not any(tensor.numel() for tensor in tensors.values()):
         raise InputError("The model has no trainable parameters. Set requires_grad on some.")
     return tensors

@@ -3,6 +3,7 @@
 import gc
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 
 from torch import Tensor, nn
 
@@ -75,12 +76,17 @@ def match_bare(layout: Layout, digests: Sequence[str], params: Sequence[Tensor])
         matched.update(zip(indices, found, strict=False))
 
     if len(matched) < len(layout.names):
-        if (named := _match_by_owner(layout, params)) is not None:
+        owners = _owners(params)
+        if (named := _match_by_owner(layout, params, owners)) is not None:
             return named
-        doubtful = [name for index, name in enumerate(layout.names) if index not in matched]
+        if not owners:  # no name can contradict a shape that only one tensor has
+            matched.update(
+                {ids[0]: by_shape[s][0] for s, ids in wanted.items() if len(by_shape[s]) == 1}
+            )
+    if doubtful := [name for index, name in enumerate(layout.names) if index not in matched]:
         raise InputError(
-            f"Cannot tell for certain which parameters are {some_of(doubtful)}: others have the "
-            "same shape. Pass model.named_parameters() in place of model.parameters()."
+            f"Cannot tell for certain which parameters are {some_of(doubtful)}. Pass "
+            "model.named_parameters() in place of model.parameters()."
         )
     covered = set(matched.values())
     check_uncovered([(f"shape {list(p.shape)}", p) for p in params if p not in covered])
@@ -106,8 +112,8 @@ def warn_if_not_base(digests: Sequence[str], tensors: Sequence[Tensor]) -> None:
 
 def _tell_apart(digests: list[str], candidates: list[Tensor]) -> list[Tensor]:
     """Among tensors of one shape, the one for each digest; or nothing, if any is in doubt."""
-    if len(candidates) == 1 or not candidates[0].numel():
-        return candidates[: len(digests)]
+    if not candidates[0].numel() or candidates[0].is_meta:
+        return [] if candidates[0].numel() else candidates[: len(digests)]
     by_digest = defaultdict(list)
     for candidate in candidates:
         by_digest[digest(candidate)].append(candidate)
@@ -115,24 +121,28 @@ def _tell_apart(digests: list[str], candidates: list[Tensor]) -> list[Tensor]:
     return [by_digest[d][0] for d in digests] if certain else []
 
 
-def _match_by_owner(layout: Layout, params: list[Tensor]) -> list[Tensor] | None:
-    """Takes the names from the module that holds the parameters.
+def _owners(params: list[Tensor]) -> list[list[tuple[str, Tensor]]]:
+    """The parameters as each module that holds any of them names them.
 
     Values cannot tell apart the norm layers of a fresh model, or anything in an adapted one. A
     parameter has no link to its module, so this asks the garbage collector for all modules.
     """
-    given = set(params)
-    matches: dict[tuple[int, ...], list[Tensor]] = {}
+    given, owners = set(params), []
     for module in gc.get_objects():
-        if not issubclass(type(module), nn.Module):
-            continue
-        try:
-            named = [
-                (n, p) for n, p in module.named_parameters(remove_duplicate=False) if p in given
-            ]
-            match = match_named(layout, named) if named else None
-        except (InputError, AttributeError):  # another model, or one that is half built
-            continue
-        if match and not any(param.requires_grad for param in given.difference(match)):
-            matches[tuple(map(id, match))] = match
+        if issubclass(type(module), nn.Module):
+            with suppress(AttributeError):  # one that is half built
+                named = module.named_parameters(remove_duplicate=False)
+                owners.append([(name, param) for name, param in named if param in given])
+    return [named for named in owners if named]
+
+
+def _match_by_owner(
+    layout: Layout, params: list[Tensor], owners: list[list[tuple[str, Tensor]]]
+) -> list[Tensor] | None:
+    matches: dict[tuple[int, ...], list[Tensor]] = {}
+    for named in owners:
+        with suppress(InputError):  # a part of the model, or something that holds it
+            match = match_named(layout, named)
+            if not any(param.requires_grad for param in set(params).difference(match)):
+                matches[tuple(map(id, match))] = match
     return matches.popitem()[1] if len(matches) == 1 else None

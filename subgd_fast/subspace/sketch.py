@@ -9,7 +9,7 @@ from torch import Tensor
 from ..backends.selection import select
 from ..errors import InputError
 from .decomposition import Decomposition
-from .layout import Base, Layout, common_device, digest, trainable
+from .layout import Layout, common_device, digest, trainable
 from .one_pass import RowSketch, sketch_bytes
 from .planning import Options
 from .sources import PIECE_VALUES, MatrixSource, Reader
@@ -28,7 +28,7 @@ class Sketch:
     """
 
     def __init__(
-        self, model: Base, rank: int, *, oversampling: int | None = None, **options: Any
+        self, model: torch.nn.Module, rank: int, *, oversampling: int | None = None, **options: Any
     ) -> None:
         self._options = Options(rank, "sketch", None, oversampling, **options)
         base = trainable(model)

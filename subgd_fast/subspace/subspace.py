@@ -17,7 +17,7 @@ from . import file_format
 from .contents import Contents
 from .decomposition import decompose
 from .extraction import DEFAULT_MEMORY, Extraction
-from .layout import Base, Layout, digest, digest_blocks, trainable
+from .layout import Layout, digest, digest_blocks, trainable
 from .matching import match_named, warn_if_not_base
 from .planning import Options, make_plan, storage_type
 from .sources import MatrixSource
@@ -48,7 +48,7 @@ class Subspace:
     def from_deltas(
         cls,
         deltas: Tensor,
-        model: Base,
+        model: nn.Module,
         rank: int | None = None,
         *,
         progress: bool | None = False,
@@ -59,7 +59,7 @@ class Subspace:
         Args:
             deltas: [T, n], flattened in the order of the trainable `model.named_parameters()`.
                 Leading axes are merged, so [T, K, n] increments count as T·K differences.
-            model: the base model, from before fine-tuning; or its tensors by name.
+            model: the base model, from before fine-tuning.
             rank: how many directions to keep. None keeps all above the noise floor.
             progress: whether to show a bar. None shows one on a terminal.
 
