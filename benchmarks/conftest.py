@@ -15,9 +15,9 @@ _RESULTS = defaultdict(list)
 def report(benchmark):
     """report(measure, goal, value, detail). Values of one measure get their geometric mean."""
 
-    def record(measure, goal, value, detail):
+    def record(measure, goal, value, detail, at_most=False):
         benchmark.extra_info[measure] = {"value": value, "goal": goal, "detail": detail}
-        _RESULTS[measure, goal].append((value, detail))
+        _RESULTS[measure, goal, at_most].append((value, detail))
 
     return record
 
@@ -30,9 +30,12 @@ def pytest_benchmark_update_machine_info(machine_info):
 
 def pytest_terminal_summary(terminalreporter):
     terminalreporter.section(f"goals ({cpu.instruction_set()}, {cpu.thread_count()} threads)")
-    for (measure, goal), results in _RESULTS.items():
+    for (measure, goal, at_most), results in _RESULTS.items():
         mean = statistics.geometric_mean(value for value, _ in results)
-        verdict = "met" if mean >= goal else "NOT MET"
-        terminalreporter.line(f"{measure}: {mean:.2f}, goal {goal:g}, {verdict}")
+        verdict = ""
+        if goal is not None:
+            met = mean <= goal if at_most else mean >= goal
+            verdict = f", goal {'≤' if at_most else '≥'} {goal:g}, {'met' if met else 'NOT MET'}"
+        terminalreporter.line(f"{measure}: {mean:.2f}{verdict}")
         for value, detail in results:
             terminalreporter.line(f"    {value:6.2f}  {detail}")

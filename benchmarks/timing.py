@@ -3,9 +3,12 @@
 import statistics
 import time
 
+import torch
 
-def seconds_per_call(function, calls):
-    function()  # the caches hold whatever ran before
+
+def seconds_per_call(function, calls, warm=True):
+    if warm:
+        function()  # the caches hold whatever ran before
     start = time.perf_counter()
     for _ in range(calls):
         function()
@@ -18,14 +21,15 @@ def fastest(functions, calls, rounds=5):
     return min(functions, key=lambda name: statistics.median(t[name] for t in times))
 
 
-def race(benchmark, contender, rivals, calls, rounds):
+def race(benchmark, contender, rivals, calls, rounds, warm=True):
     """Returns seconds per call for each round: the contender's, and each rival's by name."""
     rival_times = {name: [] for name in rivals}
 
     def run_rivals():
         for name, rival in rivals.items():
-            rival_times[name].append(seconds_per_call(rival, calls))
-        contender()
+            rival_times[name].append(seconds_per_call(rival, calls, warm))
+        if warm:
+            contender()
 
     def burst():
         for _ in range(calls):
@@ -38,3 +42,9 @@ def race(benchmark, contender, rivals, calls, rounds):
 
 def median_ratio(numerators, denominators):
     return statistics.median(a / b for a, b in zip(numerators, denominators, strict=True))
+
+
+def float64_flops():
+    """The best rate of a large matrix product here."""
+    square = torch.randn(2000, 2000, dtype=torch.float64)
+    return 2 * 2000**3 / min(seconds_per_call(lambda: square @ square, 1) for _ in range(4))

@@ -18,6 +18,7 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    torch.set_num_threads(min(2, torch.get_num_threads()))  # memory estimates count the threads
     if path := config.getoption("--extension"):
         assert "subgd_fast._cpu" not in sys.modules
         spec = importlib.util.spec_from_file_location("subgd_fast._cpu", path)

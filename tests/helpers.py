@@ -1,5 +1,6 @@
 """Small models, subspaces and comparisons that many tests use."""
 
+import re
 from pathlib import Path
 
 import pytest
@@ -85,3 +86,10 @@ OPTIMIZERS = {
     "Preconditioned": _preconditioned_adamw,
 }
 every_optimizer = pytest.mark.parametrize("make", OPTIMIZERS.values(), ids=OPTIMIZERS)
+
+
+def least_memory(call):
+    """The budget that call(memory) names when it refuses a tiny one."""
+    with pytest.raises(sg.InputError, match="too small") as caught:
+        call("100B")
+    return re.search(r"at least ([\d.]+\w+)", str(caught.value))[1]

@@ -12,7 +12,7 @@ from subgd_fast.fleet.engines import VmapEngine
 from subgd_fast.fleet.per_task_ops import PerTaskOps
 from subgd_fast.fleet.randomness import Shuffler
 
-from .helpers import assert_near, flat, mlp, random_space, regression_tasks, trainable
+from .helpers import assert_near, flat, least_memory, mlp, random_space, regression_tasks, trainable
 
 LENGTHS = [1, 5, 6, 7, 8, 30, 17, 5]
 every_engine = pytest.mark.parametrize("engine", ["vmap", "loop"])
@@ -218,9 +218,7 @@ def test_keyed_dropout_has_the_right_rate_and_independent_masks():
 def test_a_memory_budget_changes_the_chunks_and_not_the_result(monkeypatch):
     model, tasks = mlp(), regression_tasks([30] * 12)
     whole = sg.finetune(model, tasks, mse_loss, 5, batch_size=8)
-    with pytest.raises(sg.InputError, match="too small") as caught:
-        sg.finetune(model, tasks, mse_loss, 5, batch_size=8, memory="1KB")
-    least = str(caught.value).split("at least ")[1].split(",")[0]
+    least = least_memory(lambda m: sg.finetune(model, tasks, mse_loss, 5, batch_size=8, memory=m))
     sizes = batch_sizes(monkeypatch)
     assert_near(
         sg.finetune(model, tasks, mse_loss, 5, batch_size=8, memory=least).deltas,

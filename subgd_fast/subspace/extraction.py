@@ -82,7 +82,8 @@ class Extraction:
             base_files = [find_base(base)]
             opened = open_checkpoint(base_files[0])
         self.files = find_checkpoints(
-            checkpoints, [*base_files, *(Path(p) for p in (out, update) if p)]
+            checkpoints,
+            [*base_files, *(Path(p) for p in (out, update) if p and file_format.is_subspace(p))],
         )
         aligned = align(opened, [open_checkpoint(path) for path in self.files], selection)
         if out is not None:

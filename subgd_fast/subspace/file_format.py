@@ -196,6 +196,13 @@ def gather(
     return basis, mean
 
 
+def is_subspace(path: PathLike) -> bool:
+    try:
+        return read_header(Path(path))[1].get("format") == FORMAT
+    except (InputError, OSError):
+        return False
+
+
 def _check_format(path: PathLike, metadata: dict[str, str]) -> None:
     if metadata.get("format") != FORMAT:
         raise InputError(
