@@ -130,7 +130,9 @@ def test_the_step_allocates_no_tensor():
     optimizer.step()
     with torch.profiler.profile(profile_memory=True) as profile:
         optimizer.step()
-    assert [event.name for event in profile.events()] == ["Optimizer.step#SubGD.step"]
+    events = profile.events()
+    assert "Optimizer.step#SubGD.step" in [event.name for event in events]
+    assert not any(event.self_cpu_memory_usage for event in events)
 
 
 def test_other_threads_run_during_a_step():

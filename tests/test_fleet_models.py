@@ -129,7 +129,7 @@ def test_a_closure_over_the_original_is_refused():
     assert norm.num_batches_tracked == 0
 
 
-@pytest.mark.parametrize("engine", ["vmap", "loop"])
+@pytest.mark.parametrize("engine", ["auto", "loop"])
 def test_a_loss_that_raises_on_diverged_weights(engine):
     def loss_fn(out, y):
         return -Normal(out[:, :1], out[:, 1:].exp()).log_prob(y).mean()

@@ -13,6 +13,8 @@ struct {
   const dlpack::ExchangeApi* exchange_api;
 } torch;
 
+constexpr char kFreed[] = "has had its memory freed. Gather or reallocate it before the step.";
+
 py::object call(py::handle function, py::handle argument) {
   PyObject* result = PyObject_CallOneArg(function.ptr(), argument.ptr());
   if (!result) throw py::error_already_set();
@@ -52,8 +54,9 @@ void check_type(py::handle tensor, Label label) {
         "is sparse, and a subspace step is dense. Build the layer with sparse=False, or convert "
         "with to_dense().");
   }
-  label.refuse("has no memory on the CPU (its device is " +
-               std::string(py::str(tensor.attr("device"))) +
+  const std::string device = py::str(tensor.attr("device"));
+  if (device == "cpu") label.refuse(kFreed);  // older torch will not describe such a tensor
+  label.refuse("has no memory on the CPU (its device is " + device +
                "). Keep the model on the CPU, or pass backend=\"auto\".");
 }
 
@@ -196,7 +199,7 @@ void TensorReader::check_memory(py::handle tensor, const Segment& segment, Label
   // A storage can be shrunk under its tensors, as sharded training does to save memory.
   const int64_t needed = to_integer(call(torch.storage_offset, tensor)) * bytes + span.second;
   if (!span.first || to_integer(call(torch.nbytes, call(torch.untyped_storage, tensor))) < needed) {
-    label.refuse("has had its memory freed. Gather or reallocate it before the step.");
+    label.refuse(kFreed);
   }
   verified_.resize(std::max(verified_.size(), place + 1));
   verified_[place] = span;

@@ -36,14 +36,11 @@ class FusedOptimizer(SubspaceOptimizer):
             warn_skipped()
         return loss
 
-    def _state_of(self, group: dict[str, Any]) -> dict[str, Tensor]:
+    @torch.inference_mode(False)
+    def _start_state(self, group: dict[str, Any]) -> dict[str, Tensor]:
         state = self.state[group["params"][0]]
-        if not state:
-            with torch.inference_mode(False):
-                for key, shape in self._state_shapes().items():
-                    state[key] = torch.zeros(
-                        shape, dtype=torch.float32, device=self._binding.device
-                    )
+        for key, shape in self._state_shapes().items():
+            state[key] = torch.zeros(shape, dtype=torch.float32, device=self._binding.device)
         return state
 
     def _follow_model(self) -> bool:

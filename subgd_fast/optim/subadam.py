@@ -64,7 +64,7 @@ class SubAdam(FusedOptimizer):
         groups: list[SubAdamGroup] = []
         for group in self.param_groups:
             if group["params"]:
-                state = self._state_of(group)
+                state = self.state.get(group["params"][0]) or self._start_state(group)
                 beta1, beta2 = group["betas"]
                 settings = group["lr"], beta1, beta2, group["eps"], group["weight_decay"]
                 moments = state["exp_avg"], state["exp_avg_sq"], state["step"]

@@ -59,7 +59,7 @@ class SubGD(FusedOptimizer):
         groups: list[SubGDGroup] = []
         for group in self.param_groups:
             if group["params"]:
-                state = self._state_of(group)
+                state = self.state.get(group["params"][0]) or self._start_state(group)
                 groups.append(
                     (
                         group["lr"],
