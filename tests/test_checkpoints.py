@@ -87,7 +87,10 @@ def test_lightning_files_against_a_plain_base_or_a_live_model(tmp_path):
     model = network()
     base, states = family(model)
     for index, state in enumerate(states):
-        saved = {"state_dict": renamed(state, "model.{}".format), "hyper_parameters": {"lr": 0.1}}
+        saved = {
+            "state_dict": renamed(state, "model.{}".format),
+            "hyper_parameters": Namespace(data=tmp_path),
+        }
         torch.save(saved, tmp_path / f"epoch={index}.ckpt")
     space = sg.Subspace.from_checkpoints(as_torch(base, tmp_path / "base"), tmp_path / "*.ckpt")
     assert_decomposes(space, base, states, NAMES)
@@ -225,7 +228,7 @@ def test_a_pickle_is_never_run(tmp_path):
         def __reduce__(self):
             return os.mkdir, (str(tmp_path / "ran"),)
 
-    for extra in (Payload(), Namespace(lr=1)):
+    for extra in (Payload(), nn.Linear(1, 1)):
         with pytest.raises(sg.InputError, match="could run any code"):
             open_checkpoint(
                 as_torch({"state_dict": {"w": torch.ones(1)}, "extra": extra}, tmp_path / "x")
@@ -314,3 +317,36 @@ def test_adapting_with_an_extracted_subspace(tmp_path):
     spaces = extract(tmp_path, base, states), sg.Subspace.from_deltas(D, model)
     assert spaces[0].names != spaces[1].names
     assert_near(*(sg.adapt(model, space, tasks, loss_fn, 0.5, 5).deltas for space in spaces))
+
+
+def test_prefixes_on_the_base_and_on_the_live_model(tmp_path):
+    model = network()
+    base, states = family(model)
+    sg.SubGD(nn.ModuleDict({"body": model}).named_parameters(), extract(tmp_path, base, states))
+    wrapped, *expected = (renamed(state, "model.{}".format) for state in (base, *states))
+    assert_decomposes(
+        extract(tmp_path, wrapped, states), wrapped, expected, [f"model.{n}" for n in NAMES]
+    )
+
+
+def test_an_attention_mask_is_a_buffer_and_a_bias_is_not(tmp_path):
+    base = {"h.attn.bias": torch.ones(1, 1, 4, 4), "attn.bias": torch.ones(4)}
+    assert extract(tmp_path, base, [{n: 2 * t for n, t in base.items()}]).names == ["attn.bias"]
+
+
+def test_a_base_that_was_cast_for_tuning_gets_a_warning(tmp_path):
+    base = {"w": torch.randn(1000)}
+    states = [{"w": (base["w"].bfloat16() + 1e-3 * torch.randn(1000)).bfloat16()}]
+    with pytest.warns(sg.SubGDWarning, match="rounding error becomes a direction"):
+        extract(tmp_path, base, states)
+
+
+def test_wildcards_over_shards_and_snapshots(tmp_path):
+    base, states = family(network())
+    base_file = as_safetensors(base, tmp_path / "base")
+    for index, state in enumerate(states):
+        as_shards(state, tmp_path / f"run-{index // 2}" / f"checkpoint-{index}")
+    sg.Subspace.from_checkpoints(base_file, tmp_path / "run-0").save(tmp_path / "old.safetensors")
+    with pytest.warns(sg.SubGDWarning, match="several snapshots"):
+        space = sg.Subspace.from_checkpoints(base_file, tmp_path / "**" / "*.safetensors")
+    assert_decomposes(space, base, states, NAMES)

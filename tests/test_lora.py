@@ -115,7 +115,7 @@ def test_adapters_beside_a_whole_checkpoint(tmp_path, base):
         ("'pissa', which changes the base", {"init_lora_weights": "pissa"}, {}),
         ("is a IA3 adapter", {"peft_type": "IA3"}, {}),
         ("no usable lora_alpha", {"alpha_pattern": {"(": 1}}, {}),
-        (r"in shape \[20, 30\]", {"fan_in_fan_out": True}, {}),
+        (r"in shape \[7, 20\]", {}, factors("layer.v", 4, 7, 20)[0]),
         ("not a plain LoRA factor", {}, {"layer.q.lora_magnitude_vector": torch.ones(30)}),
         ("lacks a fitting A and B", {}, {"layer.v.lora_A.weight": torch.ones(4, 20)}),
         ("'other.weight', which the base", {}, factors("other", 2, 3, 3)[0]),
@@ -125,3 +125,44 @@ def test_refusals(tmp_path, base, message, config, extra):
     adapter = write_adapter(tmp_path / "a", plain()[0] | extra, **config)
     with pytest.raises(sg.InputError, match=message):
         sg.Subspace.from_checkpoints(as_safetensors(base, tmp_path / "base"), adapter)
+
+
+@pytest.mark.parametrize("saved_flag", [False, True])
+def test_conv1d_and_linear_layers_in_one_adapter(tmp_path, saved_flag):
+    shapes = {
+        "c_attn.weight": (6, 18),
+        "c_attn.bias": (18,),
+        "c_proj.weight": (6, 6),
+        "score.weight": (6, 6),
+        "mha.in_proj_weight": (18, 6),
+    }
+    base = {name: torch.randn(shape) for name, shape in shapes.items()}
+    tensors, state = {"score.original_module.bias": torch.ones(6)}, {}
+    for name in shapes.keys() - {"c_attn.bias"}:
+        conv1d = name.startswith("c_")
+        pair, product = factors(name.split(".")[0], 4, *shapes[name][:: -1 if conv1d else 1])
+        tensors, state[name] = tensors | pair, base[name] + 2 * (product.T if conv1d else product)
+    adapter = write_adapter(tmp_path / "a", tensors, fan_in_fan_out=saved_flag)
+    space = sg.Subspace.from_checkpoints(as_safetensors(base, tmp_path / "base"), adapter)
+    assert_decomposes(space, base, [state], state)
+
+
+def test_one_side_of_a_tied_weight_gets_a_warning(tmp_path):
+    as_safetensors({"wte.weight": torch.randn(5, 3)}, tmp_path / "model")
+    (tmp_path / "config.json").write_text('{"tie_word_embeddings": true}')
+    tuned = torch.randn(5, 3)
+    with pytest.warns(sg.SubGDWarning, match="one side of the tied weight 'wte.weight'"):
+        sg.Subspace.from_checkpoints(tmp_path, write_adapter(tmp_path / "a", {"wte.weight": tuned}))
+    both = write_adapter(tmp_path / "b", {"wte.weight": tuned, "lm_head.weight": tuned})
+    assert sg.Subspace.from_checkpoints(tmp_path, both).names == ["wte.weight"]
+
+
+def test_update_with_an_adapter_of_fewer_layers(tmp_path, base):
+    base_file, out, states = as_safetensors(base, tmp_path / "base"), tmp_path / "space", []
+    for index, (tensors, config, changes) in enumerate([patterns(), plain()]):
+        adapter = write_adapter(tmp_path / str(index), tensors, **config)
+        sg.Extraction(base_file, adapter, index + 1, out=out, update=out if index else None).save()
+        states.append(base | {name: base[name] + change for name, change in changes.items()})
+    assert_decomposes(sg.Subspace.load(out), base, states, ["layer.q.weight", "layer.v.weight"])
+    with pytest.raises(sg.InputError, match="one of the checkpoints"):
+        sg.Extraction(base_file, adapter, out=adapter / "adapter_config.json")

@@ -1,13 +1,14 @@
 """Lining checkpoints up with their base, tensor by tensor, before any long work."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
+from ..backends.interface import HALF_TYPES
 from ..errors import InputError, some_of, warn
 from .entries import FLOAT_TYPES, Checkpoint, Entry
-from .names import is_buffer, matches
+from .names import added_prefix, is_buffer, is_embedding, matches
 from .ties import same_values, tie_groups
 
 _EXCLUDE = "or leave the tensor out with --exclude (exclude= in Python)"
@@ -19,6 +20,7 @@ class Selection:
     exclude: Sequence[str] = ()
     buffers: bool = False
     frozen: frozenset[str] = frozenset()  # names that are known to be no trainable parameters
+    kept: frozenset[str] = frozenset()  # names to cover even if no adapter changes them
 
     def wants(self, name: str, entry: Entry) -> bool:
         integer = entry.dtype is not None and not (
@@ -27,7 +29,9 @@ class Selection:
         # A quantized weight is no buffer: it is wanted, so that it can be refused aloud.
         if not entry.size or (integer and not name.endswith("weight")) or name in self.frozen:
             return False
-        if (is_buffer(name) and not self.buffers) or matches(name, self.exclude):
+        if (is_buffer(name, entry.shape) and not (self.buffers or name in self.include)) or matches(
+            name, self.exclude
+        ):
             return False
         return not self.include or matches(name, self.include)
 
@@ -47,7 +51,7 @@ class Alignment:
 def align(base: Checkpoint, checkpoints: Sequence[Checkpoint], selection: Selection) -> Alignment:
     if base.is_adapter:
         raise InputError(f"The base {base.label} is an adapter. Name the model that it adapts.")
-    checkpoints = [_without_prefix(checkpoint, base) for checkpoint in checkpoints]
+    checkpoints = [_with_base_prefix(checkpoint, base) for checkpoint in checkpoints]
     _check_patterns(selection, base, checkpoints)
     wanted = {name: entry for name, entry in base.entries.items() if selection.wants(name, entry)}
     for name, entry in wanted.items():
@@ -61,9 +65,16 @@ def align(base: Checkpoint, checkpoints: Sequence[Checkpoint], selection: Select
         for name, entry in checkpoint.entries.items():
             if name not in base.entries and selection.wants(name, entry):
                 _add_alias(name, checkpoint, groups, entries, base)
+    for adapter in [checkpoint for checkpoint in checkpoints if checkpoint.is_adapter][:1]:
+        _warn_if_untied(adapter, base, groups)
 
     # Adapters leave most of the base alone, and rows of zeros would only take room.
-    used = [i for i in range(len(groups)) if any(entries[i] is not None for entries in tasks)]
+    used = [
+        i
+        for i in range(len(groups))
+        if any(entries[i] is not None for entries in tasks)
+        or not selection.kept.isdisjoint(groups[i])
+    ]
     if not used:
         raise InputError("No tensor is left to decompose. Widen --include, or narrow --exclude.")
     named = [
@@ -72,7 +83,7 @@ def align(base: Checkpoint, checkpoints: Sequence[Checkpoint], selection: Select
         else groups[i]
         for i in used
     ]
-    return Alignment(
+    alignment = Alignment(
         names=[names[0] for names in named],
         aliases={first: others for first, *others in named if others},
         base=[wanted[groups[i][0]] for i in used],
@@ -80,6 +91,8 @@ def align(base: Checkpoint, checkpoints: Sequence[Checkpoint], selection: Select
         base_label=base.label,
         labels=[checkpoint.label for checkpoint in checkpoints],
     )
+    _warn_if_rounding_shows(alignment)
+    return alignment
 
 
 def _rarity(name: str, base: Checkpoint, checkpoints: Sequence[Checkpoint]) -> tuple[int, bool]:
@@ -87,23 +100,51 @@ def _rarity(name: str, base: Checkpoint, checkpoints: Sequence[Checkpoint]) -> t
     return sum(name not in c.entries for c in (base, *checkpoints)), "head" in name
 
 
-def _without_prefix(checkpoint: Checkpoint, base: Checkpoint) -> Checkpoint:
-    """A Lightning module, say, keeps the model under an attribute, such as `model.`."""
-    names = checkpoint.entries
-    if any(name in base.entries for name in names):
-        return checkpoint
-    prefixes = {
-        name[: cut + 1]
-        for name in names
-        for cut, letter in enumerate(name)
-        if letter == "." and name[cut + 1 :] in base.entries
-    }
-    counts = {p: sum(p + name in names for name in base.entries) for p in prefixes}
-    best = [prefix for prefix, count in counts.items() if count == max(counts.values())]
-    if len(best) != 1:
-        return checkpoint
-    entries = {name.removeprefix(best[0]): entry for name, entry in names.items()}
-    return Checkpoint(checkpoint.label, entries, checkpoint.is_adapter)
+def _with_base_prefix(checkpoint: Checkpoint, base: Checkpoint) -> Checkpoint:
+    """A Lightning module, say, keeps the model under an attribute; either may be one."""
+    entries = checkpoint.entries
+    if entries.keys().isdisjoint(base.entries):
+        if prefix := added_prefix(entries, base.entries):
+            entries = {name.removeprefix(prefix): entry for name, entry in entries.items()}
+        elif prefix := added_prefix(base.entries, entries):
+            entries = {prefix + name: entry for name, entry in entries.items()}
+    return replace(checkpoint, entries=entries)
+
+
+def _warn_if_rounding_shows(alignment: Alignment) -> None:
+    """Tuning a cast of the base leaves the cast's rounding error in every difference."""
+    for label, entries in zip(alignment.labels, alignment.tasks, strict=True):
+        pairs = zip(entries, alignment.base, strict=True)
+        narrower = [(e, b) for e, b in pairs if e and e.dtype in HALF_TYPES and e.dtype != b.dtype]
+        if not narrower:
+            continue
+        rounding = difference = 0.0
+        for entry, base in narrower:
+            sample = base.read(0, 4096)
+            rounding += float((sample.to(entry.dtype) - sample).square().sum())
+            difference += float((entry.read(0, 4096) - sample).square().sum())
+        if rounding > 0.05 * difference:
+            warn(
+                f"{label} is stored as {narrower[0][0].dtype} and the base is not, and the "
+                "rounding "
+                "is a good part of their difference. If it was tuned in that type, save the base "
+                "in it too, or the rounding error becomes a direction."
+            )
+        return
+
+
+def _warn_if_untied(checkpoint: Checkpoint, base: Checkpoint, groups: list[list[str]]) -> None:
+    """PEFT trains one side of a tied weight alone, but a subspace can move only both."""
+    touched = checkpoint.entries.keys()
+    split = [g[0] for g in groups if not touched.isdisjoint(g) and not touched >= set(g)]
+    if base.ties_embeddings:
+        split += [g[0] for g in groups if len(g) == 1 and g[0] in touched and is_embedding(g[0])]
+    if split:
+        warn(
+            f"{checkpoint.label} changes one side of the tied weight {split[0]!r}, and the "
+            "subspace "
+            f"will move both. Train with ensure_weight_tying=True, {_EXCLUDE}."
+        )
 
 
 def _check_patterns(
@@ -167,7 +208,7 @@ def _add_alias(
 ) -> None:
     """A tensor that the base lacks must be a tied copy of one that it has."""
     extra = checkpoint.entries[name]
-    if extra.dtype in FLOAT_TYPES and not checkpoint.is_adapter:
+    if extra.dtype in FLOAT_TYPES:
         for group, entry in zip(groups, entries, strict=True):
             if entry is not None and same_values(entry, extra):
                 if name not in group:
@@ -175,5 +216,5 @@ def _add_alias(
                 return
     raise InputError(
         f"{checkpoint.label} holds {name!r}, which the base {base.label} lacks. Use the base that "
-        f"it was tuned from, {_EXCLUDE}."
+        f"it was tuned from (saved by torch.save, if this is a tied weight), {_EXCLUDE}."
     )

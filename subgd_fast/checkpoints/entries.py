@@ -167,3 +167,4 @@ class Checkpoint:
     label: str  # for messages
     entries: dict[str, Entry]
     is_adapter: bool = False  # then what it lacks is as in the base
+    ties_embeddings: bool = False  # by its config, which says more than its tensors do

@@ -2,6 +2,8 @@
 
 import glob
 import os
+import re
+from collections import Counter
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
@@ -11,6 +13,7 @@ from .names import natural_order
 from .opening import MODEL_FILES
 
 _SUFFIXES = (".safetensors", ".pt", ".pth", ".bin", ".ckpt")
+_SHARD = re.compile(r"-\d{5}-of-\d{5}\.")
 _TRAINER_FILES = ("optimizer", "scheduler", "scaler", "training_args", "rng_state")
 
 
@@ -23,18 +26,30 @@ def find_base(path: PathLike) -> Path:
     return found[0]
 
 
-def find_checkpoints(paths: PathLike | Iterable[PathLike], skipped: Iterable[Path]) -> list[Path]:
-    """`skipped`, the base and the output, are passed over where a folder or wildcard finds them."""
-    unwanted = {path.resolve() for path in skipped}
-    found = []
-    for path in [paths] if isinstance(paths, str | os.PathLike) else paths:
-        files = _expand(path)
-        found += files if len(files) == 1 else [f for f in files if f.resolve() not in unwanted]
+def find_checkpoints(
+    paths: PathLike | Iterable[PathLike], is_other: Callable[[Path], bool]
+) -> list[Path]:
+    """Passes over what `is_other` picks out: a wildcard easily catches the base or a subspace."""
+    named = [paths] if isinstance(paths, str | os.PathLike) else list(paths)
+    found = [file for path in named for file in _expand(path) if not is_other(file)]
     if not found:
         raise InputError("There are no checkpoints beside the base. Name the fine-tuned ones.")
     if len({path.resolve() for path in found}) < len(found):
         warn("Some checkpoints are named more than once, and count as often.")
+    runs = Counter(_run_of(file) for file in found)
+    if len(runs) > 1 and (repeated := [str(run) for run, count in runs.items() if count > 1]):
+        warn(
+            f"Each of several snapshots in {some_of(repeated, 2)} counts as a task. For one task "
+            "per run, name only its last checkpoint."
+        )
     return found
+
+
+def _run_of(file: Path) -> Path:
+    """The folder of the training run that left this snapshot, or else the file itself."""
+    if re.fullmatch(r"checkpoint-\d+", file.parent.name):
+        return file.parent.parent
+    return file.parent if file.name == "last.ckpt" or file.name.startswith("epoch=") else file
 
 
 def _expand(pattern: PathLike) -> list[Path]:
@@ -62,11 +77,15 @@ def _within(folder: Path) -> list[Path]:
         if (folder / name).is_file():
             return [folder / name]
     children = sorted(folder.glob("[!.]*"), key=lambda child: natural_order(child.name))
-    if indexes := [child for child in children if child.name.endswith(".index.json")]:
-        return indexes[:1]
-    if shards := [c for c in children if c.match("*-[0-9][0-9][0-9][0-9][0-9]-of-*")]:
-        raise InputError(f"{shards[0]} is a shard, but its folder has no index. Copy that too.")
     return _among(children, lambda child: child.suffix in _SUFFIXES)
+
+
+def _index_beside(shard: Path) -> Path:
+    for index in sorted(shard.parent.glob(f"*{shard.suffix}.index.json")) + sorted(
+        shard.parent.glob("*.index.json")
+    ):
+        return index
+    raise InputError(f"{shard} is a shard, but its folder has no index. Copy that too.")
 
 
 def _among(paths: Iterable[Path], is_weights: Callable[[Path], bool]) -> list[Path]:
@@ -74,6 +93,10 @@ def _among(paths: Iterable[Path], is_weights: Callable[[Path], bool]) -> list[Pa
     for path in paths:
         if path.is_dir():
             found += _within(path)
-        elif is_weights(path) and path.stem.rstrip("_0123456789") not in _TRAINER_FILES:
+        elif _SHARD.search(path.name):
+            found.append(_index_beside(path))
+        elif path.name.endswith(".index.json") or (
+            is_weights(path) and path.stem.rstrip("_0123456789") not in _TRAINER_FILES
+        ):
             found.append(path)
     return found

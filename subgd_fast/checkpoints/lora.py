@@ -15,6 +15,9 @@ from .entries import FLOAT_TYPES, Checkpoint, Entry, rows_holding
 
 _FACTOR = re.compile(r"(?P<module>.+)\.lora_(?P<embedding>embedding_)?(?P<factor>[AB])(\.weight)?")
 
+# Hugging Face's Conv1D, a linear layer that stores its weight transposed, goes by these names.
+_CONV1D = ("c_attn", "q_attn", "c_proj", "c_fc")
+
 # Under these, the difference is not scale · B A.
 _UNSUPPORTED = (
     *("use_dora", "use_qalora", "lora_bias", "layer_replication", "target_parameters"),
@@ -47,7 +50,7 @@ class LowRankDifference(Entry):
 
 
 def adapter_checkpoint(
-    label: str, config: dict[str, Any], entries: Mapping[str, Entry]
+    label: str, config: dict[str, Any], entries: Mapping[str, Entry], base: Mapping[str, Entry]
 ) -> Checkpoint:
     """Under the base's names. Tensors saved whole (modules_to_save, biases) stay as they are."""
     _check_config(label, config)
@@ -59,9 +62,10 @@ def adapter_checkpoint(
             factors[match["module"], bool(match["embedding"])][match["factor"]] = entry
         elif "lora_" in name:
             raise _refusal(label, f"holds {key!r}, which is not a plain LoRA factor")
-        else:
+        elif ".modules_to_save." not in name and ".original_module." not in name:  # mere copies
             whole[name] = entry
 
+    has_conv1d = _has_conv1d(base)
     for (module, is_embedding), pair in factors.items():
         a, b = pair.get("A"), pair.get("B")
         if a is None or b is None or not _fit(a, b):
@@ -70,17 +74,52 @@ def adapter_checkpoint(
         scale = _alpha(label, config, module) / (
             math.sqrt(rank) if config.get("use_rslora") else rank
         )
-        transposed = is_embedding or (bool(config.get("fan_in_fan_out")) and len(a.shape) == 2)
+        target = f"{module}.weight"
+        if _in_base(f"{module}.in_proj_weight", base):  # nn.MultiheadAttention
+            target = f"{module}.in_proj_weight"
         shape = (b.shape[0], *a.shape[1:])
+        transposed = is_embedding or _is_transposed(
+            module, shape, _in_base(target, base), has_conv1d, config
+        )
         difference = LowRankDifference(
             shape[::-1] if transposed else shape, torch.float32, a, b, scale, transposed
         )
         # PEFT saves an adapted embedding's own weight too, when the vocabulary may have changed.
-        own = whole.get(f"{module}.weight")
-        whole[f"{module}.weight"] = (
-            difference if own is None else _merged(label, module, own, difference)
-        )
+        own = whole.get(target)
+        whole[target] = difference if own is None else _merged(label, module, own, difference)
     return Checkpoint(label, whole, is_adapter=True)
+
+
+def _in_base(name: str, base: Mapping[str, Entry]) -> Entry | None:
+    """The base may have been saved without the adapted model's outer modules."""
+    while name and name not in base:
+        name = name.partition(".")[2]
+    return base.get(name)
+
+
+def _has_conv1d(base: Mapping[str, Entry]) -> bool:
+    """Other models use the same names for nn.Linear. The bias shows which axis is the output."""
+    for name, weight in base.items():
+        module = name.removesuffix(".weight")
+        bias = base.get(f"{module}.bias")
+        if module.endswith(_CONV1D) and bias and weight.shape[1:] == bias.shape != weight.shape[:1]:
+            return True
+    return False
+
+
+def _is_transposed(
+    module: str,
+    shape: tuple[int, ...],
+    stored: Entry | None,
+    has_conv1d: bool,
+    config: dict[str, Any],
+) -> bool:
+    """PEFT decides fan_in_fan_out for each layer but saves only one value, so that comes last."""
+    if len(shape) != 2:
+        return False
+    if stored is not None and shape[0] != shape[1]:
+        return stored.shape == shape[::-1]
+    return module.endswith(_CONV1D) if has_conv1d else bool(config.get("fan_in_fan_out"))
 
 
 @dataclass(frozen=True, slots=True)

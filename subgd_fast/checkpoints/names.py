@@ -1,7 +1,8 @@
 """Tensor names, as wrappers change them and as users choose them."""
 
 import re
-from collections.abc import Iterable, Mapping
+from collections import Counter
+from collections.abc import Collection, Iterable, Mapping
 from fnmatch import fnmatchcase
 from typing import TypeVar
 
@@ -12,9 +13,8 @@ _Value = TypeVar("_Value")
 _WRAPPER_SEGMENTS = {"module", "_orig_mod"}  # added by DistributedDataParallel and torch.compile
 
 # A state dict does not say what is a buffer. These are the floating-point ones of common layers.
-_BUFFER = re.compile(
-    r"(^|\.)(running_mean|running_var|inv_freq|masked_bias|(attn|attention|crossattention)\.bias)$"
-)
+_BUFFERS = ("running_mean", "running_var", "inv_freq", "masked_bias")
+_MASKS = ("attn.bias", "attention.bias")  # unless it is a vector: then it is a layer's bias
 
 
 def plain_name(name: str) -> str:
@@ -33,8 +33,26 @@ def with_plain_names(label: str, named: Mapping[str, _Value]) -> dict[str, _Valu
     return {plain: named[name] for plain, name in originals.items()}
 
 
-def is_buffer(name: str) -> bool:
-    return _BUFFER.search(name) is not None
+def is_buffer(name: str, shape: tuple[int, ...]) -> bool:
+    return name.rpartition(".")[2] in _BUFFERS or (name.endswith(_MASKS) and len(shape) > 1)
+
+
+def is_embedding(name: str) -> bool:
+    """Of the input tokens, in a Hugging Face model."""
+    return name.endswith(
+        ("wte.weight", "embed_tokens.weight", "word_embeddings.weight", "shared.weight")
+    )
+
+
+def added_prefix(names: Collection[str], bare: Collection[str]) -> str | None:
+    """The one prefix, such as a wrapper's `model.`, that turns the most of `bare` into `names`."""
+    counts = Counter(
+        name[: cut + 1]
+        for name in names
+        for cut, letter in enumerate(name)
+        if letter == "." and name[cut + 1 :] in bare
+    ).most_common(2)
+    return counts[0][0] if counts and (len(counts) == 1 or counts[0][1] > counts[1][1]) else None
 
 
 def matches(name: str, patterns: Iterable[str]) -> bool:

@@ -20,15 +20,26 @@ MODEL_FILES = (
 )
 
 
-def open_checkpoint(path: Path) -> Checkpoint:
-    """`path` is a file of weights, or an index of shards."""
+def open_checkpoint(path: Path, base: Checkpoint | None = None) -> Checkpoint:
+    """`path` is a file of weights, or an index of shards. An adapter is read against `base`."""
     entries = _read_shards(path) if path.suffix == ".json" else _read_file(path)
-    entries = with_plain_names(str(path), entries)
-    if any(".lora_" in name for name in entries) and path.stem == "adapter_model":
-        return adapter_checkpoint(
-            str(path), _read_json(path.with_name("adapter_config.json")), entries
+    label, entries = str(path), with_plain_names(str(path), entries)
+    if path.stem == "adapter_model":
+        config = _read_json(path.with_name("adapter_config.json"))
+        return adapter_checkpoint(label, config, entries, base.entries if base else {})
+    if (
+        base
+        and all(".lora_A" not in n for n in base.entries)
+        and any(".lora_A" in n for n in entries)
+    ):
+        raise InputError(
+            f"{path} holds LoRA factors without their config. Save the adapter with PEFT's "
+            "save_pretrained(), and name that folder."
         )
-    return Checkpoint(str(path), entries)
+    model_config = path.with_name("config.json")
+    is_hub_base = base is None and path.name in MODEL_FILES and model_config.is_file()
+    ties = is_hub_base and _read_json(model_config).get("tie_word_embeddings") is True
+    return Checkpoint(label, entries, ties_embeddings=ties)
 
 
 def _read_file(path: Path) -> Mapping[str, Entry]:

@@ -5,8 +5,9 @@ import re
 import struct
 import warnings
 import zipfile
+from argparse import Namespace
 from collections.abc import Mapping
-from pathlib import Path
+from pathlib import Path, PosixPath, PurePosixPath
 
 import torch
 from torch import Tensor
@@ -14,6 +15,8 @@ from torch import Tensor
 from ..errors import InputError
 from .entries import Entry, File, HeldTensor, StoredTensor, check_limits
 
+# Mere data, which Lightning's save_hyperparameters() often stores.
+_INERT: list = [Namespace, PosixPath, PurePosixPath]
 _NESTS = ("state_dict", "model_state_dict", "model", "module")
 
 
@@ -53,7 +56,7 @@ def _records(path: Path) -> dict[int, int] | None:
 
 def _load(path: Path, device: str, mapped: bool = False) -> dict[str, Tensor]:
     try:
-        with warnings.catch_warnings():
+        with warnings.catch_warnings(), torch.serialization.safe_globals(_INERT):
             warnings.simplefilter("ignore")
             saved = torch.load(path, map_location=device, weights_only=True, mmap=mapped)
     except (PermissionError, MemoryError):

@@ -83,9 +83,13 @@ class Extraction:
             opened = open_checkpoint(base_files[0])
         self.files = find_checkpoints(
             checkpoints,
-            [*base_files, *(Path(p) for p in (out, update) if p and file_format.is_subspace(p))],
+            lambda file: any(map(file.samefile, base_files)) or file_format.is_subspace(file),
         )
-        aligned = align(opened, [open_checkpoint(path) for path in self.files], selection)
+        if earlier is not None:
+            selection = replace(
+                selection, kept=frozenset(map(plain_name, earlier.contents.layout.names))
+            )
+        aligned = align(opened, [open_checkpoint(path, opened) for path in self.files], selection)
         if out is not None:
             _check_not_an_input(out, [*base_files, *self.files], aligned)
         self.source = CheckpointSource(
@@ -159,7 +163,8 @@ def _check_not_an_input(out: PathLike, files: list[Path], aligned: Alignment) ->
     shards = {
         entry.file.path for entry in (*aligned.base, *entries) if isinstance(entry, StoredTensor)
     }
-    if check_destination(out) in {path.resolve() for path in (*files, *shards)}:
+    configs = {config for file in files for config in file.parent.glob("*config.json")}
+    if check_destination(out) in {path.resolve() for path in (*files, *shards, *configs)}:
         raise InputError(f"The output {out} is one of the checkpoints. Name another file.")
 
 

@@ -7,7 +7,7 @@ from contextlib import suppress
 
 from torch import Tensor, nn
 
-from ..checkpoints.names import plain_name
+from ..checkpoints.names import added_prefix, plain_name
 from ..errors import InputError, some_of, warn
 from .layout import Layout, digest
 
@@ -25,8 +25,12 @@ def match_named(layout: Layout, named: Iterable[tuple[str, Tensor]]) -> list[Ten
     if all(name in exact for name in layout.names):
         found = [exact[name] for name in layout.names]
     else:
-        known_as = ([name, *layout.aliases.get(name, ())] for name in layout.names)
-        found = [set().union(*(plain[plain_name(name)] for name in names)) for names in known_as]
+        known_as = [[name, *layout.aliases.get(name, ())] for name in layout.names]
+        bare = {plain_name(name) for names in known_as for name in names}
+        prefix = (added_prefix(plain, bare) or "") if bare.isdisjoint(plain) else ""
+        found = [
+            set().union(*(plain[prefix + plain_name(name)] for name in names)) for names in known_as
+        ]
 
     if missing := [name for name, some in zip(layout.names, found, strict=True) if not some]:
         raise InputError(
