@@ -5,35 +5,12 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from ..backends.interface import HALF_TYPES
-from ..errors import InputError, some_of, warn
+from ..errors import InputError, some_of
 from .entries import FLOAT_TYPES, Checkpoint, Entry
-from .names import added_prefix, is_buffer, is_embedding, matches
+from .names import added_prefix
+from .selection import OR_EXCLUDE, Selection, check_patterns
 from .ties import same_values, tie_groups
-
-_EXCLUDE = "or leave the tensor out with --exclude (exclude= in Python)"
-
-
-@dataclass(frozen=True)
-class Selection:
-    include: Sequence[str] = ()
-    exclude: Sequence[str] = ()
-    buffers: bool = False
-    frozen: frozenset[str] = frozenset()  # names that are known to be no trainable parameters
-    kept: frozenset[str] = frozenset()  # names to cover even if no adapter changes them
-
-    def wants(self, name: str, entry: Entry) -> bool:
-        integer = entry.dtype is not None and not (
-            entry.dtype.is_floating_point or entry.dtype.is_complex
-        )
-        # A quantized weight is no buffer: it is wanted, so that it can be refused aloud.
-        if not entry.size or (integer and not name.endswith("weight")) or name in self.frozen:
-            return False
-        if (is_buffer(name, entry.shape) and not (self.buffers or name in self.include)) or matches(
-            name, self.exclude
-        ):
-            return False
-        return not self.include or matches(name, self.include)
+from .warning_signs import warn_if_rounding_shows, warn_if_untied
 
 
 @dataclass(frozen=True)
@@ -52,7 +29,7 @@ def align(base: Checkpoint, checkpoints: Sequence[Checkpoint], selection: Select
     if base.is_adapter:
         raise InputError(f"The base {base.label} is an adapter. Name the model that it adapts.")
     checkpoints = [_with_base_prefix(checkpoint, base) for checkpoint in checkpoints]
-    _check_patterns(selection, base, checkpoints)
+    check_patterns(selection, base, checkpoints)
     wanted = {name: entry for name, entry in base.entries.items() if selection.wants(name, entry)}
     for name, entry in wanted.items():
         _check_dtype(base.label, name, entry)
@@ -66,7 +43,7 @@ def align(base: Checkpoint, checkpoints: Sequence[Checkpoint], selection: Select
             if name not in base.entries and selection.wants(name, entry):
                 _add_alias(name, checkpoint, groups, entries, base)
     for adapter in [checkpoint for checkpoint in checkpoints if checkpoint.is_adapter][:1]:
-        _warn_if_untied(adapter, base, groups)
+        warn_if_untied(adapter, base, groups)
 
     # Adapters leave most of the base alone, and rows of zeros would only take room.
     used = [
@@ -91,7 +68,7 @@ def align(base: Checkpoint, checkpoints: Sequence[Checkpoint], selection: Select
         base_label=base.label,
         labels=[checkpoint.label for checkpoint in checkpoints],
     )
-    _warn_if_rounding_shows(alignment)
+    warn_if_rounding_shows(alignment.base, alignment.tasks, alignment.labels)
     return alignment
 
 
@@ -111,63 +88,13 @@ def _with_base_prefix(checkpoint: Checkpoint, base: Checkpoint) -> Checkpoint:
     return replace(checkpoint, entries=entries)
 
 
-def _warn_if_rounding_shows(alignment: Alignment) -> None:
-    """Tuning a cast of the base leaves the cast's rounding error in every difference."""
-    for label, entries in zip(alignment.labels, alignment.tasks, strict=True):
-        pairs = zip(entries, alignment.base, strict=True)
-        narrower = [(e, b) for e, b in pairs if e and e.dtype in HALF_TYPES and e.dtype != b.dtype]
-        if not narrower:
-            continue
-        rounding = difference = 0.0
-        for entry, base in narrower:
-            sample = base.read(0, 4096)
-            rounding += float((sample.to(entry.dtype) - sample).square().sum())
-            difference += float((entry.read(0, 4096) - sample).square().sum())
-        if rounding > 0.05 * difference:
-            warn(
-                f"{label} is stored as {narrower[0][0].dtype} and the base is not, and the "
-                "rounding "
-                "is a good part of their difference. If it was tuned in that type, save the base "
-                "in it too, or the rounding error becomes a direction."
-            )
-        return
-
-
-def _warn_if_untied(checkpoint: Checkpoint, base: Checkpoint, groups: list[list[str]]) -> None:
-    """PEFT trains one side of a tied weight alone, but a subspace can move only both."""
-    touched = checkpoint.entries.keys()
-    split = [g[0] for g in groups if not touched.isdisjoint(g) and not touched >= set(g)]
-    if base.ties_embeddings:
-        split += [g[0] for g in groups if len(g) == 1 and g[0] in touched and is_embedding(g[0])]
-    if split:
-        warn(
-            f"{checkpoint.label} changes one side of the tied weight {split[0]!r}, and the "
-            "subspace "
-            f"will move both. Train with ensure_weight_tying=True, {_EXCLUDE}."
-        )
-
-
-def _check_patterns(
-    selection: Selection, base: Checkpoint, checkpoints: Sequence[Checkpoint]
-) -> None:
-    names = list(dict.fromkeys(name for c in (base, *checkpoints) for name in c.entries))
-    for pattern in (*selection.include, *selection.exclude):
-        if not any(matches(name, [pattern]) for name in names):
-            message = (
-                f"{pattern!r} matches no tensor. Use a wildcard for names like {some_of(names, 3)}."
-            )
-            if pattern in selection.include:
-                raise InputError(message)
-            warn(message)
-
-
 def _check_dtype(label: str, name: str, entry: Entry) -> None:
     if entry.dtype not in FLOAT_TYPES:
         kind = (
             entry.dtype if isinstance(entry.dtype, torch.dtype) else "a quantized or unusual type"
         )
         raise InputError(
-            f"{label} stores {name!r} as {kind}. Save it in 16 bits or more, {_EXCLUDE}."
+            f"{label} stores {name!r} as {kind}. Save it in 16 bits or more, {OR_EXCLUDE}."
         )
 
 
@@ -179,7 +106,7 @@ def _check_headers(checkpoint: Checkpoint, wanted: dict[str, Entry]) -> None:
         if entry.shape != wanted[name].shape:
             raise InputError(
                 f"{checkpoint.label} has {name!r} in shape {list(entry.shape)}, and the base in "
-                f"{list(wanted[name].shape)}. Use the base that it was tuned from, {_EXCLUDE}."
+                f"{list(wanted[name].shape)}. Use the base that it was tuned from, {OR_EXCLUDE}."
             )
 
 
@@ -189,12 +116,12 @@ def _entry_for(names: list[str], checkpoint: Checkpoint) -> Entry | None:
         raise InputError(
             f"{checkpoint.label} lacks {names[0]!r}; it has "
             f"{some_of(list(checkpoint.entries), 2)}. "
-            f"Use the base that it was tuned from, {_EXCLUDE}."
+            f"Use the base that it was tuned from, {OR_EXCLUDE}."
         )
     if not all(same_values(found[0], other) for other in found[1:]):
         raise InputError(
             f"{some_of(names)} are tied in the base, but differ in {checkpoint.label}. Use a base "
-            f"that stores them apart, {_EXCLUDE}."
+            f"that stores them apart, {OR_EXCLUDE}."
         )
     return found[0] if found else None
 
@@ -216,5 +143,5 @@ def _add_alias(
                 return
     raise InputError(
         f"{checkpoint.label} holds {name!r}, which the base {base.label} lacks. Use the base that "
-        f"it was tuned from (saved by torch.save, if this is a tied weight), {_EXCLUDE}."
+        f"it was tuned from (saved by torch.save, if this is a tied weight), {OR_EXCLUDE}."
     )

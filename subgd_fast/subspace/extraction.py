@@ -10,11 +10,12 @@ from typing import Any
 from torch import nn
 
 from ..backends.basis import CPU
-from ..checkpoints.alignment import Alignment, Selection, align
+from ..checkpoints.alignment import Alignment, align
 from ..checkpoints.entries import Checkpoint, HeldTensor, StoredTensor
 from ..checkpoints.finding import find_base, find_checkpoints
 from ..checkpoints.names import plain_name, with_plain_names
 from ..checkpoints.opening import open_checkpoint
+from ..checkpoints.selection import Selection
 from ..errors import InputError, some_of
 from ..files import PathLike, check_destination
 from ..sizes import format_size
@@ -69,10 +70,8 @@ class Extraction:
                 )
             c = earlier.contents
             inherited = {"weighting": c.weighting, "scaling": c.scaling, "dtype": earlier.dtype}
-            options, rank = (
-                {**inherited, **options, "method": "sketch"},
-                earlier.rank if rank is None else rank,
-            )
+            options = {**inherited, **options, "method": "sketch"}
+            rank = earlier.rank if rank is None else rank
         self._options = Options(rank, memory=memory, **options)
 
         selection = Selection(_patterns(include), _patterns(exclude), buffers)
