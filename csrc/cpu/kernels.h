@@ -9,7 +9,7 @@ namespace subgd {
 
 constexpr int64_t kTile = 64;      // parameters per tile
 constexpr int64_t kMaxLanes = 16;  // floats in the widest vector of any variant
-constexpr int64_t kChunk = 192;    // columns of differences per call of gram or combine
+constexpr int64_t kChunk = 96;     // columns of differences per call of gram or combine
 
 enum class Dtype { kFloat32, kBFloat16, kFloat16, kFloat64, kInt8 };
 

@@ -22,6 +22,7 @@ struct Product {
 // sum over d of a[d][i] * b[d][j], where both step by kPanel.
 inline Product multiply(const double* a, const double* b, int64_t depth) {
   Product sum = {};
+#pragma GCC unroll 4
   for (int64_t d = 0; d < depth; ++d, a += kPanel, b += kPanel) {
     Doubles bs[3];
     for (int j = 0; j < 3; ++j) bs[j] = read<Doubles>(b + j * kDoubleLanes);

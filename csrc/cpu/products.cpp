@@ -1,5 +1,7 @@
 #include "cpu/products.h"
 
+#include <atomic>
+
 namespace subgd {
 namespace {
 
@@ -24,14 +26,14 @@ int parts_for(const Context& context, const Differences& d) {
   return count_parts(d.tasks * d.columns, context.threads);
 }
 
+int64_t count_chunks(const Differences& d) { return (d.columns + kChunk - 1) / kChunk; }
+
 template <class Body>
-void for_each_chunk(const Differences& d, int parts, const Body& body) {
-  for_each_part(parts, [&](int part) {
-    const Range chunks = share((d.columns + kChunk - 1) / kChunk, part, parts);
-    for (int64_t begin = chunks.begin * kChunk; begin < chunks.end * kChunk; begin += kChunk) {
-      body(part, begin, std::min(kChunk, d.columns - begin));
-    }
-  });
+void for_each_chunk(const Differences& d, Range chunks, const Body& body) {
+  const int64_t end = std::min(chunks.end * kChunk, d.columns);
+  for (int64_t begin = chunks.begin * kChunk; begin < end; begin += kChunk) {
+    body(begin, std::min(kChunk, end - begin));
+  }
 }
 
 }  // namespace
@@ -44,8 +46,10 @@ void gram(const Context& context, const Differences& d, double* sums) {
     packed.emplace_back(size * kChunk);
     partial.emplace_back(size * size);
   }
-  for_each_chunk(d, parts, [&](int part, int64_t begin, int64_t count) {
-    context.kernels.gram(d, begin, count, packed[part].data(), partial[part].data());
+  for_each_part(parts, [&](int part) {
+    for_each_chunk(d, share(count_chunks(d), part, parts), [&](int64_t begin, int64_t count) {
+      context.kernels.gram(d, begin, count, packed[part].data(), partial[part].data());
+    });
   });
   for (int64_t i = 0; i < d.tasks; ++i) {
     for (int64_t j = i; j < d.tasks; ++j) {
@@ -69,8 +73,17 @@ void combine(const Context& context, const Differences& d, const double* mixing,
   const int parts = parts_for(context, d);
   std::vector<Buffer> packed;
   for (int part = 0; part < parts; ++part) packed.emplace_back(d.tasks * kChunk);
-  for_each_chunk(d, parts, [&](int part, int64_t begin, int64_t count) {
-    context.kernels.combine(d, begin, count, panels.data(), rank, packed[part].data(), out, mean);
+  // No sum crosses threads here, so they take work as they come free: they share their cores with
+  // the threads that read and write files.
+  constexpr int64_t kChunksPerTurn = 16;
+  std::atomic<int64_t> next = 0;
+  for_each_part(parts, [&](int part) {
+    for (int64_t first; (first = next.fetch_add(kChunksPerTurn)) < count_chunks(d);) {
+      for_each_chunk(d, {first, first + kChunksPerTurn}, [&](int64_t begin, int64_t count) {
+        context.kernels.combine(d, begin, count, panels.data(), rank, packed[part].data(), out,
+                                mean);
+      });
+    }
   });
 }
 

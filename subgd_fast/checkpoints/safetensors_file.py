@@ -19,6 +19,7 @@ _DTYPES = {
     **{"U8": torch.uint8, "BOOL": torch.bool},
 }
 _CODES = {dtype: code for code, dtype in _DTYPES.items()}
+_FLUSH_BYTES = 64 << 20
 
 Specs = dict[str, tuple[torch.dtype, tuple[int, ...]]]
 
@@ -68,7 +69,7 @@ class Writer:
     """Fills an empty file whose tensors are declared first, and then written in any order."""
 
     def __init__(self, descriptor: int, specs: Specs, metadata: dict[str, str]) -> None:
-        self._descriptor, self._specs = descriptor, specs
+        self._descriptor, self._specs, self._unflushed = descriptor, specs, 0
         header: dict[str, object] = {"__metadata__": metadata}
         offsets, end = {}, 0
         for name in sorted(specs, key=lambda name: -specs[name][0].itemsize):  # keeps all aligned
@@ -92,6 +93,11 @@ class Writer:
         self._write_bytes(offset, rows.cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
 
     def _write_bytes(self, offset: int, data: memoryview) -> None:
+        self._unflushed += len(data)
+        if self._unflushed > _FLUSH_BYTES and hasattr(os, "posix_fadvise"):
+            # Sets the disk to work now, and keeps the output from pushing the inputs out of cache.
+            os.posix_fadvise(self._descriptor, 0, 0, os.POSIX_FADV_DONTNEED)
+            self._unflushed = 0
         while data:
             count = os.pwrite(self._descriptor, data, offset)
             offset, data = offset + count, data[count:]

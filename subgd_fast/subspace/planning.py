@@ -14,7 +14,8 @@ from .weights import check_weighting
 METHODS = ("auto", "exact", "randomized", "sketch")
 
 _ALWAYS_EXACT_TASKS = 1024
-_WIDEST_BLOCK = 1 << 20  # columns: reads of 2 MB and more, beyond which nothing is gained
+# A block has this many values, however large the budget, unless its reads would then be short.
+_BLOCK_VALUES, _LONG_READ = 1 << 25, 1 << 17
 _BYTES_PER_PIECE_VALUE = 32  # its temporaries: float64 copies, its part of the basis, the rounding
 _RESERVE_SHARE, _MOST_RESERVE = 0.25, 128 << 20  # for the interpreter and the allocator
 
@@ -105,7 +106,7 @@ def make_plan(
 
     candidates = _candidates(options, tasks, size, directions)
     for method, reason in candidates.items():
-        width = min(_WIDEST_BLOCK, TILE * count_tiles(size))
+        width = TILE * count_tiles(min(size, max(_BLOCK_VALUES // max(tasks, 32), _LONG_READ)))
         while width > TILE and not _fits(needs(method, width), options.memory):
             width = TILE * (width * 3 // 4 // TILE or 1)
         if _fits(needs(method, width), options.memory):
@@ -148,12 +149,12 @@ def _method_bytes(method: str, tasks: int, size: int, directions: int) -> int:
     threads = torch.get_num_threads()
 
     def gram_bytes(side: int) -> int:  # each thread's sums and packed rows, or LAPACK's work space
-        return 8 * (side + 24) * (max(threads + 1, 6) * (side + 24) + 192 * threads)
+        return 8 * (side + 24) * (max(threads + 1, 6) * (side + 24) + 96 * threads)
 
     if method == "exact":
         return gram_bytes(tasks) if tasks <= size else gram_bytes(size) + 16 * tasks * size
     if method == "randomized":
-        return gram_bytes(directions) + 8 * tasks * (7 * directions + 192 * threads)
+        return gram_bytes(directions) + 8 * tasks * (7 * directions + 96 * threads)
     return gram_bytes(2 * directions) + sketch_bytes(size, directions) + 4 * size
 
 
