@@ -34,3 +34,13 @@ def test_optimizer_state_version_1(name, backend):
         param.grad = torch.ones_like(param)
     optimizer.step()
     assert_near(flat(model), EXPECTED[f"next_weights_{name}"])
+
+
+def test_the_optional_fields_of_subspace_version_1():
+    """Sketched from the differences (2, 0, 0) and (0, 1, 0) of a tied weight."""
+    space = sg.Subspace.load(DATA / "subspace_v1_extracted.safetensors")
+    assert_near(space.basis(), torch.eye(3, 2))
+    assert space.eigenvalues.tolist() == pytest.approx([2, 0.5])
+    assert (space.method, space.error_bound) == ("sketch", 0)
+    assert space.contents.layout.aliases == {"wte": ["head"]}
+    assert dict(space.contents.growth) == pytest.approx({1: 1, 2: 0.8**-0.8 * 0.2**-0.2})
