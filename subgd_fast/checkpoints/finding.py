@@ -81,10 +81,9 @@ def _within(folder: Path) -> list[Path]:
 
 
 def _index_beside(shard: Path) -> Path:
-    for index in sorted(shard.parent.glob(f"*{shard.suffix}.index.json")) + sorted(
-        shard.parent.glob("*.index.json")
-    ):
-        return index
+    for pattern in (f"*{shard.suffix}.index.json", "*.index.json"):
+        if indexes := list(shard.parent.glob(pattern)):
+            return min(indexes)
     raise InputError(f"{shard} is a shard, but its folder has no index. Copy that too.")
 
 

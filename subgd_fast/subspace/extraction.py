@@ -136,11 +136,7 @@ class Extraction:
             stored = file_format.gather(
                 earlier.blocks(), source.size, earlier.rank, earlier.dtype, CPU
             )
-            parts = (
-                earlier.contents,
-                stored[0].truncate(min(earlier.rank, 2 * self.plan.directions)),
-                stored[1],
-            )
+            parts = (earlier.contents, *stored)
         return decompose(source, source.layout, digests, self._options, self.plan, progress, parts)
 
 
@@ -162,7 +158,8 @@ def _check_not_an_input(out: PathLike, files: list[Path], aligned: Alignment) ->
     shards = {
         entry.file.path for entry in (*aligned.base, *entries) if isinstance(entry, StoredTensor)
     }
-    configs = {config for file in files for config in file.parent.glob("*config.json")}
+    folders = {file.parent for file in files}
+    configs = {config for folder in folders for config in folder.glob("*config.json")}
     if check_destination(out) in {path.resolve() for path in (*files, *shards, *configs)}:
         raise InputError(f"The output {out} is one of the checkpoints. Name another file.")
 
@@ -180,7 +177,8 @@ def _in_order_of(contents: Contents, aligned: Alignment) -> Alignment:
         for n, s, i in zip(layout.names, layout.shapes, order, strict=True)
         if i < 0 or aligned.base[i].shape != s
     ]
-    if odd := missing + [name for i, name in enumerate(aligned.names) if i not in set(order)]:
+    placed = set(order)
+    if odd := missing + [name for i, name in enumerate(aligned.names) if i not in placed]:
         raise InputError(
             f"The subspace to update and the checkpoints disagree about {some_of(odd)}. Use the "
             "base, --include and --exclude that it was made with."

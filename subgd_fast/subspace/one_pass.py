@@ -38,6 +38,7 @@ class RowSketch:
 
     def start_from(self, contents: Contents, basis: Basis, mean: Tensor) -> None:
         """Takes over a saved subspace, as if its tasks had been added."""
+        basis = basis.truncate(min(basis.rank, len(self._rows)))
         self.tasks, self._filled = contents.task_count, basis.rank
         squares = contents.spectrum * self.tasks
         lengths = squares[: basis.rank].sqrt().to(self._rows)

@@ -51,8 +51,7 @@ class Sketch:
             raise InputError("The subspace covers layers that are frozen now. Unfreeze them first.")
         inherited = {"weighting": c.weighting, "scaling": c.scaling, "dtype": space.dtype}
         sketch = cls(model, space.rank if rank is None else rank, **{**inherited, **options})
-        basis = ordered.storage.truncate(min(space.rank, 2 * sketch._directions))
-        sketch._rows.start_from(c, basis, ordered.mean_delta)
+        sketch._rows.start_from(c, ordered.storage, ordered.mean_delta)
         return sketch
 
     @property
