@@ -25,8 +25,10 @@ if(SUBGD_SANITIZE)
   add_link_options(-fsanitize=address,undefined)
 endif()
 
-add_library(subgd_cpu STATIC csrc/cpu/dispatch.cpp csrc/cpu/fleet.cpp csrc/cpu/passes.cpp
-                             csrc/cpu/products.cpp csrc/cpu/step.cpp csrc/cpu/sweep.cpp)
+set(cpu_sources descent dispatch evaluator fleet layers losses passes products recurrent step sweep
+                team)
+list(TRANSFORM cpu_sources REPLACE ".+" "csrc/cpu/\\0.cpp")
+add_library(subgd_cpu STATIC ${cpu_sources})
 
 # Compiles kernels.cpp for one instruction set. Its flags must reach no other file.
 function(add_variant name)
@@ -42,7 +44,8 @@ add_variant(portable)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   add_variant(avx2 -mavx2 -mfma -mf16c)
   # GCC 12 warns about its own AVX-512 header.
-  add_variant(avx512 -mavx512f -mfma -mf16c $<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized>)
+  add_variant(avx512 -mavx512f -mfma -mf16c
+              "$<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized;-Wno-uninitialized>")
 elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
   add_variant(neon)
 endif()
@@ -61,7 +64,8 @@ endif()
 if(SUBGD_PYTHON)
   find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
   find_package(pybind11 CONFIG REQUIRED)
-  pybind11_add_module(_cpu NO_EXTRAS csrc/python/module.cpp csrc/python/tensors.cpp)
+  pybind11_add_module(_cpu NO_EXTRAS csrc/python/module.cpp csrc/python/networks.cpp
+                      csrc/python/specs.cpp csrc/python/tensors.cpp)
   target_link_libraries(_cpu PRIVATE subgd_cpu)
 endif()
 

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from .fleet.task_models import TaskModels as TaskModels
     from .fleet.tuning import Tuning as Tuning
     from .fleet.tuning import tune as tune
+    from .models import EulerStateSpace as EulerStateSpace
     from .optim.preconditioned import Preconditioned as Preconditioned
     from .optim.subadam import SubAdam as SubAdam
     from .optim.subgd import SubGD as SubGD
@@ -26,6 +27,7 @@ if TYPE_CHECKING:
 # Imported on first use, so that the command line answers without waiting for torch.
 _MODULE_OF = {
     "BackendError": "errors",
+    "EulerStateSpace": "models",
     "Extraction": "subspace.extraction",
     "InputError": "errors",
     "Preconditioned": "optim.preconditioned",

@@ -1,4 +1,4 @@
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from torch import Tensor
 
@@ -57,4 +57,29 @@ class Plan:
     ) -> bool: ...
     def fleet_subgd_step(
         self, rates: Tensor, grads: Tensor, theta: Tensor, coefficients: Tensor, threads: int, /
+    ) -> None: ...
+
+class NetworkPlan:
+    def __init__(self, isa: str, layers: list[dict], size: int, frozen: Tensor, /) -> None: ...
+    def fleet_forward(
+        self,
+        theta: Tensor,
+        inputs: list[Tensor],
+        outputs: list[Tensor],
+        keys: Tensor | None,
+        threads: int,
+        /,
+    ) -> None: ...
+    def fleet_backward(
+        self,
+        theta: Tensor,
+        inputs: list[Tensor],
+        deltas: list[Tensor],
+        keys: Tensor | None,
+        gradients: Tensor,
+        threads: int,
+        /,
+    ) -> None: ...
+    def fleet_descent(
+        self, subspace: Plan | None, job: dict, report: Callable[[int], object], threads: int, /
     ) -> None: ...

@@ -1,7 +1,9 @@
 """Small models, subspaces and comparisons that many tests use."""
 
+import os
 import re
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -9,11 +11,21 @@ from torch import nn
 from torch.nn.functional import mse_loss
 
 import subgd_fast as sg
+from subgd_fast.backends import cpu
+from subgd_fast.backends.selection import select
 
 ROOT = Path(__file__).parent.parent
 DATA = ROOT / "tests" / "data"
 
 not_the_base = pytest.mark.filterwarnings("ignore:The model's weights are not those")
+
+INSTRUCTION_SETS = [isa for isa, runs in cpu.instruction_sets().items() if runs]
+VARIANTS = ["reference", *INSTRUCTION_SETS]
+
+
+def backend_for(variant):
+    with mock.patch.dict(os.environ, SUBGD_ISA=variant):
+        return select("reference" if variant == "reference" else "cpu", torch.device("cpu"))
 
 
 def mlp(width=8, inputs=3, seed=0):

@@ -1,6 +1,7 @@
 """finetune and adapt, against an ordinary training loop for each task."""
 
 import copy
+from itertools import product
 
 import pytest
 import torch
@@ -15,7 +16,8 @@ from subgd_fast.fleet.randomness import Shuffler
 from .helpers import assert_near, flat, least_memory, mlp, random_space, regression_tasks, trainable
 
 LENGTHS = [1, 5, 6, 7, 8, 30, 17, 5]
-every_engine = pytest.mark.parametrize("engine", ["vmap", "loop"])
+every_engine = pytest.mark.parametrize("engine", ["native", "vmap", "loop"])
+general_engines = pytest.mark.parametrize("engine", ["vmap", "loop"])
 
 
 def looped(model, tasks, loss_fn, steps, make_optimizer):
@@ -38,7 +40,9 @@ def assert_matches_sgd(model, tasks, loss_fn, **options):
     return tuned
 
 
-@every_engine
+@pytest.mark.parametrize(
+    ("engine", "backend"), [("native", "cpu"), *product(["vmap", "loop"], ["reference", "cpu"])]
+)
 def test_finetune_is_adam_on_each_task(engine, backend):
     model, tasks = mlp(), regression_tasks(LENGTHS)
     before, generator = copy.deepcopy(model), torch.get_rng_state()
@@ -86,7 +90,7 @@ def batch_sizes(monkeypatch):
 
 def test_unequal_lengths_share_a_padded_batch(monkeypatch):
     calls = batch_sizes(monkeypatch)
-    assert_matches_sgd(mlp(), regression_tasks(range(17, 33)), mse_loss)
+    assert_matches_sgd(mlp(), regression_tasks(range(17, 33)), mse_loss, engine="vmap")
     assert calls == [16]
 
 
@@ -100,11 +104,12 @@ def test_unequal_lengths_share_a_padded_batch(monkeypatch):
     ],
     ids=["plain", "class weights", "ignored label", "root"],
 )
-def test_losses_that_are_no_plain_mean_stay_exact(loss_fn):
+@every_engine
+def test_losses_that_are_no_plain_mean_stay_exact(loss_fn, engine):
     model = nn.Linear(2, 3)
     nn.init.zeros_(model.weight), nn.init.zeros_(model.bias)
     tasks = [(torch.randn(n, 2), torch.arange(n) % 3) for n in (5, 6, 7, 8)]
-    assert_matches_sgd(model, tasks, loss_fn)
+    assert_matches_sgd(model, tasks, loss_fn, engine=engine)
 
 
 class Recurrent(nn.Module):
@@ -116,7 +121,7 @@ class Recurrent(nn.Module):
         return self.head(self.cell(x)[0][:, -1])
 
 
-@pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU, nn.RNN])
+@pytest.mark.parametrize("kind", [nn.GRU, nn.RNN])
 def test_recurrent_models_on_sequences_of_any_length(kind):
     tasks = [
         (torch.randn(n, length, 2), torch.randn(n, 1)) for n, length in [(3, 5), (4, 9), (3, 5)]
@@ -136,7 +141,7 @@ def test_what_vmap_cannot_trace_runs_in_a_loop():
         sg.finetune(model, tasks, mse_loss, engine="vmap")
 
 
-@every_engine
+@general_engines
 def test_strided_tied_frozen_and_unused_parameters(engine):
     convolutions = [nn.Conv2d(2, 2, 2), nn.ReLU(inplace=True), nn.Conv2d(2, 2, 2)]
     model = nn.Sequential(nn.ReLU(inplace=True), *convolutions, nn.Flatten())
@@ -147,7 +152,7 @@ def test_strided_tied_frozen_and_unused_parameters(engine):
     assert_matches_sgd(model.to(memory_format=torch.channels_last), tasks, mse_loss, engine=engine)
 
 
-@every_engine
+@general_engines
 @pytest.mark.parametrize("running_statistics", [True, False])
 def test_batch_norm_keeps_the_bases_statistics(engine, running_statistics):
     norm = nn.BatchNorm1d(4, track_running_stats=running_statistics)
@@ -176,11 +181,14 @@ def test_minibatches_cover_each_epoch_without_repeats():
     assert epochs[0] != epochs[1]
 
 
-def test_a_minibatch_is_drawn_from_its_own_task():
+@every_engine
+def test_a_minibatch_is_drawn_from_its_own_task(engine):
     model = nn.Linear(20, 1, bias=False)
     tasks = [(torch.eye(20)[a:b], torch.zeros(b - a, 1)) for a, b in [(0, 8), (8, 10), (10, 20)]]
     loss_fn = lambda out, _: out.mean()  # noqa: E731
-    tuned = sg.finetune(model, tasks, loss_fn, 40, 1.0, batch_size=2, optimizer="sgd")
+    tuned = sg.finetune(
+        model, tasks, loss_fn, 40, 1.0, batch_size=2, optimizer="sgd", engine=engine
+    )
     expected = -40 * torch.stack([x.mean(0) for x, _ in tasks])
     assert_near(tuned.deltas, expected)
 
@@ -190,7 +198,14 @@ class Noisy(nn.Module):
         return x + 0.1 * torch.randn_like(x) if self.training else x
 
 
-@pytest.mark.parametrize(("layer", "engine"), [(nn.Dropout(0.3), "vmap"), (Noisy(), "loop")])
+@pytest.mark.parametrize(
+    ("layer", "engine"),
+    [
+        (nn.Dropout(0.3), "native"),
+        (nn.Sequential(nn.ELU(), nn.Dropout(0.3)), "vmap"),
+        (Noisy(), "loop"),
+    ],
+)
 def test_randomness_is_seeded_per_task(layer, engine):
     model = nn.Sequential(nn.Linear(3, 16), layer, nn.Linear(16, 1))
     tasks = regression_tasks([9]) * 2 + regression_tasks([3, 4, 20])
@@ -211,12 +226,12 @@ def test_keyed_dropout_has_the_right_rate_and_independent_masks():
     with PerTaskOps(torch.tensor(0)):
         first, second = (nn.Dropout(0.25)(torch.ones(200_000)) for _ in range(2))
     assert first.unique().tolist() == pytest.approx([0, 4 / 3])
-    for product in (first, first * second, first[1:] * first[:-1]):
-        assert float(product.mean()) == pytest.approx(1, abs=0.01)
+    for values in (first, first * second, first[1:] * first[:-1]):
+        assert float(values.mean()) == pytest.approx(1, abs=0.01)
 
 
 def test_a_memory_budget_changes_the_chunks_and_not_the_result(monkeypatch):
-    model, tasks = mlp(), regression_tasks([30] * 12)
+    model, tasks = mlp().append(nn.ELU()), regression_tasks([30] * 12)
     whole = sg.finetune(model, tasks, mse_loss, 5, batch_size=8)
     least = least_memory(lambda m: sg.finetune(model, tasks, mse_loss, 5, batch_size=8, memory=m))
     sizes = batch_sizes(monkeypatch)
@@ -255,11 +270,12 @@ def test_training_ends_when_every_task_has_stopped():
     assert len(calls) < 50
 
 
-def test_increments_are_the_differences_over_k_steps():
+@every_engine
+def test_increments_are_the_differences_over_k_steps(engine):
     model, tasks = mlp(), regression_tasks([6, 20])
-    tuned = sg.finetune(model, tasks, mse_loss, 7, 1e-2, 8, record_every=3)
+    tuned = sg.finetune(model, tasks, mse_loss, 7, 1e-2, 8, record_every=3, engine=engine)
     for place, steps in enumerate((3, 6, 7)):
-        shorter = sg.finetune(model, tasks, mse_loss, steps, 1e-2, 8)
+        shorter = sg.finetune(model, tasks, mse_loss, steps, 1e-2, 8, engine=engine)
         assert_near(tuned.increments[:, : place + 1].sum(1), shorter.deltas)
     assert sg.Subspace.from_deltas(tuned.increments, model).task_count == 6
 

@@ -89,7 +89,7 @@ def test_checkpointed_dropout_has_the_same_masks_in_both_passes():
     def deltas(forward):
         torch.manual_seed(0)
         model = TwoLayers(forward)
-        model.b.insert(0, nn.Dropout(0.5))
+        model.b.insert(0, nn.Sequential(nn.Dropout(0.5), nn.ELU()))
         return sg.finetune(
             model, regression_tasks([6, 6]), mse_loss, 3, 0.1, optimizer="sgd"
         ).deltas

@@ -48,7 +48,8 @@ def test_extension_under_the_sanitizers(sanitized):
     output = run(
         *(sys.executable, "-m", "pytest", "-q", "-s", "-p", "no:cacheprovider"),
         *(f"--extension={extension}", "tests/test_ops.py", "tests/test_extension.py"),
-        *("-k", "not reference and not allocates"),
+        *("tests/test_network_ops.py", "tests/test_fleet_descent.py"),
+        *("-k", "not reference and not allocates and not interrupt"),
         LD_PRELOAD=" ".join(runtimes),
         ASAN_OPTIONS="detect_leaks=0",  # Python keeps much until it exits
     )

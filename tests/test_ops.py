@@ -1,23 +1,19 @@
 """One table: op × back end × basis storage × tensor dtype × ragged shapes, against float64."""
 
 import math
-import os
-from unittest import mock
 
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from subgd_fast.backends import cpu
 from subgd_fast.backends.basis import STORAGE_TYPES, Basis
 from subgd_fast.backends.interface import HALF_TYPES, Differences, Slot
-from subgd_fast.backends.selection import select
 from subgd_fast.reference import ops
 
-from .helpers import assert_near
+from . import test_network_ops
+from .helpers import VARIANTS, assert_near, backend_for
 
-VARIANTS = ["reference", *(isa for isa, runs in cpu.instruction_sets().items() if runs)]
 DTYPES = [torch.float32, torch.bfloat16, torch.float16, torch.float64]
 SHAPES = {  # the rank, then the tensors
     "one value": (1, [()]),
@@ -26,11 +22,6 @@ SHAPES = {  # the rank, then the tensors
     "convolutions": (17, [(8, 3, 3, 3), (8,), (5, 8, 4, 7), (2, 3, 2, 3, 5)]),
     "threaded": (9, [(131, 101), (7,), (40000,), (3, 1, 1031)]),
 }
-
-
-def backend_for(variant):
-    with mock.patch.dict(os.environ, SUBGD_ISA=variant):
-        return select("reference" if variant == "reference" else "cpu", torch.device("cpu"))
 
 
 def strided_randn(shape, dtype, style):
@@ -118,13 +109,13 @@ def check_subadam_step(case):
 
 def fleet_of(case):
     """The second task has stopped, and its gradient is rubbish."""
-    rates, grads = torch.tensor([0.5, 0.0, 2.0]), torch.randn(3, case.size)
+    rates, grads = torch.tensor([0.5, 0.0, 2.0, 1.0, 0.25]), torch.randn(5, case.size)
     return rates, grads.index_fill(0, torch.tensor(1), torch.nan), grads.double()
 
 
 def check_fleet_subgd_step(case):
     rates, grads, clean = fleet_of(case)
-    state = [1e-3 * torch.randn(3, case.size), torch.randn(3, case.rank)]
+    state = [1e-3 * torch.randn(5, case.size), torch.randn(5, case.rank)]
     changes = ops.fleet_subgd_step(case.V, case.w.double(), rates.double(), clean)
     expected = [old + change for old, change in zip(state, changes, strict=True)]
     case.plan.fleet_subgd_step(rates, grads, *state)
@@ -134,7 +125,7 @@ def check_fleet_subgd_step(case):
 
 def check_fleet_adam_step(case):
     rates, grads, clean = fleet_of(case)
-    state = torch.rand(3, 3, case.size) + 0.1
+    state = torch.rand(3, 5, case.size) + 0.1
     before, settings = state.double(), (4, 0.9, 0.99, 1e-6)
     change, *moments = ops.fleet_adam_step(rates.double(), clean, *before[1:], *settings)
     expected = torch.stack([before[0] + change, *moments])
@@ -196,7 +187,8 @@ def test_the_table_has_every_op():
     public = {
         name for name, op in vars(ops).items() if getattr(op, "__module__", "") == ops.__name__
     }
-    assert {f"check_{name}" for name in public if name[0] != "_"} == {c.__name__ for c in CHECKS}
+    checks = {check.__name__ for check in (*CHECKS, *test_network_ops.CHECKS)}
+    assert {f"check_{name}" for name in public if name[0] != "_"} == checks
 
 
 any_shapes = st.lists(st.lists(st.integers(0, 9), max_size=4).map(tuple), max_size=8)

@@ -21,6 +21,7 @@ LAYERS = [
         "progress",
         "_cpu",
         "reference",
+        "models",
         "backends",
         "checkpoints",
         "subspace",

@@ -3,10 +3,6 @@
 namespace subgd {
 namespace {
 
-Segment row_of(const float* matrix, int64_t task, int64_t size) {
-  return {{0, size}, const_cast<float*>(matrix) + task * size, Dtype::kFloat32, 0, {}, {}, {}, 0};
-}
-
 // Dealt out in turn, because stopped tasks tend to be neighbours.
 template <class Body>
 void for_each_task(const Fleet& fleet, int part, int parts, const Body& body) {
@@ -17,37 +13,92 @@ void for_each_task(const Fleet& fleet, int part, int parts, const Body& body) {
 
 }  // namespace
 
+SubspaceStep::SubspaceStep(const Kernels& kernels, const Basis& basis, const float* weights,
+                           int64_t most)
+    : kernels_(kernels),
+      basis_(basis),
+      weights_(weights),
+      sums_((most + kGroup) * basis.rank),
+      steps_(sums_.size()) {}
+
+// The last tile may reach past the end of a task's row, so it passes through a copy.
+void SubspaceStep::project(const Mover* group, int64_t tasks, Range tiles, double* sums) const {
+  const int64_t whole = std::min(tiles.end, basis_.size / kTile);
+  const float* x[kGroup];
+  for (int t = 0; t < kGroup; ++t) x[t] = group[t < tasks ? t : 0].grad + tiles.begin * kTile;
+  kernels_.project_group(basis_, tiles.begin, whole - tiles.begin, x, sums);
+  if (whole == tiles.end) return;
+  alignas(64) float ends[kGroup][kTile] = {};
+  for (int t = 0; t < kGroup; ++t) {
+    if (t < tasks) std::copy_n(group[t].grad + whole * kTile, basis_.size % kTile, ends[t]);
+    x[t] = ends[t];
+  }
+  kernels_.project_group(basis_, whole, 1, x, sums);
+}
+
+void SubspaceStep::back_project(const Mover* group, int64_t tasks, Range tiles,
+                                const float* steps) const {
+  const int64_t whole = std::min(tiles.end, basis_.size / kTile);
+  float* x[kGroup] = {};
+  if (whole < tiles.end) {
+    alignas(64) float ends[kGroup][kTile] = {};
+    for (int t = 0; t < tasks; ++t) x[t] = ends[t];
+    kernels_.back_project_group(basis_, whole, 1, steps, tasks, x);
+    for (int t = 0; t < tasks; ++t) {
+      float* end = group[t].theta + whole * kTile;
+      for (int64_t i = 0; i < basis_.size % kTile; ++i) end[i] += ends[t][i];
+    }
+  }
+  for (int t = 0; t < tasks; ++t) x[t] = group[t].theta + tiles.begin * kTile;
+  kernels_.back_project_group(basis_, tiles.begin, whole - tiles.begin, steps, tasks, x);
+}
+
+void SubspaceStep::operator()(const Mover* movers, int64_t count) {
+  // All tasks pass over one slab of the basis while it is in the second-level cache, and a group's
+  // part of the gradients stays in the first.
+  constexpr int64_t kSlabBytes = 128 << 10, kMostTiles = 32;
+  const int64_t rank = basis_.rank, tiles = (basis_.size + kTile - 1) / kTile;
+  const int64_t slab =
+      std::min(kMostTiles, 1 + kSlabBytes / (kTile * rank * element_size(basis_.dtype)));
+  const auto for_each_group = [&](int64_t begin, auto pass) {
+    for (int64_t t = 0; t < count; t += kGroup) {
+      pass(t, std::min<int64_t>(kGroup, count - t), Range{begin, std::min(begin + slab, tiles)});
+    }
+  };
+
+  std::fill(sums_.begin(), sums_.end(), 0.0);
+  for (int64_t begin = 0; begin < tiles; begin += slab) {
+    for_each_group(begin, [&](int64_t t, int64_t tasks, Range range) {
+      project(movers + t, tasks, range, &sums_[t * rank]);
+    });
+  }
+  for (int64_t t = 0; t < count; ++t) {
+    for (int64_t k = 0, i = t * rank; k < rank; ++k, ++i) {
+      const float step = float(-sums_[i] * basis_.unit * movers[t].rate * weights_[k]);
+      movers[t].coefficients[k] += step;
+      steps_[i] = step * basis_.unit;
+    }
+  }
+  for (int64_t begin = (tiles - 1) / slab * slab; tiles && begin >= 0; begin -= slab) {
+    for_each_group(begin, [&](int64_t t, int64_t tasks, Range range) {
+      back_project(movers + t, tasks, range, &steps_[t * rank]);
+    });
+  }
+}
+
 void fleet_subgd_step(const Context& context, const Basis& basis, const float* weights,
                       const Fleet& fleet, float* coefficients) {
-  const int64_t rank = basis.rank, size = basis.size;
-  // All tasks pass over one slab of the basis while it is in the second-level cache.
-  constexpr int64_t kSlabBytes = 128 << 10;
-  const int64_t slab = kTile * (1 + kSlabBytes / (kTile * rank * element_size(basis.dtype)));
-  const int parts = count_parts(fleet.tasks * size * rank, context.threads);
-  std::vector<Projector> projectors(parts, Projector(context.kernels, basis));
-  std::vector<double> p(fleet.tasks * rank);
-  std::vector<float> steps(fleet.tasks * rank);
-
+  std::vector<Mover> movers;
+  for_each_task(fleet, 0, 1, [&](int64_t task) {
+    movers.push_back({fleet.rates[task], fleet.grads + task * fleet.size,
+                      fleet.theta + task * fleet.size, coefficients + task * basis.rank});
+  });
+  const int64_t count = movers.size();
+  const int parts = count_parts(count * basis.size * basis.rank, context.threads);
+  std::vector<SubspaceStep> steps(parts, {context.kernels, basis, weights, count / parts + 1});
   for_each_part(parts, [&](int part) {
-    for (int64_t begin = 0; begin < size; begin += slab) {
-      for_each_task(fleet, part, parts, [&](int64_t task) {
-        projectors[part].add(row_of(fleet.grads, task, size), {begin, begin + slab});
-        projectors[part].drain(&p[task * rank]);
-      });
-    }
-    for_each_task(fleet, part, parts, [&](int64_t task) {
-      for (int64_t k = 0, i = task * rank; k < rank; ++k, ++i) {
-        const float step = float(-p[i] * fleet.rates[task] * weights[k]);
-        coefficients[i] += step;
-        steps[i] = step * basis.unit;
-      }
-    });
-    for (int64_t begin = 0; begin < size; begin += slab) {
-      for_each_task(fleet, part, parts, [&](int64_t task) {
-        back_project_segment(context.kernels, basis, &steps[task * rank],
-                             row_of(fleet.theta, task, size), {begin, begin + slab});
-      });
-    }
+    const Range own = share(count, part, parts);
+    steps[part](movers.data() + own.begin, own.end - own.begin);
   });
 }
 

@@ -13,6 +13,31 @@ struct Fleet {
   float* theta;        // [tasks][size]
 };
 
+// One task's part in a subspace step.
+struct Mover {
+  float rate;
+  const float* grad;
+  float* theta;
+  float* coefficients;
+};
+
+// One thread's subspace step for any number of tasks. It allocates only when it is built.
+class SubspaceStep {
+ public:
+  SubspaceStep(const Kernels& kernels, const Basis& basis, const float* weights, int64_t most);
+  void operator()(const Mover* movers, int64_t count);
+
+ private:
+  void project(const Mover* group, int64_t tasks, Range tiles, double* sums) const;
+  void back_project(const Mover* group, int64_t tasks, Range tiles, const float* steps) const;
+
+  const Kernels& kernels_;
+  const Basis& basis_;
+  const float* weights_;
+  std::vector<double> sums_;
+  std::vector<float> steps_;
+};
+
 // `coefficients` is [tasks][rank].
 void fleet_subgd_step(const Context& context, const Basis& basis, const float* weights,
                       const Fleet& fleet, float* coefficients);

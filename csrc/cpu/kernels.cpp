@@ -2,6 +2,8 @@
 // the standard library's included: see kernels.h.
 #include "cpu/kernels.h"
 
+#include "cpu/group_kernels.h"
+#include "cpu/layer_kernels.h"
 #include "cpu/product_kernels.h"
 #include "cpu/simd.h"
 
@@ -9,9 +11,6 @@ namespace subgd::SUBGD_ISA {
 namespace {
 
 constexpr int kVectors = kTile / kLanes;  // per row of a tile
-
-template <class Value>
-constexpr bool kBlockScaled = sizeof(Value) == 1;
 
 // A core reads two distant streams faster than one, and faster than with software prefetch. So a
 // run of tiles is cut into parts that advance in turns. Decoding int8 keeps the core too busy to
@@ -145,6 +144,18 @@ void back_project(const Basis& basis, int64_t first, int64_t count, const float*
   with_storage(basis, [&](auto v) { back_project_as<decltype(v)>(basis, first, count, step, x); });
 }
 
+void project_group(const Basis& basis, int64_t first, int64_t count, const float* const* x,
+                   double* sums) {
+  with_storage(basis, [&](auto v) { project_group_as<decltype(v)>(basis, first, count, x, sums); });
+}
+
+void back_project_group(const Basis& basis, int64_t first, int64_t count, const float* steps,
+                        int64_t tasks, float* const* x) {
+  with_storage(basis, [&](auto v) {
+    back_project_group_as<decltype(v)>(basis, first, count, steps, tasks, x);
+  });
+}
+
 template <class Half>
 void widen_halves(const Half* values, int64_t count, float* out) {
   for (int64_t i = 0; i < count; i += kLanes) store(out + i, load(values + i));
@@ -194,8 +205,24 @@ void adam(const AdamFactors& factors, const float* __restrict grad, int64_t coun
 #define SUBGD_QUOTE(text) #text
 #define SUBGD_NAME(isa) SUBGD_QUOTE(isa)
 
-extern const Kernels kKernels = {
-    SUBGD_NAME(SUBGD_ISA), kLanes, kPanel, project, back_project, widen,
-    add_rounded,           adam,   gram,   combine};
+extern const Kernels kKernels = {SUBGD_NAME(SUBGD_ISA),
+                                 kLanes,
+                                 kPanel,
+                                 project,
+                                 back_project,
+                                 widen,
+                                 add_rounded,
+                                 adam,
+                                 gram,
+                                 combine,
+                                 project_group,
+                                 back_project_group,
+                                 matmul,
+                                 outer,
+                                 activate,
+                                 times_slope,
+                                 add_scaled,
+                                 lstm_cell,
+                                 lstm_cell_backward};
 
 }  // namespace subgd::SUBGD_ISA

@@ -5,13 +5,16 @@
 
 #include <cstdint>
 
+#include "common/network.h"
+
 namespace subgd {
 
 constexpr int64_t kTile = 64;      // parameters per tile
 constexpr int64_t kMaxLanes = 16;  // floats in the widest vector of any variant
 constexpr int64_t kChunk = 96;     // columns of differences per call of gram or combine
+constexpr int kGroup = 3;          // tasks that take a subspace step together
 
-enum class Dtype { kFloat32, kBFloat16, kFloat16, kFloat64, kInt8 };
+enum class Dtype { kFloat32, kBFloat16, kFloat16, kFloat64, kInt8, kInt64 };
 
 // V[i][k] = unit * scales[i / kTile][k] * values[i / kTile][k][i % kTile], zero past row `size`.
 struct Basis {
@@ -43,6 +46,41 @@ struct AdamFactors {
   float eps;
 };
 
+// c[i][j] = bias[i] + sum_k a[i * a_row + k * a_term] * b[k * b_term + j], plus the old c[i][j] if
+// `add`. `bias` may be null. `columns` is a whole number of vectors. With `add`, rows of c may
+// overlap where b is zero.
+struct Matmul {
+  const float* a;
+  int64_t a_row, a_term;
+  const float* b;
+  int64_t b_term;
+  float* c;
+  int64_t c_row;
+  int64_t rows, terms, columns;
+  const float* bias;
+  bool add;
+};
+
+// sums[i][j] += sum over steps t and samples s < width of left[t][i][s] * right[t][j][s], and
+// row_sums[i] += the sum of left[t][i][s], unless it is null.
+struct Outer {
+  const float* left;
+  int64_t left_step, rows;
+  const float* right;
+  int64_t right_step, columns;
+  int64_t steps, width;
+  float *sums, *row_sums;
+};
+
+// One time step of an LSTM. `gates` holds i, f, g and o, each of `count` values like the rest.
+struct LstmStep {
+  int64_t count;
+  float* gates;
+  const float* c_before;
+  float* c;
+  float* tanh_c;
+};
+
 struct Kernels {
   const char* name;
   int64_t lanes;
@@ -67,6 +105,27 @@ struct Kernels {
   // `mixing` is [rank / panel][tasks][panel]. Fills those columns' part of `out` and `mean`.
   void (*combine)(const Differences&, int64_t begin, int64_t count, const double* mixing,
                   int64_t rank, double* packed, float* out, float* mean);
+
+  // As project and back_project, for kGroup vectors x[t]. `sums` and `steps` are [kGroup][rank].
+  // Only the first `tasks` of the vectors are written.
+  void (*project_group)(const Basis&, int64_t first, int64_t count, const float* const* x,
+                        double* sums);
+  void (*back_project_group)(const Basis&, int64_t first, int64_t count, const float* steps,
+                             int64_t tasks, float* const* x);
+
+  // From here on, every count is a whole number of vectors.
+  void (*matmul)(const Matmul&);
+  void (*outer)(const Outer&);
+  // The slope of GELU and SiLU does not follow from y, so they also fill `slopes`.
+  void (*activate)(Activation, const float* x, int64_t count, float* y, float* slopes);
+  // `kept` is y, or the slopes where `activate` gave any.
+  void (*times_slope)(Activation, const float* kept, int64_t count, float* delta);
+  // out = a + scale * b, with null for a of zeros.
+  void (*add_scaled)(const float* a, float scale, const float* b, int64_t count, float* out);
+  // Activates the gates in place, and fills c, tanh_c and h.
+  void (*lstm_cell)(const LstmStep&, float* h);
+  // Takes d_c one step back in time.
+  void (*lstm_cell_backward)(const LstmStep&, const float* d_h, float* d_c, float* d_gates);
 };
 
 }  // namespace subgd

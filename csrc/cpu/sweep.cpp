@@ -138,6 +138,7 @@ int64_t element_size(Dtype dtype) {
     case Dtype::kFloat32:
       return 4;
     case Dtype::kFloat64:
+    case Dtype::kInt64:
       return 8;
     default:
       return 2;

@@ -7,17 +7,10 @@
 #include "cpu/dispatch.h"
 #include "cpu/fleet.h"
 #include "cpu/products.h"
-#include "python/tensors.h"
+#include "python/networks.h"
 
 namespace subgd {
 namespace {
-
-const Kernels& kernels_named(const std::string& isa) {
-  for (const Variant& variant : variants()) {
-    if (variant.supported && isa == variant.kernels->name) return *variant.kernels;
-  }
-  throw InputError("this processor or build has no '" + isa + "' kernels");
-}
 
 int64_t length_of(py::handle tensor, int axis) { return tensor.attr("size")(axis).cast<int64_t>(); }
 
@@ -72,7 +65,7 @@ class Plan {
       groups_ = std::max(groups_, group + 1);
     }
     const Dtype dtype = TensorReader(verified_).dtype(values_, {"The basis"});
-    if (dtype == Dtype::kFloat64 || weights_.empty()) {
+    if (element_size(dtype) == 8 || weights_.empty()) {
       throw InputError("The basis must be float32, bfloat16, float16 or int8, of rank 1 or more");
     }
     basis_ = {nullptr, nullptr, dtype, unit, size, int64_t(weights_.size())};
@@ -135,6 +128,13 @@ class Plan {
     reader.mark_written();
     py::gil_scoped_release unlocked;
     subgd::fleet_subgd_step({kernels_, threads}, basis, weights_.data(), fleet, c);
+  }
+
+  void fleet_descent(const NetworkPlan& network, const py::dict& job, py::handle report,
+                     int threads) const {
+    Spans verified;
+    TensorReader reader(verified);
+    network.fleet_descent(reader, job, read_basis(reader), weights_.data(), report, threads);
   }
 
  private:
@@ -264,18 +264,18 @@ void run_combine(const std::string& isa, py::handle values, py::handle base, py:
   combine(context, d, static_cast<double*>(weights), rank, out, mean_out);
 }
 
+void run_fleet_descent(const NetworkPlan& network, const Plan* subspace, const py::dict& job,
+                       py::handle report, int threads) {
+  if (subspace) return subspace->fleet_descent(network, job, report, threads);
+  Spans verified;
+  TensorReader reader(verified);
+  network.fleet_descent(reader, job, {}, nullptr, report, threads);
+}
+
 py::dict instruction_sets() {
   py::dict supported;
   for (const Variant& variant : variants()) supported[variant.kernels->name] = variant.supported;
   return supported;
-}
-
-void translate(std::exception_ptr thrown) {
-  try {
-    std::rethrow_exception(thrown);
-  } catch (const InputError& error) {
-    py::set_error(py::module_::import("subgd_fast.errors").attr("InputError"), error.what());
-  }
 }
 
 }  // namespace
@@ -284,7 +284,7 @@ void translate(std::exception_ptr thrown) {
 PYBIND11_MODULE(_cpu, module) {
   using namespace subgd;
   TensorReader::initialize(true);
-  py::register_local_exception_translator(translate);
+  py::register_local_exception_translator(translate_errors);
   module.attr("THREADED") = kThreaded;
   module.def("instruction_sets", instruction_sets);
   module.def("use_exchange_api", TensorReader::initialize);
@@ -299,4 +299,9 @@ PYBIND11_MODULE(_cpu, module) {
       .def("subgd_step", &Plan::subgd_step)
       .def("subadam_step", &Plan::subadam_step)
       .def("fleet_subgd_step", &Plan::fleet_subgd_step);
+  py::class_<NetworkPlan>(module, "NetworkPlan")
+      .def(py::init<const std::string&, const py::list&, int64_t, py::object>())
+      .def("fleet_forward", &NetworkPlan::fleet_forward)
+      .def("fleet_backward", &NetworkPlan::fleet_backward)
+      .def("fleet_descent", run_fleet_descent);
 }

@@ -67,6 +67,7 @@ Dtype dtype_of(const dlpack::Tensor& t, Label label) {
     if (t.type_code == dlpack::kFloat && t.type_bits == 64) return Dtype::kFloat64;
     if (t.type_code == dlpack::kBFloat && t.type_bits == 16) return Dtype::kBFloat16;
     if (t.type_code == dlpack::kInt && t.type_bits == 8) return Dtype::kInt8;
+    if (t.type_code == dlpack::kInt && t.type_bits == 64) return Dtype::kInt64;
   }
   label.refuse("has an unsupported dtype. Cast it to float32, bfloat16, float16 or float64.");
 }
@@ -225,12 +226,34 @@ Segment TensorReader::segment(py::handle tensor, const std::vector<int64_t>& sha
                               int64_t first_row, bool written, Label label) {
   Segment segment = view(tensor, shape.data(), shape.size(), label);
   if (segment.dtype == Dtype::kInt8) label.refuse("is int8. Cast it to a floating dtype.");
+  if (segment.dtype == Dtype::kInt64) label.refuse("is int64. Cast it to a floating dtype.");
   if (written && may_overlap_itself(segment)) {
     label.refuse("has entries that share memory, as after expand(). Replace it with a clone().");
   }
   if (written) written_.append(tensor);
   segment.rows = {first_row, first_row + segment.rows.end};
   return segment;
+}
+
+void TensorReader::samples(py::handle tensor, Dtype dtype, bool written, Label label,
+                           std::vector<Samples>& out) {
+  const dlpack::Tensor t = describe(tensor, label);
+  if ((t.axes != 3 && t.axes != 4) || dtype_of(t, label) != dtype) {
+    label.refuse("has the wrong dtype, or neither three nor four axes.");
+  }
+  int64_t shape[4] = {1}, strides[4] = {}, count = 1;
+  for (int axis = t.axes - 1, to = 3; axis >= 0; count *= t.shape[axis], --axis, --to) {
+    shape[to] = t.shape[axis];
+    strides[to] = t.strides ? t.strides[axis] : count;
+  }
+  const Segment all = view(tensor, shape + 4 - t.axes, t.axes, label);
+  if (count == 0) label.refuse("is empty.");
+  if (written && may_overlap_itself(all)) label.refuse("has entries that share memory.");
+  if (written) written_.append(tensor);
+  for (int64_t task = 0; task < shape[0]; ++task) {
+    void* data = static_cast<char*>(all.data) + task * strides[0] * element_size(dtype);
+    out.push_back({data, shape[1], shape[2], shape[3], strides[1], strides[2], strides[3]});
+  }
 }
 
 void TensorReader::mark_written() const { call(torch.increment_version, written_); }

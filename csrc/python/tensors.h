@@ -4,20 +4,16 @@
 #include <pybind11/pybind11.h>
 
 #include <initializer_list>
-#include <stdexcept>
 #include <string>
 #include <vector>
 
 #include "cpu/sweep.h"
 #include "python/dlpack.h"
+#include "python/errors.h"
 
 namespace subgd {
 
 namespace py = pybind11;
-
-struct InputError : std::runtime_error {
-  using std::runtime_error::runtime_error;
-};
 
 // Names a tensor in a message. The text is put together only when there is an error.
 struct Label {
@@ -50,6 +46,12 @@ class TensorReader {
   float* floats(py::handle tensor, std::initializer_list<int64_t> shape, Label label) {
     return static_cast<float*>(dense(tensor, Dtype::kFloat32, shape, label));
   }
+  int64_t* integers(py::handle tensor, std::initializer_list<int64_t> shape, Label label) {
+    return static_cast<int64_t*>(dense(tensor, Dtype::kInt64, shape, label));
+  }
+  // Appends one task's [samples, steps, features], or each of [tasks, samples, steps, features].
+  void samples(py::handle tensor, Dtype dtype, bool written, Label label,
+               std::vector<Samples>& out);
   // As `floats`, for a tensor that autograd may be watching.
   float* written_floats(py::handle tensor, std::initializer_list<int64_t> shape, Label label) {
     written_.append(tensor);

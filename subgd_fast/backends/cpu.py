@@ -1,14 +1,17 @@
 """The native CPU kernels. The extension checks each tensor, and marks those that it writes."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch  # before the extension, so that both use torch's OpenMP threads
 from torch import Tensor, get_num_threads
 
 from ..errors import BackendError
+from ..reference.networks import Network
 from .basis import Basis, unit_of
 from .interface import Differences, Slot, SubAdamGroup, SubGDGroup, Tensors
+from .networks import Job, Results, flat_layers, job_fields, kept_features
 
 try:
     import subgd_fast._cpu as _cpu
@@ -68,6 +71,43 @@ class CpuPlan:
         self._native.fleet_subgd_step(rates, grads, theta, coefficients, get_num_threads())
 
 
+class CpuNetworkPlan:
+    def __init__(self, network: Network, isa: str | None = None) -> None:
+        self._network, self._isa = network, isa or instruction_set()
+        layers = flat_layers(network.layers)
+        self._native = _cpu.NetworkPlan(self._isa, layers, network.size, network.frozen)
+
+    def fleet_forward(self, theta: Tensor, inputs: Tensor, keys: Tensor | None) -> Tensor:
+        outputs = theta.new_empty((len(inputs), *self._network.output_shape(*inputs.shape[1:3])))
+        self._native.fleet_forward(theta, [inputs], [outputs], keys, get_num_threads())
+        return outputs
+
+    def fleet_backward(
+        self, theta: Tensor, inputs: Tensor, deltas: Tensor, keys: Tensor | None
+    ) -> Tensor:
+        grads = torch.empty_like(theta)
+        self._native.fleet_backward(theta, [inputs], [deltas], keys, grads, get_num_threads())
+        return grads
+
+    def fleet_descent(
+        self, job: Job, subspace: CpuPlan | None, report: Callable[[int], object]
+    ) -> Results:
+        basis, rank = (None, 0) if subspace is None else (subspace._native, subspace._rank)
+        results = Results.empty(job.base, len(job.rates), rank, job.schedule)
+        self._native.fleet_descent(basis, job_fields(job, results), report, get_num_threads())
+        return results
+
+    def working_bytes(self, samples: int, steps: int) -> tuple[int, int]:
+        # A chunk is two vectors of sequences, or 64 rows: see csrc/cpu/evaluator.cpp.
+        lanes, recurrent = {"avx512": 16, "avx2": 8}.get(self._isa, 4), self._network.recurrent
+        rows = min(samples, 2 * lanes) if recurrent else min(samples * steps, 64)
+        slots = steps + 16 if recurrent else 2  # the kept values, and the deltas
+        return 4 * -(-rows // lanes) * lanes * slots * kept_features(self._network), thread_count()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return CpuNetworkPlan, (self._network,)
+
+
 class CpuBackend:
     name = "cpu"
 
@@ -76,6 +116,9 @@ class CpuBackend:
 
     def plan(self, basis: Basis, weights: Tensor, slots: Sequence[Slot]) -> CpuPlan:
         return CpuPlan(self._isa, basis, weights, slots)
+
+    def network(self, network: Network) -> CpuNetworkPlan:
+        return CpuNetworkPlan(network, self._isa)
 
     def fleet_adam_step(
         self,

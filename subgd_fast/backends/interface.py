@@ -6,8 +6,10 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
+from ..reference.networks import Network
 from ..reference.ops import Rate
 from .basis import Basis
+from .networks import NetworkPlan
 
 # One entry per slot. None is read as zeros, and is not written.
 Tensors = list[Tensor | None]
@@ -84,6 +86,9 @@ class Backend(Protocol):
     name: str
 
     def plan(self, basis: Basis, weights: Tensor, slots: Sequence[Slot]) -> Plan: ...
+
+    def network(self, network: Network) -> NetworkPlan:
+        """Raises Unsupported if this back end has no kernels for it."""
 
     def fleet_adam_step(
         self,

@@ -9,8 +9,10 @@ from torch import Tensor
 
 from ..errors import InputError
 from ..reference import ops
+from ..reference.networks import Network
 from .basis import Basis
 from .interface import HALF_TYPES, Differences, Slot, SubAdamGroup, SubGDGroup, Tensors, operands
+from .networks import NetworkPlan, Unsupported
 
 
 def check_dense(tensor: Tensor, label: str) -> None:
@@ -141,6 +143,9 @@ class ReferenceBackend:
 
     def plan(self, basis: Basis, weights: Tensor, slots: Sequence[Slot]) -> ReferencePlan:
         return ReferencePlan(basis, weights, slots)
+
+    def network(self, network: Network) -> NetworkPlan:
+        raise Unsupported("the reference back end has no native kernels")
 
     def fleet_adam_step(
         self,

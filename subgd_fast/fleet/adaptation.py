@@ -8,9 +8,10 @@ from torch import nn
 from ..backends.selection import select
 from ..subspace.subspace import Subspace
 from .flat_model import FlatModel
+from .schedule import Schedule
 from .task_models import TaskModels
 from .tasks import LossFn, Task
-from .training import Schedule, Training
+from .training import Training
 from .updates import SgdUpdate, SubgdUpdate
 
 
@@ -18,7 +19,7 @@ def adaptation_update(
     model: nn.Module, flat: FlatModel, space: Subspace | None, backend: str
 ) -> SgdUpdate | SubgdUpdate:
     chosen = select(backend, flat.device, flat.dtype)
-    return SgdUpdate() if space is None else SubgdUpdate(chosen, space, model, flat)
+    return SgdUpdate(chosen) if space is None else SubgdUpdate(chosen, space, model, flat)
 
 
 @torch.inference_mode(False)

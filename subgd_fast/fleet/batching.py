@@ -10,8 +10,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..errors import BackendError
 from .engines import Batch, Engine, agree
-from .randomness import Shuffler, mix
+from .randomness import Shuffler, task_keys
 from .tasks import MODEL_ERRORS, LossFn, Task, blaming
 
 _STEPS_PER_SHUFFLE = 32
@@ -85,7 +86,7 @@ class Objective:
         self._engine, self._loss_fn, self._tasks = engine, loss_fn, tasks
         self._ids = torch.tensor(ids, device=engine.model.device)
         self._device = engine.model.device
-        self._keys = mix(torch.tensor(seed), self._ids)
+        self._keys = task_keys(seed, ids, self._device)
         self._groups: list[_WholeTasks | _Minibatches] = []
         lengths = [len(inputs) for inputs, _ in tasks]
 
@@ -141,7 +142,7 @@ class Objective:
         task gets NaN. One that fails at the base's weights too has bad data, and is named."""
         try:
             return evaluate(theta, batch)
-        except torch.OutOfMemoryError:
+        except (BackendError, torch.OutOfMemoryError):
             raise
         except MODEL_ERRORS:
             pass
@@ -156,6 +157,8 @@ class Objective:
 
     def keep(self, kept: Tensor) -> None:
         """Stops working on the tasks where `kept` [T] is false."""
+        if self._engine.keeps_shapes:
+            return
         for group in self._groups:
             group.keep(kept[group.rows])
         self._groups = [group for group in self._groups if len(group.rows)]
@@ -182,7 +185,7 @@ class Objective:
         They do not when samples interact: through class weights, ignored labels, a root of the
         mean, or a layer that normalizes over the batch.
         """
-        if len(exact) == 1 or not self._engine.runs_together:
+        if len(exact) == 1 or not self._engine.pads:
             return []
         padded = self._stack(sorted(row for group in exact for row in group.rows.tolist()))
 
@@ -190,7 +193,7 @@ class Objective:
 
         def trial(group: _WholeTasks) -> _Results:
             theta = nearby.expand(len(group.rows), -1)
-            return self._engine.gradients(self._loss_fn, theta, group.batch, 0)
+            return self._engine.trial_gradients(self._loss_fn, theta, group.batch)
 
         try:
             with warnings.catch_warnings():

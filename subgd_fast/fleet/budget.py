@@ -8,7 +8,7 @@ from torch import Tensor
 from ..errors import InputError
 from ..sizes import format_size, parse_size
 from .engines import Engine
-from .tasks import Task
+from .tasks import Task, distinct_batches
 
 DEFAULT_MEMORY = "1GB"
 
@@ -16,8 +16,6 @@ DEFAULT_MEMORY = "1GB"
 _VECTORS_PER_TASK = 9
 # A snapshot, a copy to run, and its gradients.
 _MODEL_COPIES = 3
-# Beside what autograd saves, there are the gradients of it and the layer at work.
-_ACTIVATION_FACTOR = 3
 
 
 @dataclass(frozen=True)
@@ -25,44 +23,39 @@ class Budget:
     """An estimate of working memory. The caller's data and the results are not counted."""
 
     engine: Engine
-    bytes_per_input: float
     memory: str | int | None
     reserved_bytes: int = 0  # of `memory`, for the caller
     recorded_vectors: int = 0  # per task
 
     def tasks_in_prediction(self, inputs: Sequence[Tensor]) -> int:
-        return self._fit(
-            max(x.numel() for x in inputs), max(x.nbytes for x in inputs), strict=False
-        )
+        return self._fit(inputs, max(x.nbytes for x in inputs), strict=False)
 
     def tasks_in_training(
         self, tasks: Sequence[Task], batch_size: int | None, evaluated: Sequence[Task]
     ) -> int:
-        entries = [x[:batch_size].numel() for x, _ in tasks] + [x.numel() for x, _ in evaluated]
+        inputs = [x for x, _ in distinct_batches(tasks, batch_size, evaluated)]
         return self._fit(
-            max(entries), _largest(tasks) + _largest(evaluated), strict=self.memory is not None
+            inputs, _largest(tasks) + _largest(evaluated), strict=self.memory is not None
         )
 
-    def _fit(self, input_entries: int, data_bytes: int, strict: bool) -> int:
+    def _fit(self, inputs: Sequence[Tensor], data_bytes: int, strict: bool) -> int:
         model = self.engine.model
-        activations = int(_ACTIVATION_FACTOR * self.bytes_per_input * input_entries)
+        by_shape = {x.shape: x for x in inputs}.values()
+        working, at_a_time = max(map(self.engine.working_bytes, by_shape), key=lambda w: w[0])
         shared = (
             self.reserved_bytes
             + model.base.nbytes
             + _MODEL_COPIES * sum(p.nbytes for p in model.module.parameters())
         )
         each = (_VECTORS_PER_TASK + self.recorded_vectors) * model.base.nbytes + data_bytes
-        if self.engine.runs_together:
-            each += activations
-        else:
-            shared += activations
-        fitting = (
-            parse_size(DEFAULT_MEMORY if self.memory is None else self.memory) - shared
-        ) // each
+        left = parse_size(DEFAULT_MEMORY if self.memory is None else self.memory) - shared
+        fitting = left // (each + working)
+        if at_a_time is not None:
+            fitting = max(fitting, (left - at_a_time * working) // each)
         if fitting < 1 and strict:
             raise InputError(
                 f"memory={self.memory!r} is too small for one task. Allow at least "
-                f"{format_size(shared + each)}, or use fewer samples at a time."
+                f"{format_size(shared + each + working)}, or use fewer samples at a time."
             )
         return max(fitting, 1)
 

@@ -1,16 +1,67 @@
 """Gradient descent on one chunk of tasks, each of which may stop or diverge on its own."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
+from ..backends.networks import LoopSettings, Results
 from .batching import Objective
+from .engines import Engine
+from .native_engine import NativeEngine
+from .schedule import DIVERGENCE_FACTOR
+from .tasks import LossFn, Runs
 from .updates import Update
-
-# A task has diverged when its loss is not finite, or above this times (1 + |its first loss|).
-DIVERGENCE_FACTOR = 1e6
 
 # Stopped tasks are taken out of the batches once they make up this share of them.
 _IDLE_SHARE = 0.2
+
+
+def descend(
+    engine: Engine,
+    update: Update,
+    loss_fn: LossFn,
+    runs: Runs,
+    settings: LoopSettings,
+    report: Callable[[int], object],
+) -> Results:
+    """In one native call if the engine has one, which does what the rest of this file does."""
+    if isinstance(engine, NativeEngine) and engine.loss is not None:
+        results = engine.descend(update, runs, settings, report)
+        return results._replace(diverged=results.diverged.bool())
+
+    base, count = engine.model.base, len(runs.ids)
+    objective = Objective(
+        engine, loss_fn, runs.tasks, runs.ids, runs.seed, settings.batch_size or None
+    )
+    descent = Descent(base, objective, update, base.new_tensor(runs.rates))
+    watcher: EarlyStopping | Scoring | None = None
+    if runs.held_out:
+        held_out = Objective(engine, loss_fn, runs.held_out, runs.ids, runs.seed)
+        watch = EarlyStopping if settings.patience else Scoring
+        watcher = watch(descent, held_out, settings)
+    path = base.new_empty((count, settings.intervals(settings.record_every), len(base)))
+
+    for step in range(1, settings.steps + 1):
+        descent.step()
+        report(count)
+        if settings.ends_interval(step, settings.record_every):
+            path[:, (step - 1) // settings.record_every] = descent.theta
+        if watcher and settings.ends_interval(step, settings.validate_every):
+            watcher.check()
+            if not descent.running.any():
+                break
+    report(count * (settings.steps - descent.steps))
+    descent.check_last_step()
+
+    scores = watcher.scores() if isinstance(watcher, Scoring) else base.new_empty((count, 0))
+    if isinstance(watcher, EarlyStopping):
+        kept = watcher.theta, watcher.coefficients, watcher.steps
+    else:
+        failed = descent.diverged
+        coefficients = descent.coefficients.masked_fill(failed[:, None], 0)
+        kept = descent.theta, coefficients, settings.steps * ~failed
+    return Results(*kept, descent.diverged, path, scores)
 
 
 class Descent:
@@ -21,6 +72,7 @@ class Descent:
         self.running = torch.ones(len(rates), dtype=torch.bool, device=base.device)
         self.diverged = ~self.running
         self.steps = 0
+        self.sound_steps = torch.zeros_like(self.running, dtype=torch.int64)  # weights found sound
         self._objective, self._update, self._rates = objective, update, rates.to(base)
         self._limits = torch.full_like(self._rates, torch.finfo(base.dtype).max)
         self._in_batches = len(rates)
@@ -48,14 +100,15 @@ class Descent:
         failed = self.running & ~sound
         self.diverged |= failed
         self.running &= sound
+        self.sound_steps += self.running
         self.theta[failed] = self._base  # it stays in the batches, where it must do no harm
 
 
 class EarlyStopping:
     """Remembers each task's weights at its lowest validation loss, the start included."""
 
-    def __init__(self, descent: Descent, validation: Objective, patience: int) -> None:
-        self._descent, self._validation, self._patience = descent, validation, patience
+    def __init__(self, descent: Descent, validation: Objective, settings: LoopSettings) -> None:
+        self._descent, self._validation, self._patience = descent, validation, settings.patience
         self.theta, self.coefficients = descent.theta.clone(), descent.coefficients.clone()
         self.steps = torch.zeros_like(descent.running, dtype=torch.int64)
         self._lowest = validation.losses(descent.theta).nan_to_num(torch.inf)
@@ -74,3 +127,26 @@ class EarlyStopping:
         if exhausted.any():
             descent.running &= ~exhausted
             descent.drop_stopped(self._validation)
+
+
+class Scoring:
+    """Remembers every held-out loss, the start's included."""
+
+    def __init__(self, descent: Descent, held_out: Objective, settings: LoopSettings) -> None:
+        self._descent, self._held_out, self._every = descent, held_out, settings.validate_every
+        columns = 1 + settings.intervals(self._every)
+        self._steps = (torch.arange(columns) * self._every).clamp_max(settings.steps)
+        self._losses = descent.theta.new_zeros((len(descent.theta), columns))
+        self.check()
+
+    def check(self) -> None:
+        self._descent.drop_stopped(self._held_out)
+        column = -(-self._descent.steps // self._every)
+        self._losses[:, column] = self._held_out.losses(self._descent.theta)
+
+    def scores(self) -> Tensor:
+        """A run counts as infinite from the step that broke it."""
+        broken = self._steps.to(self._losses.device) >= self._descent.sound_steps[:, None]
+        return self._losses.nan_to_num(torch.inf, torch.inf, torch.inf).masked_fill(
+            broken, torch.inf
+        )

@@ -1,9 +1,9 @@
-"""Two ways to run one model with a row of weights per task: under vmap, or in a loop."""
+"""What an engine does, and the two that run any model: under vmap, or in a loop."""
 
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -12,9 +12,10 @@ from torch.func import vmap
 from torch.utils._pytree import tree_map, tree_map_only
 
 from ..errors import InputError
+from ..reference.randomness import mix
 from .flat_model import FlatModel, WorkingCopy
 from .per_task_ops import PerTaskOps
-from .randomness import mix, private_generator
+from .randomness import private_generator
 from .tasks import LossFn
 
 
@@ -36,12 +37,19 @@ class Engine:
     """Inputs are cloned on their way to the model, whose first layer may work in place."""
 
     name: str
-    runs_together: bool  # whether all tasks' activations exist at once
+    pads = False  # whether tasks of unequal lengths may share a batch
+    keeps_shapes = False  # whether stopped tasks should stay in their batches
+    tasks_at_a_time: int | None = 1  # whose activations exist at once; None for all
 
     def __init__(self, model: FlatModel, replaces_ops: bool = False) -> None:
         self.model, self.working = model, WorkingCopy(model)
         self.replaces_ops = replaces_ops
         self.reason = "it was asked for"
+        self.bytes_per_input = 0.0  # that one entry of the inputs causes in a training step
+
+    def working_bytes(self, inputs: Tensor) -> tuple[int, int | None]:
+        """What a task's activations take on these inputs, and `tasks_at_a_time`."""
+        return int(self.bytes_per_input * inputs.numel()), self.tasks_at_a_time
 
     def outputs(self, theta: Tensor, inputs: Tensor) -> list[Any]:
         """One output per task, in eval mode."""
@@ -57,6 +65,12 @@ class Engine:
         """Gradients [B, n] and losses [B]."""
         raise NotImplementedError
 
+    def trial_gradients(
+        self, loss_fn: LossFn, theta: Tensor, batch: Batch
+    ) -> tuple[Tensor, Tensor]:
+        """Of a batch that will not come again."""
+        return self.gradients(loss_fn, theta, batch, 0)
+
     def _ops(self, key: Tensor) -> AbstractContextManager[object]:
         return PerTaskOps(key) if self.replaces_ops else nullcontext()
 
@@ -70,7 +84,7 @@ def one_number(loss: object) -> Tensor:
 class LoopEngine(Engine):
     """An ordinary module with ordinary backward passes, so it runs what a training loop can."""
 
-    name, runs_together = "loop", False
+    name = "loop"
 
     def outputs(self, theta: Tensor, inputs: Tensor) -> list[Any]:
         keys = torch.zeros(len(theta), dtype=torch.int64, device=theta.device)
@@ -121,7 +135,7 @@ class LoopEngine(Engine):
 
 
 @contextmanager
-def _quiet_vmap() -> Iterator[None]:
+def quiet_vmap() -> Iterator[None]:
     with warnings.catch_warnings():
         # vmap loops over an op that it cannot batch. The result is right, and nobody can act on it.
         warnings.filterwarnings("ignore", "There is a performance drop")
@@ -129,13 +143,13 @@ def _quiet_vmap() -> Iterator[None]:
 
 
 class VmapEngine(Engine):
-    name, runs_together = "vmap", True
+    name, pads, tasks_at_a_time = "vmap", True, None
 
     @torch.no_grad()
     def outputs(self, theta: Tensor, inputs: Tensor) -> list[Any]:
         keys = torch.zeros(len(theta), dtype=torch.int64, device=theta.device)
         try:
-            with _quiet_vmap(), self.working.evaluating():
+            with quiet_vmap(), self.working.evaluating():
                 stacked = vmap(self._forward)(theta, inputs, keys)
         except ValueError:  # vmap can return only tensors; any other fault will recur
             return LoopEngine(self.model, self.replaces_ops).outputs(theta, inputs)
@@ -146,15 +160,22 @@ class VmapEngine(Engine):
     @torch.no_grad()
     def losses(self, loss_fn: LossFn, theta: Tensor, batch: Batch) -> Tensor:
         with self.working.evaluating():
-            return self._losses(loss_fn, theta, batch, batch.keys)
+            return self._losses(loss_fn, theta, batch)
 
-    @torch.enable_grad()
     def gradients(
         self, loss_fn: LossFn, theta: Tensor, batch: Batch, step: int
     ) -> tuple[Tensor, Tensor]:
+        if self.replaces_ops:
+            batch = replace(batch, keys=mix(batch.keys, step))
+        return self.keyed_gradients(loss_fn, theta, batch)
+
+    @torch.enable_grad()
+    def keyed_gradients(
+        self, loss_fn: LossFn, theta: Tensor, batch: Batch
+    ) -> tuple[Tensor, Tensor]:
+        """With the batch's keys as those of this step."""
         theta = theta.detach().requires_grad_()
-        keys = mix(batch.keys, step) if self.replaces_ops else batch.keys
-        losses = self._losses(loss_fn, theta, batch, keys)
+        losses = self._losses(loss_fn, theta, batch)
         # A task's loss depends on its own row alone, so the sum's gradient holds every task's.
         return torch.autograd.grad(losses.sum(), theta)[0], losses.detach()
 
@@ -162,7 +183,7 @@ class VmapEngine(Engine):
         with self._ops(key):
             return self.working.call_with(theta, inputs.clone())
 
-    def _losses(self, loss_fn: LossFn, theta: Tensor, batch: Batch, keys: Tensor) -> Tensor:
+    def _losses(self, loss_fn: LossFn, theta: Tensor, batch: Batch) -> Tensor:
         def of_one_sample(output: Any, target: Tensor) -> Tensor:
             return one_number(loss_fn(tree_map(lambda part: part[None], output), target[None]))
 
@@ -175,8 +196,8 @@ class VmapEngine(Engine):
             return one_number(loss_fn(outputs, targets))
 
         shares = () if batch.shares is None else (batch.shares,)
-        with _quiet_vmap():
-            return vmap(of_one_task)(theta, batch.inputs, batch.targets, keys, *shares)
+        with quiet_vmap():
+            return vmap(of_one_task)(theta, batch.inputs, batch.targets, batch.keys, *shares)
 
 
 def agree(rows: Tensor, true_rows: Tensor, tolerance: float) -> bool:

@@ -8,16 +8,17 @@ from torch import nn
 from ..backends.selection import select
 from ..errors import check_choice
 from .flat_model import FlatModel
+from .schedule import Schedule
 from .task_models import TaskModels
 from .tasks import LossFn, Task
-from .training import Schedule, Training
+from .training import Training
 from .updates import AdamUpdate, SgdUpdate
 
 
 def finetuning_update(optimizer: str, flat: FlatModel, backend: str) -> AdamUpdate | SgdUpdate:
     check_choice("optimizer", optimizer, ("adam", "sgd"))
     chosen = select(backend, flat.device, flat.dtype)
-    return AdamUpdate(chosen) if optimizer == "adam" else SgdUpdate()
+    return AdamUpdate(chosen) if optimizer == "adam" else SgdUpdate(chosen)
 
 
 @torch.inference_mode(False)
@@ -54,8 +55,10 @@ def finetune(
         seed: with the task's index, decides its minibatches and dropout.
         memory: the working memory to aim for, such as "2GB"; tasks run in chunks that fit. None is
             1GB, or what one task needs.
-        engine: "vmap", "loop", or "auto" to choose. It runs the forward and backward passes.
-        backend: "auto", or a back end that must then run. It runs the update.
+        engine: what runs the forward and backward passes. "auto" takes "native" if it knows the
+            model, and otherwise the faster of "vmap" and "loop". "compile" is vmap under
+            torch.compile. A named engine runs or raises.
+        backend: "auto", or a back end that must then run. It runs the update and the native engine.
         progress: whether to show a bar. None shows one on a terminal.
     """
     schedule = Schedule(steps, lr, batch_size, patience, validate_every, seed, record_every)

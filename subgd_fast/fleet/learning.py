@@ -11,8 +11,9 @@ from ..subspace.sources import PIECE_VALUES
 from ..subspace.subspace import Subspace
 from .finetuning import finetuning_update
 from .flat_model import FlatModel
+from .schedule import Schedule
 from .tasks import LossFn, Task
-from .training import Schedule, Training
+from .training import Training
 
 
 @torch.inference_mode(False)

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-from .randomness import mix
+from ..reference.randomness import dropout_factors
 
 
 class PerTaskOps(TorchFunctionMode):
@@ -36,8 +36,7 @@ class PerTaskOps(TorchFunctionMode):
             return input
         self._draws, self.used = self._draws + 1, True
         entries = torch.arange(input.numel(), device=input.device).view(input.shape)
-        kept = mix(mix(self._key, self._draws), entries) & 0xFFFFFF >= round(p * 2**24)
-        factor = kept.to(input.dtype) * (1 / (1 - p) if p < 1 else 0)
+        factor = dropout_factors(self._key, self._draws, entries, p, input)
         return input.mul_(factor) if inplace else input * factor
 
     def _embedding(

@@ -1,22 +1,31 @@
 """Randomness that depends on the seed, the task and the step, and not on the other tasks."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
 import numpy as np
 import torch
 from torch import Tensor
 
-# The multipliers of SplitMix64, as int64. Products wrap around.
-_MULTIPLIERS = (0x9E3779B97F4A7C15 - 2**64, 0xBF58476D1CE4E5B9 - 2**64, 0x94D049BB133111EB - 2**64)
+from ..reference.randomness import mix
 
 
-def mix(key: Tensor, counter: Tensor | int) -> Tensor:
-    """Hashes int64 keys with counters."""
-    x = (key + 1) * _MULTIPLIERS[0] + counter
-    for multiplier in _MULTIPLIERS[1:]:
-        x = (x ^ x.bitwise_right_shift(32) & 0xFFFFFFFF) * multiplier
-    return x ^ x.bitwise_right_shift(32) & 0xFFFFFFFF
+def task_keys(seed: int, ids: Sequence[int], device: torch.device) -> Tensor:
+    """The root of each task's dropout masks."""
+    return mix(torch.tensor(seed, device=device), torch.tensor(ids, device=device))
+
+
+def _task_generator(seed: int, task: int) -> np.random.Generator:
+    return np.random.Generator(np.random.PCG64([seed, task]))
+
+
+def generator_words(seed: int, ids: Sequence[int]) -> Tensor:
+    """int64 [tasks, 4], from which a kernel continues each task's Shuffler."""
+    words = {}
+    for task in set(ids):
+        pcg = _task_generator(seed, task).bit_generator.state["state"]
+        words[task] = (*divmod(pcg["state"], 2**64), *divmod(pcg["inc"], 2**64))
+    return torch.from_numpy(np.array([words[task] for task in ids], np.uint64).view(np.int64))
 
 
 @contextmanager
@@ -33,7 +42,7 @@ class Shuffler:
     """One task's minibatches: each epoch is a new shuffle, less the samples that fill no batch."""
 
     def __init__(self, seed: int, task: int, length: int, batch_size: int) -> None:
-        self._generator = np.random.default_rng([seed, task])
+        self._generator = _task_generator(seed, task)
         self._length = length
         self._batch_size = batch_size
         self._pending = np.empty((0, batch_size), dtype=np.int64)

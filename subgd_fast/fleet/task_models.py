@@ -24,7 +24,7 @@ class TaskModels:
             they add up to `deltas`.
         steps: [T], how many steps each task's weights have had.
         diverged: the indices of the tasks that diverged.
-        engine, engine_reason: "vmap" or "loop", and why.
+        engine, engine_reason: "native", "vmap", "loop" or "compile", and why.
     """
 
     def __init__(

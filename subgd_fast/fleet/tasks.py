@@ -1,8 +1,9 @@
 """The data that callers hand in, and its checks."""
 
-from collections.abc import Callable, Iterable, Iterator
+import cmath
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,6 +13,16 @@ from ..errors import InputError, SubGDError, some_of
 Task = tuple[Tensor, Tensor]  # inputs and targets, samples on axis 0
 Episode = tuple[Task, Task]  # support and query
 LossFn = Callable[[Any, Tensor], Tensor]
+
+
+class Runs(NamedTuple):
+    """A run is a task at a rate. `ids` number the tasks as the caller does, and seed them."""
+
+    tasks: Sequence[Task]
+    held_out: Sequence[Task]  # one for each run, or none
+    ids: Sequence[int]
+    rates: Sequence[float]
+    seed: int
 
 
 # What a model or a loss raises when it is given something that it cannot take.
@@ -50,9 +61,11 @@ def check_samples(samples: object, label: str) -> Tensor:
         raise InputError(
             f"{label} must be a tensor with samples on axis 0. Convert with torch.as_tensor."
         )
-    if not samples.isfinite().all():
+    samples = samples.detach()
+    # The sum is several times quicker, and settles nearly every case.
+    if not (cmath.isfinite(samples.sum().item()) or samples.isfinite().all()):
         raise InputError(f"{label} are not finite (NaN or infinity). Drop or fill those samples.")
-    return samples.detach()
+    return samples
 
 
 def check_tasks(tasks: Iterable[Task], what: str = "task") -> list[Task]:
@@ -74,3 +87,17 @@ def check_tasks(tasks: Iterable[Task], what: str = "task") -> list[Task]:
 def check_episodes(episodes: Iterable[Episode]) -> tuple[list[Task], list[Task]]:
     supports, queries = zip(*_pairs(episodes, "episode", "(support, query)"), strict=True)
     return check_tasks(supports, "support of episode"), check_tasks(queries, "query of episode")
+
+
+def distinct_batches(
+    tasks: Sequence[Task], batch_size: int | None, evaluated: Sequence[Task]
+) -> list[Task]:
+    """One batch of each shape and type that training on `tasks` and scoring `evaluated` meet."""
+    found: dict[Hashable, Task] = {}
+    for some, size in ((tasks, batch_size), (evaluated, None)):
+        for x, y in some:
+            count = min(x.shape[0], size or x.shape[0])
+            kind = count, *((type(t), t.shape[1:], t.dtype, t.layout) for t in (x, y))
+            if kind not in found:
+                found[kind] = (x, y) if count == len(x) else (x[:count], y[:count])
+    return list(found.values())

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -11,12 +10,12 @@ from ..errors import InputError, check_choice, check_count, check_number, check_
 from ..progress import progress_bar
 from ..subspace.subspace import Subspace
 from .adaptation import adaptation_update
-from .batching import Objective
 from .budget import Budget, even_chunks
-from .descent import Descent
-from .engine_choice import choose_engine
+from .descent import descend
+from .engine_choice import Work, choose_engine
 from .flat_model import FlatModel
-from .tasks import Episode, LossFn, check_episodes
+from .schedule import loop_settings
+from .tasks import Episode, LossFn, Runs, check_episodes
 
 _SPACING = 10 ** (1 / 3)
 _FIRST_RATES = 8
@@ -36,6 +35,8 @@ class Tuning:
     loss: float
     rates: list[float] = field(repr=False)  # ascending
     scores: Tensor = field(repr=False)  # [rates, max_steps + 1]; infinite after a divergence
+    engine: str = field(default="", repr=False)
+    engine_reason: str = field(default="", repr=False)
 
 
 @torch.inference_mode(False)
@@ -79,10 +80,10 @@ def tune(
     flat = FlatModel(model)
     update = adaptation_update(model, flat, space, backend)
     grid = _default_rates(space) if rates is None else _checked_rates(rates)
-    chosen, per_input = choose_engine(
-        engine, model, flat, loss_fn, supports[0], batch_size, len(supports) * len(grid)
-    )
-    most = Budget(chosen, per_input, memory).tasks_in_training(supports, batch_size, queries)
+    work = Work(loss_fn, supports, batch_size, queries, len(supports) * len(grid), "episode")
+    chosen = choose_engine(engine, model, flat, update.backend, work)
+    most = Budget(chosen, memory).tasks_in_training(supports, batch_size, queries)
+    settings = loop_settings(max_steps, batch_size, 1, 0, None)
 
     def score(rates: list[float]) -> Tensor:
         runs = [(rate, index) for rate in rates for index in range(len(supports))]
@@ -91,12 +92,9 @@ def tune(
             for chunk in even_chunks(len(runs), most):
                 rows = slice(chunk.start, chunk.stop)
                 run_rates, ids = zip(*runs[rows], strict=True)
-                support = Objective(
-                    chosen, loss_fn, [supports[i] for i in ids], ids, seed, batch_size
-                )
-                query = Objective(chosen, loss_fn, [queries[i] for i in ids], ids, seed)
-                descent = Descent(flat.base, support, update, flat.base.new_tensor(run_rates))
-                _score_every_step(descent, query, losses[rows], bar)
+                data = [supports[i] for i in ids], [queries[i] for i in ids]
+                some = Runs(*data, ids, run_rates, seed)
+                losses[rows] = descend(chosen, update, loss_fn, some, settings, bar.update).scores
         by_rate = losses.cpu().double().view(len(rates), len(supports), -1)
         return by_rate.mean(dim=1) if statistic == "mean" else _median(by_rate)
 
@@ -119,7 +117,8 @@ def tune(
         scores = torch.cat([score(more), scores] if side < 0 else [scores, score(more)])
 
     row, steps = _best(scores)
-    return Tuning(grid[row], steps, float(scores[row, steps]), grid, scores)
+    loss = float(scores[row, steps])
+    return Tuning(grid[row], steps, loss, grid, scores, chosen.name, chosen.reason)
 
 
 def _default_rates(space: Subspace | None) -> list[float]:
@@ -135,20 +134,6 @@ def _checked_rates(rates: Iterable[float]) -> list[float]:
     if not grid or min(grid) == 0:
         raise InputError("rates must be a sequence of one or more numbers above 0.")
     return sorted({float(rate) for rate in grid})
-
-
-def _score_every_step(descent: Descent, query: Objective, losses: Tensor, bar: Any) -> None:
-    """Fills losses [runs, steps + 1]. A run counts as infinite from the step that broke it."""
-    last = losses.shape[1] - 1
-    for step in range(last + 1):
-        losses[:, step] = query.losses(descent.theta).nan_to_num(torch.inf, torch.inf, torch.inf)
-        if step < last:
-            descent.step()  # which finds out whether the weights just scored had diverged
-            descent.drop_stopped(query)
-            bar.update(len(losses))
-        else:
-            descent.check_last_step()
-        losses[descent.diverged, step] = torch.inf
 
 
 def _median(by_rate: Tensor) -> Tensor:

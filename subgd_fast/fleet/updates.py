@@ -5,7 +5,7 @@ from typing import Protocol
 import torch
 from torch import Tensor, nn
 
-from ..backends.interface import Backend, Slot
+from ..backends.interface import Backend, Plan, Slot
 from ..subspace.subspace import Subspace, check_subspace
 from .flat_model import FlatModel
 
@@ -13,6 +13,10 @@ ADAM_SETTINGS = (0.9, 0.999, 1e-8)  # β₁, β₂ and eps, as in torch.optim.Ad
 
 
 class Update(Protocol):
+    backend: Backend
+    rule: str  # its name in a native loop
+    plan: Plan | None
+
     def start(self, theta: Tensor) -> Tensor:
         """Begins a new set of tasks. Returns their coefficients [T, r], which steps keep current;
         r is 0 without a subspace."""
@@ -21,6 +25,12 @@ class Update(Protocol):
 
 
 class SgdUpdate:
+    rule = "sgd"
+    plan: Plan | None = None
+
+    def __init__(self, backend: Backend) -> None:
+        self.backend = backend
+
     def start(self, theta: Tensor) -> Tensor:
         return theta.new_zeros((len(theta), 0))
 
@@ -30,8 +40,11 @@ class SgdUpdate:
 
 
 class AdamUpdate:
+    rule = "adam"
+    plan: Plan | None = None
+
     def __init__(self, backend: Backend) -> None:
-        self._backend = backend
+        self.backend = backend
 
     def start(self, theta: Tensor) -> Tensor:
         self._moments = torch.zeros_like(theta), torch.zeros_like(theta)
@@ -40,18 +53,22 @@ class AdamUpdate:
 
     def __call__(self, rates: Tensor, grads: Tensor, theta: Tensor) -> None:
         self._count += 1
-        self._backend.fleet_adam_step(
+        self.backend.fleet_adam_step(
             rates, grads, theta, *self._moments, self._count, *ADAM_SETTINGS
         )
 
 
 class SubgdUpdate:
+    rule = "subgd"
+
     def __init__(
         self, backend: Backend, space: Subspace, model: nn.Module, flat: FlatModel
     ) -> None:
         check_subspace(space)
         self.basis = space.for_model(model).storage.to(flat.device)
         self._plan = backend.plan(self.basis, space.weights, [Slot("theta", (flat.layout.size,))])
+        self.backend = backend
+        self.plan: Plan | None = self._plan
 
     def start(self, theta: Tensor) -> Tensor:
         self._coefficients = theta.new_zeros((len(theta), self.basis.rank))

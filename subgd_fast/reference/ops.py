@@ -4,7 +4,10 @@ V [n, r] is the basis, w [r] its weights, g [n] a gradient, and c [r] the coeffi
 so far, so that θ = θ₀ + V c. The optimizer steps return the change Δc, for `back_project` to apply.
 """
 
+import torch
 from torch import Tensor
+
+from .networks import Network
 
 Rate = float | Tensor
 
@@ -72,6 +75,20 @@ def fleet_adam_step(
     """From T rates and gradients [T, n] to Δθ and the new moments, in step number `count`."""
     direction, mean, square = _adam(grads, mean, square, count, beta1, beta2, eps)
     return -rates[:, None] * direction, mean, square
+
+
+def fleet_forward(network: Network, theta: Tensor, inputs: Tensor, keys: Tensor | None) -> Tensor:
+    """Each of T tasks' outputs, at its own row of θ. Dropout needs `keys` [T]."""
+    each = [None] * len(theta) if keys is None else list(keys)
+    return torch.stack([network(*task) for task in zip(theta, inputs, each, strict=True)])
+
+
+def fleet_backward(
+    network: Network, theta: Tensor, inputs: Tensor, deltas: Tensor, keys: Tensor | None
+) -> Tensor:
+    """From the losses' gradients with respect to those outputs to theirs with respect to θ."""
+    pull_back = torch.func.vjp(lambda rows: fleet_forward(network, rows, inputs, keys), theta)[1]
+    return pull_back(deltas)[0]
 
 
 def gram(D: Tensor) -> Tensor:

@@ -6,7 +6,10 @@
 #include <numeric>
 #include <random>
 
+#include "common/random.h"
+#include "cpu/descent.h"
 #include "cpu/dispatch.h"
+#include "cpu/evaluator.h"
 #include "cpu/fleet.h"
 #include "cpu/products.h"
 
@@ -196,6 +199,96 @@ void test_products(const Context& context, Dtype dtype) {
   }
 }
 
+void test_activations(const Kernels& kernels) {
+  const auto sigmoid = [](double x) { return 1 / (1 + std::exp(-x)); };
+  const std::function<double(double)> exact[] = {
+      [](double x) { return std::max(x, 0.); },
+      [](double x) { return std::tanh(x); },
+      sigmoid,
+      [](double x) { return x * std::erfc(-x / std::sqrt(2)) / 2; },
+      [&](double x) { return x * sigmoid(std::sqrt(8 / M_PI) * (x + .044715 * x * x * x)); },
+      [&](double x) { return x * sigmoid(x); }};
+  std::vector<float> x(1024), y(x.size()), slopes(x.size());
+  for (float& value : x) value = float(12 * uniform());
+  x[0] = NAN;
+  for (int kind = 0; kind < 6; ++kind) {
+    kernels.activate(Activation(kind), x.data(), x.size(), y.data(), slopes.data());
+    expect_near(std::isnan(y[0]), 1, 0, "an activation of NaN");
+    for (size_t i = 1; i < x.size(); ++i) {
+      expect_near(y[i], exact[kind](x[i]), 5e-7 * std::max(1.f, x[i]), "an activation");
+    }
+  }
+}
+
+// Every kind of layer in one network. Its gradient must be the slope of its loss, and a descent
+// must take that step.
+void test_network(const Kernels& kernels) {
+  const int64_t samples = 19, steps = 18;
+  int64_t size = 0;
+  const auto next = [&](int64_t count) { return (size += count) - count; };
+  const auto linear = [&](int64_t in, int64_t out) {
+    return LayerSpec{LayerKind::kLinear, in, out, next(in * out), next(out)};
+  };
+  const auto activation = [](int64_t width, Activation kind) {
+    return LayerSpec{
+        LayerKind::kActivation, width, width, kAbsent, kAbsent, kAbsent, kAbsent, kind};
+  };
+  LayerSpec euler = {LayerKind::kEuler, 3, 2}, dropout = {LayerKind::kDropout, 5, 5};
+  euler.states = 2, euler.inner = 3, euler.dt = .1f, dropout.rate = .3;
+  const LayerSpec layers[] = {linear(2, 3),
+                              euler,
+                              linear(5, 9),
+                              activation(9, Activation::kTanh),
+                              linear(9, 2),
+                              {LayerKind::kLstm, 2, 5, next(40), next(20), next(100), next(20)},
+                              {LayerKind::kLastStep, 5, 5},
+                              dropout,
+                              linear(5, 17),
+                              activation(17, Activation::kGelu),
+                              linear(17, 2)};
+  const Network network = {layers, int64_t(std::size(layers)), 2, 2, size, nullptr, true, true};
+  Array base(Dtype::kFloat32, size), x(Dtype::kFloat32, samples * steps * 2);
+  Array y(Dtype::kFloat32, samples * 2);
+  const Task task = {{x.as<float>(), samples, steps, 2, 2 * steps, 2, 1},
+                     {y.as<float>(), samples, 1, 2, 2, 0, 1}};
+  const Loss loss = {LossKind::kSquared, 1, 1, 0};
+
+  Team team(2, [](int64_t) {});
+  Evaluator evaluator(kernels, network, team);
+  std::vector<float> gradient(gradient_capacity(network));
+  const auto loss_at = [&](float* into) {
+    return evaluator.loss(loss, base.as<float>(), {task, nullptr, samples}, mix(7, 0), into);
+  };
+  loss_at(gradient.data());
+  for (int64_t i = 0; i < size; i += 7) {
+    const float middle = base.as<float>()[i], h = 1.f / 128;
+    base.as<float>()[i] = middle + h;
+    const double above = loss_at(nullptr);
+    base.as<float>()[i] = middle - h;
+    expect_near(gradient[i], (above - loss_at(nullptr)) / (2 * h), 1e-3, "a network's gradient");
+    base.as<float>()[i] = middle;
+  }
+
+  const Task tasks[] = {task, task};
+  const float rates[] = {.01f, .02f};
+  int64_t keys[] = {7, 7}, taken[2], diverged[2];
+  std::vector<float> theta(2 * size);
+  fleet_descent(kernels, team,
+                {network,
+                 loss,
+                 base.as<float>(),
+                 Rule::kSgd,
+                 {},
+                 nullptr,
+                 {1, 0, 0, 0, 0, 1e6, 0, 0, 0},
+                 {2, tasks, nullptr, rates, keys, nullptr, theta.data(), nullptr, nullptr, nullptr,
+                  taken, diverged, 0, 0}});
+  for (int64_t i = 0; i < 2 * size; ++i) {
+    expect_near(theta[i], base[i % size] - rates[i / size] * gradient[i % size], 2e-7,
+                "fleet_descent");
+  }
+}
+
 // Every 16-bit value widens exactly, and everything between two of them rounds to nearest even.
 void test_conversions(const Kernels& kernels, Dtype dtype) {
   std::vector<uint16_t> bits(1 << 16);
@@ -233,6 +326,8 @@ int main() {
       continue;
     }
     checks = 0;
+    test_activations(*variant.kernels);
+    test_network(*variant.kernels);
     test_conversions(*variant.kernels, Dtype::kFloat16);
     test_conversions(*variant.kernels, Dtype::kBFloat16);
     for (Dtype storage : {Dtype::kFloat32, Dtype::kBFloat16, Dtype::kFloat16, Dtype::kInt8}) {

@@ -1,0 +1,206 @@
+#include "cpu/evaluator.h"
+
+#include "cpu/losses.h"
+#include "cpu/recurrent.h"
+
+namespace subgd {
+namespace {
+
+int64_t sample_at(const Batch& batch, int64_t i) { return batch.picks ? batch.picks[i] : i; }
+
+// How many terms the loss is the mean of.
+int64_t count_terms(const Loss& loss, const Batch& batch) {
+  const Samples& targets = batch.task.targets;
+  if (loss.kind != LossKind::kCrossEntropy) return batch.count * targets.steps * targets.features;
+  int64_t count = 0;
+  for (int64_t i = 0; i < batch.count; ++i) {
+    const int64_t* labels =
+        static_cast<int64_t*>(targets.data) + sample_at(batch, i) * targets.sample_stride;
+    for (int64_t t = 0; t < targets.steps; ++t) {
+      count += labels[t * targets.step_stride] != loss.ignored;
+    }
+  }
+  return count;
+}
+
+bool has_trained_weights(const Pass& pass, const LayerSpec& layer) {
+  return std::any_of(&layer, &layer + 1 + layer.inner, [&](const LayerSpec& s) {
+    return pass.trains(s.weight) || pass.trains(s.bias) || pass.trains(s.hidden_weight) ||
+           pass.trains(s.hidden_bias);
+  });
+}
+
+DropoutKey key_of(const int64_t* keys, int64_t task) {
+  return keys ? DropoutKey(keys[task]) : std::nullopt;
+}
+
+}  // namespace
+
+int64_t gradient_capacity(const Network& network) { return (network.size / kTile + 2) * kTile; }
+
+Evaluator::Evaluator(const Kernels& kernels, const Network& network, Team& team)
+    : team_(team), pass_{kernels, network}, layers_(make_layers(network.layers, network.count)) {
+  while (first_trained_ < layers_.size() &&
+         !has_trained_weights(pass_, layers_[first_trained_]->spec)) {
+    ++first_trained_;
+  }
+  for (size_t i = 0; i < layers_.size(); ++i) {
+    if (layers_[i]->spec.kind == LayerKind::kLastStep) first_on_last_step_ = i + 1;
+  }
+}
+
+// A row is a sequence, or, where steps do not interact, one step of one.
+void Evaluator::locate_rows(const Batch& batch) {
+  const Samples &inputs = batch.task.inputs, &targets = batch.task.targets;
+  const int64_t per_sample = pass_.network.recurrent ? 1 : inputs.steps;
+  int64_t index = pass_.first_row / per_sample, step = pass_.first_row % per_sample;
+  for (int64_t row = 0; row < pass_.rows; ++row) {
+    const int64_t sample = sample_at(batch, index);
+    input_offsets_[row] = sample * inputs.sample_stride + step * inputs.step_stride;
+    target_offsets_[row] = sample * targets.sample_stride + step * targets.step_stride;
+    if (++step == per_sample) step = 0, ++index;
+  }
+  std::fill(input_offsets_ + pass_.rows, input_offsets_ + pass_.width,
+            input_offsets_[pass_.rows - 1]);
+}
+
+void Evaluator::gather(const Samples& inputs, Range range, Slices x) const {
+  const int64_t width = pass_.width;
+  for (int64_t t = range.begin; t < range.end; ++t) {
+    for (int64_t i = 0; i < inputs.features; ++i) {
+      const float* from =
+          static_cast<float*>(inputs.data) + t * inputs.step_stride + i * inputs.feature_stride;
+      float* to = x.at(t) + i * width;
+      for (int64_t row = 0; row < width; ++row) to[row] = from[input_offsets_[row]];
+    }
+  }
+}
+
+Range Evaluator::steps_of(size_t layer, Range block) const {
+  return {layer >= first_on_last_step_ ? pass_.steps - 1 : block.begin, block.end};
+}
+
+template <class AtOutput>
+void Evaluator::run(const float* theta, const Batch& batch, DropoutKey key, float* gradient,
+                    AtOutput at_output) {
+  const Network& network = pass_.network;
+  const Samples& inputs = batch.task.inputs;
+  const int64_t lanes = pass_.kernels.lanes;
+  const int64_t rows = batch.count * (network.recurrent ? 1 : inputs.steps);
+  const int64_t chunk = network.recurrent ? 2 * lanes : kMostRows;
+  const int64_t steps = pass_.steps = network.recurrent ? inputs.steps : 1;
+  const size_t count = layers_.size();
+  pass_.theta = theta;
+  pass_.gradient = gradient;
+  pass_.dropout = key.has_value();
+  pass_.key = key.value_or(0);
+  if (gradient) std::fill_n(gradient, gradient_capacity(network), 0.f);
+
+  for (pass_.first_row = 0; pass_.first_row < rows; pass_.first_row += chunk) {
+    pass_.rows = std::min(chunk, rows - pass_.first_row);
+    pass_.width = (pass_.rows + lanes - 1) / lanes * lanes;
+    locate_rows(batch);
+    const Slices x = pass_.kept(inputs_, network.inputs), y = connect(layers_, pass_, x, true);
+    const Slices d_y = gradient ? pass_.block(delta_, network.outputs) : Slices{};
+    const auto finish = [&](Range block) {
+      const int64_t step_stride = network.last_step_only ? 0 : batch.task.targets.step_stride;
+      for (int64_t t = steps_of(count, block).begin; t < block.end; ++t) {
+        at_output(y.at(t), t * step_stride, d_y.at(t));
+      }
+    };
+
+    for (int64_t begin = 0; begin < steps; begin += kBlockSteps) {
+      team_.check();
+      const Range block = {begin, std::min(begin + kBlockSteps, steps)};
+      gather(inputs, block, x);
+      for (size_t i = 0; i < count; ++i) layers_[i]->forward(pass_, steps_of(i, block));
+      if (!gradient) finish(block);
+    }
+    if (!gradient) continue;
+
+    Slices delta = d_y;
+    for (size_t i = count; i-- > first_trained_;) {
+      const int64_t wanted = i > first_trained_ ? layers_[i]->spec.inputs : 0;
+      delta = layers_[i]->connect_back(pass_, delta, wanted);
+    }
+    for (int64_t begin = (steps - 1) / kBlockSteps * kBlockSteps; begin >= 0;
+         begin -= kBlockSteps) {
+      const Range block = {begin, std::min(begin + kBlockSteps, steps)};
+      finish(block);
+      for (size_t i = count; i-- > first_trained_;) {
+        const Range range = steps_of(i, block);
+        if (range.begin >= range.end) continue;
+        layers_[i]->propagate(pass_, range);
+        layers_[i]->accumulate(pass_, range);
+      }
+    }
+  }
+}
+
+void Evaluator::forward(const float* theta, const Batch& batch, DropoutKey key) {
+  const Samples& out = batch.task.targets;
+  run(theta, batch, key, nullptr, [&](const float* y, int64_t offset, float*) {
+    for (int64_t i = 0; i < out.features; ++i, y += pass_.width) {
+      float* to = static_cast<float*>(out.data) + offset + i * out.feature_stride;
+      for (int64_t row = 0; row < pass_.rows; ++row) to[target_offsets_[row]] = y[row];
+    }
+  });
+}
+
+void Evaluator::backward(const float* theta, const Batch& batch, DropoutKey key, float* gradient) {
+  const Samples& given = batch.task.targets;
+  run(theta, batch, key, gradient, [&](const float*, int64_t offset, float* delta) {
+    for (int64_t i = 0; i < given.features; ++i, delta += pass_.width) {
+      const float* from = static_cast<float*>(given.data) + offset + i * given.feature_stride;
+      for (int64_t row = 0; row < pass_.rows; ++row) delta[row] = from[target_offsets_[row]];
+      std::fill(delta + pass_.rows, delta + pass_.width, 0.f);
+    }
+  });
+}
+
+float Evaluator::loss(const Loss& loss, const float* theta, const Batch& batch, DropoutKey key,
+                      float* gradient) {
+  const Samples& targets = batch.task.targets;
+  const int64_t bytes = loss.kind == LossKind::kCrossEntropy ? sizeof(int64_t) : sizeof(float);
+  const double factor = double(loss.scale) / double(count_terms(loss, batch));
+  double sum = 0;
+  run(theta, batch, key, gradient, [&](const float* y, int64_t offset, float* delta) {
+    const LossOperands operands = {y,
+                                   pass_.network.outputs,
+                                   pass_.rows,
+                                   pass_.width,
+                                   static_cast<char*>(targets.data) + offset * bytes,
+                                   target_offsets_,
+                                   targets.feature_stride};
+    sum += sum_loss(loss, operands, float(factor), delta);
+  });
+  return float(sum * factor);
+}
+
+void fleet_forward(const Kernels& kernels, Team& team, const Network& network,
+                   const std::vector<Task>& tasks, const float* theta, const int64_t* keys) {
+  team.run(tasks.size(), [&] {
+    Evaluator evaluator(kernels, network, team);
+    for (int64_t t; (t = team.next()) >= 0;) {
+      const Batch whole = {tasks[t], nullptr, tasks[t].inputs.count};
+      evaluator.forward(theta + t * network.size, whole, key_of(keys, t));
+    }
+  });
+}
+
+void fleet_backward(const Kernels& kernels, Team& team, const Network& network,
+                    const std::vector<Task>& tasks, const float* theta, const int64_t* keys,
+                    float* gradients) {
+  team.run(tasks.size(), [&] {
+    Evaluator evaluator(kernels, network, team);
+    Buffer buffer;
+    float* gradient = buffer.reserve(gradient_capacity(network));
+    for (int64_t t; (t = team.next()) >= 0;) {
+      const Batch whole = {tasks[t], nullptr, tasks[t].inputs.count};
+      evaluator.backward(theta + t * network.size, whole, key_of(keys, t), gradient);
+      std::copy_n(gradient, network.size, gradients + t * network.size);
+    }
+  });
+}
+
+}  // namespace subgd

@@ -1,0 +1,126 @@
+#include "python/networks.h"
+
+#include "cpu/dispatch.h"
+#include "cpu/evaluator.h"
+
+namespace subgd {
+namespace {
+
+// Runs `work` without the GIL. Taking it back now and then lets Ctrl-C through.
+template <class Work>
+void run_watched(py::handle report, int threads, const Work& work) {
+  py::gil_scoped_release unlocked;
+  Team team(threads, [report](int64_t done) {
+    py::gil_scoped_acquire locked;
+    if (PyErr_CheckSignals() != 0) throw py::error_already_set();
+    if (report) report(done);
+  });
+  work(team);
+}
+
+const int64_t* read_keys(TensorReader& reader, py::handle keys, int64_t tasks) {
+  return keys.is_none() ? nullptr : reader.integers(keys, {tasks}, {"The keys"});
+}
+
+}  // namespace
+
+const Kernels& kernels_named(const std::string& isa) {
+  for (const Variant& variant : variants()) {
+    if (variant.supported && isa == variant.kernels->name) return *variant.kernels;
+  }
+  throw InputError("this processor or build has no '" + isa + "' kernels");
+}
+
+NetworkPlan::NetworkPlan(const std::string& isa, const py::list& layers, int64_t size,
+                         py::object frozen)
+    : kernels_(kernels_named(isa)),
+      frozen_(std::move(frozen)),
+      network_(layers, size, py::len(frozen_)) {}
+
+Network NetworkPlan::read_network(TensorReader& reader) const {
+  return network_.with(reader.floats(frozen_, {network_.frozen_count()}, {"The frozen weights"}));
+}
+
+std::vector<Task> NetworkPlan::read_tasks(TensorReader& reader, const py::list& inputs,
+                                          const py::list& targets, Dtype dtype,
+                                          bool written) const {
+  std::vector<Samples> xs, ys;
+  for (py::handle x : inputs) reader.samples(x, Dtype::kFloat32, false, {"The inputs' tensor"}, xs);
+  for (py::handle y : targets) reader.samples(y, dtype, written, {"The targets' tensor"}, ys);
+  if (xs.size() != ys.size()) throw InputError("Expected targets for each task's inputs");
+  std::vector<Task> tasks;
+  for (size_t i = 0; i < xs.size(); ++i) {
+    network_.check_task(tasks.emplace_back(Task{xs[i], ys[i]}), dtype == Dtype::kInt64);
+  }
+  return tasks;
+}
+
+void NetworkPlan::fleet_forward(py::handle theta, const py::list& inputs, const py::list& outputs,
+                                py::handle keys, int threads) const {
+  Spans verified;
+  TensorReader reader(verified);
+  const Network network = read_network(reader);
+  const std::vector<Task> tasks = read_tasks(reader, inputs, outputs, Dtype::kFloat32, true);
+  const int64_t count = tasks.size();
+  const float* rows = reader.floats(theta, {count, network.size}, {"The weights"});
+  const int64_t* dropout = read_keys(reader, keys, count);
+  reader.mark_written();
+  run_watched({}, threads, [&](Team& team) {
+    subgd::fleet_forward(kernels_, team, network, tasks, rows, dropout);
+  });
+}
+
+void NetworkPlan::fleet_backward(py::handle theta, const py::list& inputs, const py::list& deltas,
+                                 py::handle keys, py::handle gradients, int threads) const {
+  Spans verified;
+  TensorReader reader(verified);
+  const Network network = read_network(reader);
+  const std::vector<Task> tasks = read_tasks(reader, inputs, deltas, Dtype::kFloat32, false);
+  const int64_t count = tasks.size();
+  const float* rows = reader.floats(theta, {count, network.size}, {"The weights"});
+  const int64_t* dropout = read_keys(reader, keys, count);
+  float* out = reader.written_floats(gradients, {count, network.size}, {"The gradients"});
+  reader.mark_written();
+  run_watched({}, threads, [&](Team& team) {
+    subgd::fleet_backward(kernels_, team, network, tasks, rows, dropout, out);
+  });
+}
+
+void NetworkPlan::fleet_descent(TensorReader& reader, const py::dict& job, const Basis& basis,
+                                const float* weights, py::handle report, int threads) const {
+  const int64_t n = size();
+  Descent d = {read_network(reader),
+               read_loss(job["loss"]),
+               reader.floats(job["base"], {n}, {"The base"}),
+               read_rule(py::str(job["rule"])),
+               basis,
+               weights,
+               read_schedule(job["schedule"]),
+               {}};
+  if ((d.rule == Rule::kSubgd) != (basis.rank > 0) || (basis.rank && basis.size != n)) {
+    throw InputError("The subspace step, and only that, takes a basis of the network's size");
+  }
+  const Dtype dtype = d.loss.kind == LossKind::kCrossEntropy ? Dtype::kInt64 : Dtype::kFloat32;
+  const auto tasks = read_tasks(reader, job["inputs"], job["targets"], dtype, false);
+  const auto held_out =
+      read_tasks(reader, job["held_out_inputs"], job["held_out_targets"], dtype, false);
+
+  Runs& runs = d.runs;
+  const bool shuffled = !job["shuffles"].is_none();
+  size_runs(d.schedule, tasks, held_out, shuffled, runs);
+  const int64_t count = runs.count;
+  runs.tasks = tasks.data();
+  runs.held_out = held_out.data();
+  runs.rates = reader.floats(job["rates"], {count}, {"The rates"});
+  runs.keys = reader.integers(job["keys"], {count}, {"The keys"});
+  if (shuffled) runs.shuffles = reader.integers(job["shuffles"], {count, 4}, {"The generators"});
+  runs.theta = reader.floats(job["theta"], {count, n}, {"The weights"});
+  runs.coefficients = reader.floats(job["coefficients"], {count, basis.rank}, {"The coefficients"});
+  runs.path = reader.floats(job["path"], {count, runs.records, n}, {"The path"});
+  runs.scores = reader.floats(job["scores"], {count, runs.score_count}, {"The scores"});
+  runs.steps = reader.integers(job["steps"], {count}, {"The step counts"});
+  runs.diverged = reader.integers(job["diverged"], {count}, {"The divergences"});
+  run_watched(report, threads, [&](Team& team) { subgd::fleet_descent(kernels_, team, d); });
+}
+
+}  // namespace subgd

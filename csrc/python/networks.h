@@ -1,0 +1,38 @@
+// The bindings of the native networks.
+#pragma once
+
+#include "cpu/descent.h"
+#include "python/specs.h"
+#include "python/tensors.h"
+
+namespace subgd {
+
+// Data comes as lists of tensors: [samples, steps, features] for one task, or with a leading axis
+// for several. `report` is called with the work done, and may raise.
+class NetworkPlan {
+ public:
+  NetworkPlan(const std::string& isa, const py::list& layers, int64_t size, py::object frozen);
+
+  void fleet_forward(py::handle theta, const py::list& inputs, const py::list& outputs,
+                     py::handle keys, int threads) const;
+  void fleet_backward(py::handle theta, const py::list& inputs, const py::list& deltas,
+                      py::handle keys, py::handle gradients, int threads) const;
+  // The caller reads the basis, with the same reader. The results must be new tensors.
+  void fleet_descent(TensorReader& reader, const py::dict& job, const Basis& basis,
+                     const float* weights, py::handle report, int threads) const;
+
+  int64_t size() const { return network_.with(nullptr).size; }
+
+ private:
+  Network read_network(TensorReader& reader) const;
+  std::vector<Task> read_tasks(TensorReader& reader, const py::list& inputs,
+                               const py::list& targets, Dtype dtype, bool written) const;
+
+  const Kernels& kernels_;
+  py::object frozen_;
+  CheckedNetwork network_;
+};
+
+const Kernels& kernels_named(const std::string& isa);
+
+}  // namespace subgd

@@ -1,0 +1,42 @@
+// Networks, losses and schedules from the dicts of subgd_fast/backends/networks.py. Whatever would
+// let a kernel leave its arrays is refused here, for every device.
+#pragma once
+
+#include <pybind11/pybind11.h>
+
+#include <vector>
+
+#include "common/descent.h"
+#include "python/errors.h"
+
+namespace subgd {
+
+namespace py = pybind11;
+
+class CheckedNetwork {
+ public:
+  CheckedNetwork(const py::list& layers, int64_t size, int64_t frozen_count);
+
+  int64_t frozen_count() const { return frozen_count_; }
+  Network with(const float* frozen) const;
+  // `labels` says that the targets are classes.
+  void check_task(const Task& task, bool labels) const;
+
+ private:
+  void check_place(int64_t place, int64_t count, bool optional) const;
+  void check_chain(int64_t first, int64_t count, int64_t inputs, int64_t outputs) const;
+
+  std::vector<LayerSpec> layers_;
+  int64_t frozen_count_;
+  Network network_;
+};
+
+Loss read_loss(const py::dict& loss);
+Rule read_rule(const std::string& name);
+Schedule read_schedule(const py::dict& schedule);
+
+// Sets `records` and `score_count`, and checks what a schedule needs of the tasks.
+void size_runs(const Schedule& schedule, const std::vector<Task>& tasks,
+               const std::vector<Task>& held_out, bool has_shuffles, Runs& runs);
+
+}  // namespace subgd

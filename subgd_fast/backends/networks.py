@@ -1,0 +1,114 @@
+"""What a back end with native networks offers, and the form in which its extension takes them."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import asdict, dataclass
+from typing import Any, NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+from ..reference.networks import Euler, Layer, Loss, Network
+
+
+class Unsupported(Exception):
+    """Why a native engine cannot take this model, loss or data."""
+
+
+class LoopSettings(NamedTuple):
+    """0 switches a feature off."""
+
+    steps: int
+    batch_size: int
+    validate_every: int
+    patience: int  # without it, the held-out losses are returned as scores
+    record_every: int
+    divergence_factor: float
+    beta1: float
+    beta2: float
+    eps: float
+
+    def ends_interval(self, step: int, every: int) -> bool:
+        return every > 0 and (step % every == 0 or step == self.steps)
+
+    def intervals(self, every: int) -> int:
+        return -(-self.steps // every) if every else 0
+
+
+@dataclass(frozen=True)
+class Job:
+    """B runs. Data is one [samples, steps, features] per run, with any strides."""
+
+    loss: Loss
+    base: Tensor
+    rule: str  # "sgd", "adam" or "subgd"
+    schedule: LoopSettings
+    inputs: list[Tensor]
+    targets: list[Tensor]
+    held_out_inputs: list[Tensor]
+    held_out_targets: list[Tensor]
+    rates: Tensor  # [B]
+    keys: Tensor  # [B]: the root of each run's dropout masks
+    shuffles: Tensor | None  # [B, 4]: the state and increment of each run's PCG64
+
+
+class Results(NamedTuple):
+    theta: Tensor  # [B, n]: the best validated weights; else the last, or the base if they diverged
+    coefficients: Tensor  # [B, r], of those weights
+    steps: Tensor  # [B], of those weights
+    diverged: Tensor  # [B]
+    path: Tensor  # [B, records, n]: θ at each record. Undefined once a run has stopped
+    scores: Tensor  # [B, 1 + validations], or [B, 0] with patience. Infinite from a divergence on
+
+    @classmethod
+    def empty(cls, base: Tensor, count: int, rank: int, schedule: LoopSettings) -> "Results":
+        scoring = schedule.validate_every and not schedule.patience
+        scores = 1 + schedule.intervals(schedule.validate_every) if scoring else 0
+        return cls(
+            base.new_empty((count, len(base))),
+            base.new_empty((count, rank)),
+            base.new_empty(count, dtype=torch.int64),
+            base.new_empty(count, dtype=torch.int64),
+            base.new_empty((count, schedule.intervals(schedule.record_every), len(base))),
+            base.new_empty((count, scores)),
+        )
+
+
+class NetworkPlan(Protocol):
+    """θ is [B, n], and data [B, samples, steps, features]. `keys` [B] is None in eval mode."""
+
+    def fleet_forward(self, theta: Tensor, inputs: Tensor, keys: Tensor | None) -> Tensor: ...
+
+    def fleet_backward(
+        self, theta: Tensor, inputs: Tensor, deltas: Tensor, keys: Tensor | None
+    ) -> Tensor: ...
+
+    def fleet_descent(self, job: Job, subspace: Any, report: Callable[[int], object]) -> Results:
+        """`subspace` is this back end's Plan, or None. `report` gets the steps taken meanwhile."""
+
+    def working_bytes(self, samples: int, steps: int) -> tuple[int, int | None]:
+        """The memory of a task that is being worked on, and how many are; None for all."""
+
+
+def flat_layers(layers: Iterable[Layer]) -> list[dict[str, Any]]:
+    """For csrc/python/specs.cpp. An Euler layer is followed by its `inner` ones."""
+    flat = []
+    for layer in layers:
+        inner = flat_layers(layer.dynamics) if isinstance(layer, Euler) else []
+        flat += [{**vars(layer), "kind": type(layer).__name__, "inner": len(inner)}, *inner]
+    return flat
+
+
+def job_fields(job: Job, results: Results) -> dict[str, Any]:
+    settings = {"loss": asdict(job.loss), "schedule": job.schedule._asdict()}
+    return {**vars(job), **results._asdict(), **settings}
+
+
+def kept_features(network: Network) -> int:
+    """At most this many values of one sample and step are kept for the backward pass."""
+    per_output = {"Lstm": 7, "Activation": 2, "Dropout": 2}
+    return sum(
+        layer["inputs"] * (index == 0 or layer["kind"] == "Euler")
+        + layer.get("states", 0)
+        + layer["outputs"] * per_output.get(layer["kind"], 1)
+        for index, layer in enumerate(flat_layers(network.layers))
+    )

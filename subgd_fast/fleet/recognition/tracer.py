@@ -1,0 +1,125 @@
+"""Watching every torch call that a function makes, on tensors that hold no values.
+
+Unlike torch.fx, this patches nothing that other threads share, and the function sees real tensors
+of real shapes, so it takes the branches that it would take in training.
+"""
+
+from collections.abc import Callable
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+from torch.overrides import TorchFunctionMode
+
+from ...backends.networks import Unsupported
+
+Function = Callable[..., Any]
+
+
+def spellings(*names: str) -> list[Function]:
+    """As functions of torch and of torch.nn.functional, and as methods."""
+    owners = torch, functional, Tensor
+    return [getattr(owner, name) for name in names for owner in owners if hasattr(owner, name)]
+
+
+_QUERIES = {
+    *spellings("size", "dim", "ndimension", "numel", "__len__", "is_floating_point"),
+    *(
+        getattr(Tensor, n).__get__
+        for n in ("shape", "ndim", "dtype", "device", "is_cuda", "is_cpu")
+    ),
+}
+_VIEWS = {
+    *spellings("view", "view_as", "reshape", "reshape_as", "flatten", "unflatten", "squeeze"),
+    *spellings("unsqueeze", "transpose", "swapaxes", "permute", "select", "__getitem__"),
+}
+_CONVERSIONS = set(spellings("contiguous", "float", "long", "to", "cpu", "type_as"))
+
+
+def geometry(view: Tensor) -> tuple[int, list[tuple[int, int]]]:
+    """Equal for views that go through the same entries in the same order, whatever their shapes."""
+    axes: list[tuple[int, int]] = []
+    for length, stride in zip(view.shape, view.stride(), strict=True):
+        if axes and length > 1 and axes[-1][1] == length * stride:
+            axes[-1] = axes[-1][0] * length, stride
+        elif length != 1:
+            axes.append((length, stride))
+    return int(view.storage_offset()), axes
+
+
+def _is_plain(argument: Any) -> bool:
+    """Holds no tensor, whose values could decide what an op does."""
+    if isinstance(argument, tuple | list):
+        return all(map(_is_plain, argument))
+    if isinstance(argument, slice):
+        return _is_plain((argument.start, argument.stop, argument.step))
+    return not isinstance(argument, Tensor)
+
+
+class Tracer(TorchFunctionMode):
+    """Gives each tensor a meaning, which its views inherit. Any call without a rule is refused."""
+
+    label: ClassVar[str]
+    rules: ClassVar[dict[Function, Function]]
+
+    def __init__(self, device: torch.device) -> None:
+        super().__init__()
+        self.device = device
+        self.saw_shapes = False  # so it may do something else for another number of samples
+        self._meanings: dict[int, tuple[Tensor, Any]] = {}
+        self._refusal: Unsupported | None = None
+
+    def trace(self, function: Function, *args: Tensor) -> Any:
+        try:
+            with torch.enable_grad(), self:
+                result = function(*args)
+        except Exception as error:  # if it is the caller's fault, the general engine will say so
+            raise self._refusal or Unsupported(f"{self.label} fails when traced") from error
+        if self._refusal:  # the function caught it
+            raise self._refusal
+        return result
+
+    def refuse(self, what: str) -> Unsupported:
+        self._refusal = self._refusal or Unsupported(f"{self.label} {what}")
+        return self._refusal
+
+    def placeholder(self, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
+        return torch.empty(shape, dtype=dtype, device=self.device)
+
+    def mean(self, tensor: Tensor, meaning: Any) -> Tensor:
+        self._meanings[id(tensor)] = tensor, meaning
+        return tensor
+
+    def meaning_of(self, tensor: Any) -> Any:
+        return self._meanings.get(id(tensor), (None, None))[1]
+
+    def __torch_function__(
+        self, func: Function, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        name = getattr(getattr(func, "__self__", func), "__name__", "")
+        name = name if func.__name__ == "__get__" else func.__name__
+        if not torch.is_grad_enabled() or torch.is_autocast_enabled(self.device.type):
+            raise self.refuse("runs under autocast or without gradients")
+        if func in self.rules:
+            try:
+                return self.rules[func](self, *args, **kwargs)
+            except TypeError as error:
+                raise self.refuse(f"calls {name} with arguments that are not native") from error
+        if func in _QUERIES:
+            self.saw_shapes = True
+            return func(*args, **kwargs)
+        meaning = self.meaning_of(args[0]) if args else None
+        if meaning is not None and func in _CONVERSIONS:
+            # Tried on no entries, since a copy would lose the view's place in its buffer.
+            converted = func(args[0].new_empty((0,) * args[0].ndim), *args[1:], **kwargs)
+            if (converted.dtype, converted.device) == (args[0].dtype, args[0].device):
+                return args[0]
+        by_shape = name.endswith("_as") or _is_plain([*args[1:], *kwargs.values()])
+        if meaning is not None and func in _VIEWS and by_shape:
+            self.saw_shapes = True
+            view, whole = func(*args, **kwargs), args[0].untyped_storage().data_ptr()
+            if view.untyped_storage().data_ptr() == whole and view.dtype == args[0].dtype:
+                return self.mean(view, meaning)
+        raise self.refuse(f"calls {name}, which is not native there")

@@ -1,0 +1,92 @@
+"""Modules for dynamical systems."""
+
+from collections.abc import Callable, Sequence
+from itertools import pairwise
+
+import torch
+from torch import Tensor, nn
+
+from .errors import InputError, check_count, check_number
+from .reference.networks import euler_states
+
+
+class EulerStateSpace(nn.Module):
+    """A neural state-space model under forward Euler: xₜ₊₁ = xₜ + dt · f([xₜ, uₜ]).
+
+    It maps inputs u [samples, steps, inputs] to [samples, steps, outputs]: at step t, the first
+    `outputs` entries of xₜ₊₁. f is the attribute `dynamics`, a stack of linear layers.
+
+    Args:
+        hidden: the width of f's hidden layer, or one width for each of several.
+        outputs: how many of the states are observed. By default all.
+        activation: makes the module that follows each hidden layer.
+        initial_state: x₀ is zero unless this is set. Then the input has `states` more features,
+            which hold x₀ at step 0; `pack` puts them there.
+    """
+
+    def __init__(
+        self,
+        inputs: int,
+        states: int,
+        hidden: int | Sequence[int] = 50,
+        outputs: int | None = None,
+        *,
+        dt: float = 1.0,
+        activation: Callable[[], nn.Module] = nn.Tanh,
+        initial_state: bool = False,
+    ) -> None:
+        super().__init__()
+        widths = list(hidden) if isinstance(hidden, Sequence) else [hidden]
+        outputs = states if outputs is None else outputs
+        check_count("inputs", inputs, 0 if initial_state else 1)
+        for name, count in [("states", states), ("outputs", outputs)]:
+            check_count(name, count, 1)
+        for width in widths:
+            check_count("hidden", width, 1)
+        check_number("dt", dt)
+        if outputs > states:
+            raise InputError(
+                f"outputs={outputs} is above states={states}. Add states, or follow this module "
+                "with an nn.Linear."
+            )
+        if isinstance(activation, nn.Module) or not callable(activation):
+            raise InputError("activation must make a module: pass nn.ReLU, not nn.ReLU().")
+        self.inputs, self.states, self.outputs = inputs, states, outputs
+        self.dt, self.initial_state = float(dt), initial_state
+
+        self.dynamics = nn.Sequential()
+        for index, sizes in enumerate(pairwise([states + inputs, *widths, states])):
+            self.dynamics.extend([activation()] if index else [])
+            self.dynamics.append(nn.Linear(*sizes))
+        # With the usual scale, the state of a long sequence would grow without bound.
+        with torch.no_grad():
+            for param in self.dynamics[-1].parameters():
+                param.mul_(0.01)
+
+    @staticmethod
+    def pack(inputs: Tensor, initial_state: Tensor) -> Tensor:
+        """Joins u [samples, steps, inputs] and x₀ [samples, states], for `initial_state=True`."""
+        if inputs.ndim != 3 or initial_state.ndim != 2 or len(inputs) != len(initial_state):
+            raise InputError(
+                f"Cannot pack shapes {list(inputs.shape)} and {list(initial_state.shape)}. Pass "
+                "[samples, steps, inputs] and [samples, states]."
+            )
+        return torch.cat([inputs, initial_state[:, None].expand(-1, inputs.shape[1], -1)], dim=2)
+
+    def check_inputs(self, inputs: Tensor) -> None:
+        features = self.inputs + self.states * self.initial_state
+        if inputs.ndim != 3 or inputs.shape[2] != features or not inputs.shape[1]:
+            hint = "Add x₀ with pack(u, x0)" if self.initial_state else "One sequence is u[None]"
+            raise InputError(
+                f"EulerStateSpace takes [samples, steps, {features}], not {list(inputs.shape)}. "
+                f"{hint}."
+            )
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        self.check_inputs(inputs)
+        states = euler_states(self.dynamics, inputs, self.states, self.dt, self.initial_state)
+        return states[..., : self.outputs]
+
+    def extra_repr(self) -> str:
+        names = "inputs", "states", "outputs", "dt", "initial_state"
+        return ", ".join(f"{name}={getattr(self, name)}" for name in names)

@@ -1,0 +1,122 @@
+"""The native passes on random networks and shapes, against float64 autograd."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+import subgd_fast as sg
+from subgd_fast.reference import networks as nets
+from subgd_fast.reference import ops
+
+from .helpers import INSTRUCTION_SETS, assert_near, backend_for
+from .random_networks import FAMILIES, RandomNetwork
+
+every_variant = pytest.mark.parametrize("variant", INSTRUCTION_SETS)
+
+
+def check_fleet_forward(case, plan):
+    expected = ops.fleet_forward(case.network, case.theta.double(), case.inputs.double(), case.keys)
+    assert_near(plan.fleet_forward(case.theta, case.inputs, case.keys), expected)
+
+
+def check_fleet_backward(case, plan):
+    deltas = torch.randn(len(case.theta), *case.network.output_shape(*case.inputs.shape[1:3]))
+    wide = case.theta.double(), case.inputs.double(), deltas.double()
+    expected = ops.fleet_backward(case.network, *wide, case.keys)
+    assert_near(plan.fleet_backward(case.theta, case.inputs, deltas, case.keys), expected)
+
+
+CHECKS = [check_fleet_forward, check_fleet_backward]
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("check", CHECKS)
+@every_variant
+def test_op_on_random_networks(check, family, variant):
+    for seed in range(40):
+        case = RandomNetwork(family, seed, tasks=2)
+        check(case, backend_for(variant).network(case.network))
+
+
+def value_and_slope(variant, name, x):
+    """Through a weight of 1 and a bias of 0 for each task, whose gradient is the slope."""
+    layers = nets.Linear(1, 1, 0, 1), nets.Activation(1, 1, name)
+    plan = backend_for(variant).network(nets.Network(layers, 2, torch.zeros(0)))
+    theta, x = torch.tensor([[1.0, 0.0]]).repeat(len(x), 1), x.view(-1, 1, 1, 1)
+    slopes = plan.fleet_backward(theta, x, torch.ones_like(x), None)[:, 1]
+    return plan.fleet_forward(theta, x, None).flatten(), slopes
+
+
+# The bounds in docs/engines.md: of the value and of the slope, in that order.
+@pytest.mark.parametrize(
+    ("name", "relative", "bounds"),
+    [
+        ("relu", True, (0, 0)),
+        ("tanh", True, (4e-7, 8e-7)),
+        ("sigmoid", True, (4e-7, 2e-7)),
+        ("silu", True, (4e-7, 4e-7)),
+        ("gelu", False, (3e-7, 4e-7)),
+        ("gelu_tanh", False, (3e-7, 4e-7)),
+    ],
+)
+@every_variant
+def test_the_error_of_each_activation(variant, name, relative, bounds):
+    tiny = torch.logspace(-30, 0, 3001)
+    x = torch.cat([torch.linspace(-12, 12, 100_001), torch.linspace(-80, 80, 3001), tiny, -tiny])
+    wide = x.double().requires_grad_()
+    exact = nets.ACTIVATIONS[name](wide)
+    (exact_slopes,) = torch.autograd.grad(exact.sum(), wide)
+    values, slopes = value_and_slope(variant, name, x)
+    assert ((values - exact).abs() <= bounds[0] * (exact if relative else wide).abs()).all()
+    assert (slopes - exact_slopes).abs().max() <= bounds[1]
+
+
+@pytest.mark.parametrize("name", nets.ACTIVATIONS)
+@every_variant
+def test_activations_saturate_exactly_and_pass_nan_on(variant, name):
+    x = torch.tensor([-3e38, -1e10, -200, 0, 200, 1e10, 3e38, torch.nan])
+    values, slopes = value_and_slope(variant, name, x)
+    exact = nets.ACTIVATIONS[name](x.double()).float()
+    torch.testing.assert_close(values, exact, rtol=0, atol=0, equal_nan=True)
+    assert slopes[[0, 1, 2, 4, 5, 6]].tolist() == [0] * 3 + [name not in ("tanh", "sigmoid")] * 3
+
+
+LINEAR = nets.Linear(2, 3, 0, 6)
+
+
+@pytest.mark.parametrize(
+    ("message", "layers"),
+    [
+        ("needs layers", []),
+        ("lie outside", [replace(LINEAR, bias=7)]),
+        ("lie outside", [replace(LINEAR, weight=-2)]),
+        ("impossible width", [replace(LINEAR, inputs=0)]),
+        ("does not fit", [LINEAR, LINEAR]),
+        ("keep the width", [LINEAR, nets.Activation(3, 4, "relu")]),
+        ("do not know 'elu'", [LINEAR, nets.Activation(3, 3, "elu")]),
+        ("Only a sequence", [LINEAR, nets.LastStep(3, 3)]),
+        ("wrong width", [nets.Euler(1, 1, 1, 1.0, False, (LINEAR,))]),
+    ],
+)
+def test_an_impossible_network_is_refused(message, layers):
+    with pytest.raises(sg.InputError, match=message):
+        backend_for(INSTRUCTION_SETS[0]).network(nets.Network(tuple(layers), 9, torch.zeros(0)))
+
+
+@pytest.mark.parametrize(
+    ("message", "wrong"),
+    [
+        ("do not fit the network", {"inputs": torch.ones(1, 4, 1, 3)}),
+        ("wrong dtype", {"inputs": torch.ones(1, 4, 1, 2).double()}),
+        ("is empty", {"inputs": torch.ones(1, 0, 1, 2)}),
+        ("targets do not fit", {"deltas": torch.ones(1, 3, 1, 3)}),
+        ("has shape", {"theta": torch.ones(2, 9)}),
+        ("has shape", {"keys": torch.ones(2).long()}),
+    ],
+)
+def test_tensors_that_do_not_fit_are_refused(message, wrong):
+    plan = backend_for(INSTRUCTION_SETS[0]).network(nets.Network((LINEAR,), 9, torch.zeros(0)))
+    right = {"inputs": torch.ones(1, 4, 1, 2), "deltas": torch.ones(1, 4, 1, 3), "keys": None}
+    with pytest.raises(sg.InputError, match=message):
+        plan.fleet_backward(**{"theta": torch.ones(1, 9), **right, **wrong})
