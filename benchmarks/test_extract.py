@@ -16,7 +16,7 @@ from safetensors.torch import save_file
 
 from subgd_fast.subspace.file_format import SubspaceFile
 
-from .timing import float64_flops
+from .timing import matmul_flops
 
 RANK, BUDGET = 16, 10**9
 
@@ -134,7 +134,7 @@ def test_extract(benchmark, report, checkpoints):
     run = benchmark.pedantic(full.extract, rounds=1)
     full.evict()
     read = full.seconds_to_read() + full.seconds_to_read()  # as its two passes find the cache
-    compute, write = full.flops / float64_flops(), full.seconds_to_write(run["written"])
+    compute, write = full.flops / matmul_flops(torch.float64), full.seconds_to_write(run["written"])
     detail = f"{run['seconds']:.1f} s; reading alone {read:.1f} s, arithmetic alone {compute:.1f} s"
     report(
         "share of the slower of reading and arithmetic",

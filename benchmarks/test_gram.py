@@ -8,7 +8,7 @@ from torch import nn
 
 import subgd_fast as sg
 
-from .timing import float64_flops, median_ratio, race
+from .timing import matmul_flops, median_ratio, race
 
 TASKS, SIZE, RANK = 256, 1_000_000, 32
 
@@ -42,7 +42,7 @@ def test_gram(benchmark, report):
             f"{errors['ours']:.0e} against {errors[name]:.0e}"
         )
         report(f"speed-up over {name}", 4, median_ratio(times, ours), detail)
-    rate, limit = SIZE * TASKS * (TASKS + 2 * RANK) / seconds, float64_flops()
+    rate, limit = SIZE * TASKS * (TASKS + 2 * RANK) / seconds, matmul_flops(torch.float64)
     report(
         "share of the dgemm rate",
         None,

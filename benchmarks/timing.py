@@ -44,7 +44,7 @@ def median_ratio(numerators, denominators):
     return statistics.median(a / b for a, b in zip(numerators, denominators, strict=True))
 
 
-def float64_flops():
+def matmul_flops(dtype):
     """The best rate of a large matrix product here."""
-    square = torch.randn(2000, 2000, dtype=torch.float64)
+    square = torch.randn(2000, 2000, dtype=dtype)
     return 2 * 2000**3 / min(seconds_per_call(lambda: square @ square, 1) for _ in range(4))

@@ -167,7 +167,7 @@ def test_a_diverging_task_disturbs_no_other(name):
 
 
 def test_overlapping_windows_are_read_where_they_lie():
-    model, series = sg.EulerStateSpace(1, 2, outputs=1), torch.randn(2, 60, 1)
+    model, series = sg.EulerStateSpace(1, 2, outputs=1), torch.randn(2, 600, 1)
     x, y = (part.unfold(0, 20, 1).mT for part in series)
     run = partial(sg.finetune, model, loss_fn=F.mse_loss, steps=3, batch_size=16)
     assert torch.equal(run([(x, y)]).deltas, run([(x.contiguous(), y.contiguous())]).deltas)

@@ -11,8 +11,7 @@ namespace {
 // kRows x kVectors of the result stay in registers. A small block keeps kChains partial sums, so
 // that its multiply-adds need not wait for each other.
 template <int kRows, int kVectors>
-inline __attribute__((always_inline)) void matmul_block(const Matmul& m, int64_t row,
-                                                        int64_t column) {
+SUBGD_INLINE void matmul_block(const Matmul& m, int64_t row, int64_t column) {
   constexpr int kChains = kRows * kVectors <= 2 ? 4 : kRows * kVectors <= 4 ? 2 : 1;
   Floats sums[kChains][kRows][kVectors] = {};
   if (m.bias) {
@@ -69,6 +68,9 @@ int64_t matmul_rows(const Matmul& whole, int64_t row, int64_t begin, int64_t end
 template <int kRows, int kVectors>
 inline void matmul_columns(const Matmul& m, int64_t begin, int64_t end) {
   int64_t row = 0;
+  if (kVectors == 2 && m.rows % 5 == 0 && m.rows % 6 != 0) {  // the blocks below are less efficient
+    return void(matmul_rows<5, 2>(m, row, begin, end));
+  }
   if (m.rows >= kRows) row = matmul_rows<kRows, kVectors>(m, row, begin, end);
   if (m.rows - row >= 4) row = matmul_rows<4, kVectors>(m, row, begin, end);
   if (m.rows - row >= 2) row = matmul_rows<2, kVectors>(m, row, begin, end);
@@ -136,7 +138,7 @@ void outer_block(const Outer& o, int64_t row, int64_t column) {
   }
   SUBGD_UNROLL for (int i = 0; i < kRows; ++i) {
     const Four totals = sum_lanes(sums[i][0], sums[i][1], sums[i][2], sums[i][3]);
-    float* out = o.sums + (row + i) * o.columns + column;
+    float* out = kColumns ? o.sums + (row + i) * o.columns + column : nullptr;
     if constexpr (kColumns == 4) {
       write(out, read<Four>(out) + totals);
     } else {
@@ -174,10 +176,16 @@ inline void for_each_vector(int64_t count, Body body) {
   for (int64_t i = 0; i < count; i += kLanes) body(i);
 }
 
+template <int N = 3, class Function>
+SUBGD_INLINE void map_in_lockstep(const float* x, int64_t count, float* y, Function function) {
+  for (; count >= N * kLanes; count -= N * kLanes, x += N * kLanes, y += N * kLanes) {
+    const Lockstep<N> result = function(SUBGD_EACH(load(x + i * kLanes)));
+    SUBGD_UNROLL for (int i = 0; i < N; ++i) store(y + i * kLanes, result[i]);
+  }
+  if constexpr (N > 1) map_in_lockstep<1>(x, count, y, function);
+}
+
 void activate(Activation kind, const float* x, int64_t count, float* y, float* slopes) {
-  const auto plain = [=](auto function) {
-    for_each_vector(count, [=](int64_t i) { store(y + i, function(load(x + i))); });
-  };
   const auto with_slope = [=](auto function) {
     for_each_vector(count, [=](int64_t i) {
       const ValueAndSlope result = function(load(x + i));
@@ -187,11 +195,11 @@ void activate(Activation kind, const float* x, int64_t count, float* y, float* s
   };
   switch (kind) {
     case Activation::kRelu:
-      return plain([](Floats v) { return at_least(v, 0); });
+      return for_each_vector(count, [=](int64_t i) { store(y + i, at_least(load(x + i), 0)); });
     case Activation::kTanh:
-      return plain([](Floats v) { return tanh(v); });
+      return map_in_lockstep(x, count, y, [](const auto& v) { return tanh(v); });
     case Activation::kSigmoid:
-      return plain([](Floats v) { return sigmoid(v); });
+      return map_in_lockstep(x, count, y, [](const auto& v) { return sigmoid(v); });
     case Activation::kGelu:
       return with_slope([](Floats v) { return gelu(v); });
     case Activation::kGeluTanh:
@@ -227,7 +235,6 @@ void add_scaled(const float* a, float scale, const float* b, int64_t count, floa
   });
 }
 
-// Short loops, because one long chain of dependent operations would fill the scheduler.
 void lstm_cell(const LstmStep& s, float* h) {
   const int64_t n = s.count;
   float *const i = s.gates, *const f = i + n, *const g = f + n, *const o = g + n;
@@ -239,11 +246,8 @@ void lstm_cell(const LstmStep& s, float* h) {
   for_each_vector(n, [=](int64_t at) {
     store(c + at, fma(load(f + at), load(c_before + at), load(i + at) * load(g + at)));
   });
-  for_each_vector(n, [=](int64_t at) {
-    const Floats squashed = tanh(load(c + at));
-    store(tanh_c + at, squashed);
-    store(h + at, load(o + at) * squashed);
-  });
+  activate(Activation::kTanh, c, n, tanh_c, nullptr);
+  for_each_vector(n, [=](int64_t at) { store(h + at, load(o + at) * load(tanh_c + at)); });
 }
 
 void lstm_cell_backward(const LstmStep& step, const float* d_h, float* d_c, float* d_gates) {
@@ -251,6 +255,10 @@ void lstm_cell_backward(const LstmStep& step, const float* d_h, float* d_c, floa
   const int64_t n = s.count;
   for_each_vector(n, [=](int64_t at) {
     const float* gate = s.gates + at;
+    // The step before this one is next, and has long left the cache.
+    SUBGD_UNROLL for (int j = 1; j <= 4; ++j) prefetch(gate, -j * n * intptr_t(sizeof(float)));
+    prefetch(s.tanh_c + at, -n * intptr_t(sizeof(float)));
+    prefetch(s.c_before + at, -n * intptr_t(sizeof(float)));
     const Floats i = load(gate), f = load(gate + n), g = load(gate + 2 * n), o = load(gate + 3 * n);
     const Floats tanh_c = load(s.tanh_c + at), dh = load(d_h + at);
     const Floats dc = fma(dh * o, tanh_slope(tanh_c), load(d_c + at));

@@ -34,8 +34,8 @@ Slices Pass::kept(Buffer& buffer, int64_t features) const {
 }
 
 void Pass::apply(const float* W, int64_t outputs, int64_t inputs, const float* x, const float* bias,
-                 bool add, float* y) const {
-  kernels.matmul({W, inputs, 1, x, width, y, width, outputs, inputs, width, bias, add});
+                 float* y) const {
+  kernels.matmul({W, inputs, 1, x, width, y, width, outputs, inputs, width, bias, false});
 }
 
 void Pass::apply_transposed(const float* W, int64_t outputs, int64_t inputs, const float* delta,
@@ -48,28 +48,30 @@ void Pass::apply_transposed(const float* W, int64_t outputs, int64_t inputs, con
   }
 }
 
-void Pass::add_gradient(int64_t weight, int64_t bias, int64_t outputs, int64_t inputs, Slices delta,
-                        Slices x, Range range, int64_t x_shift) {
+void Pass::add_gradient(float* d_W, float* d_bias, int64_t outputs, int64_t inputs, Slices delta,
+                        Slices x, Range range) {
   constexpr int64_t kFewTerms = 24, kWide = 128;
-  const float *left = delta.at(range.begin), *right = x.at(range.begin + x_shift);
+  const float *left = delta.at(range.begin), *right = x.at(range.begin);
   const int64_t count = range.end - range.begin, lanes = kernels.lanes;
-  const bool turn = count == 1 && inputs >= (rows <= kFewTerms ? lanes : kWide);
-  const int64_t columns = trains(weight) && !turn ? inputs : 0;
-  if (columns || trains(bias)) {
-    kernels.outer({left, delta.stride, outputs, right, x.stride, columns, count, width,
-                   gradient + (columns ? weight : 0), trains(bias) ? gradient + bias : nullptr});
+  const bool turn = count == 1 && outputs >= lanes && inputs >= (rows <= kFewTerms ? lanes : kWide);
+  const int64_t columns = d_W && !turn ? inputs : 0;
+  if (columns || d_bias) {
+    kernels.outer(
+        {left, delta.stride, outputs, right, x.stride, columns, count, width, d_W, d_bias});
   }
-  if (!trains(weight) || !turn) return;
+  if (!d_W || !turn) return;
   // With few terms or many sums, summing across lanes would cost more than turning x around.
   const int64_t padded = (inputs + lanes - 1) / lanes * lanes;
   float* turned = scratch.reserve(rows * padded);
   for (int64_t row = 0; row < rows; ++row) {
     float* out = turned + row * padded;
-    for (int64_t i = 0; i < inputs; ++i) out[i] = right[i * width + row];
-    std::fill(out + inputs, out + padded, 0.f);
+    const float* in = right + row;
+#pragma GCC unroll 8
+    for (int64_t i = 0, stride = width; i < inputs; ++i) out[i] = in[i * stride];
+    if (inputs < padded) std::fill(out + inputs, out + padded, 0.f);
   }
-  kernels.matmul({left, width, 1, turned, padded, gradient + weight, inputs, outputs, rows, padded,
-                  nullptr, true});
+  kernels.matmul(
+      {left, width, 1, turned, padded, d_W, inputs, outputs, rows, padded, nullptr, true});
 }
 
 Slices connect(const Layers& layers, Pass& pass, Slices input, bool disposable) {
@@ -101,7 +103,7 @@ class Linear : public Layer {
 
   void forward(Pass& pass, Range range) override {
     for (int64_t t = range.begin; t < range.end; ++t) {
-      pass.apply(W_, spec.outputs, spec.inputs, x_.at(t), bias_, false, y_.at(t));
+      pass.apply(W_, spec.outputs, spec.inputs, x_.at(t), bias_, y_.at(t));
     }
   }
 
@@ -112,7 +114,8 @@ class Linear : public Layer {
   }
 
   void accumulate(Pass& pass, Range range) override {
-    pass.add_gradient(spec.weight, spec.bias, spec.outputs, spec.inputs, d_y_, x_, range);
+    pass.add_gradient(pass.gradient_of(spec.weight), pass.gradient_of(spec.bias), spec.outputs,
+                      spec.inputs, d_y_, x_, range);
   }
 
  private:

@@ -47,20 +47,21 @@ struct Pass {
 
   const float* weights(int64_t place) const;  // null if absent
   bool trains(int64_t place) const { return place != kAbsent && place < network.size; }
+  float* gradient_of(int64_t place) const { return trains(place) ? gradient + place : nullptr; }
   // Room for one block; for `kept`, every step from -1 to `steps` if a backward pass follows.
   Slices block(Buffer& buffer, int64_t features) const;
   Slices kept(Buffer& buffer, int64_t features) const;
 
-  // y = W x + bias, or y += W x, for W [outputs][inputs].
+  // y = W x + bias, for W [outputs][inputs].
   void apply(const float* W, int64_t outputs, int64_t inputs, const float* x, const float* bias,
-             bool add, float* y) const;
+             float* y) const;
   // The first `count` features of W^T delta.
   void apply_transposed(const float* W, int64_t outputs, int64_t inputs, const float* delta,
                         int64_t count, float* d_x) const;
-  // Adds the sums of delta x^T and of delta, over the samples and `range`, to the gradients of
-  // whichever of W and its bias is trained. `x_shift` takes x from so many steps later.
-  void add_gradient(int64_t weight, int64_t bias, int64_t outputs, int64_t inputs, Slices delta,
-                    Slices x, Range range, int64_t x_shift = 0);
+  // Adds the sums of delta x^T and of delta over the samples and `range`. Either may be null.
+  // d_W must be followed by room for a vector.
+  void add_gradient(float* d_W, float* d_bias, int64_t outputs, int64_t inputs, Slices delta,
+                    Slices x, Range range);
 };
 
 // Per chunk: `connect` from first to last, `connect_back` from last to first if there is to be a

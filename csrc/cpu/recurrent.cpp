@@ -3,72 +3,100 @@
 namespace subgd {
 namespace {
 
+// h[t - 1] and x[t] lie side by side, and so do their weights, for one product in each pass.
 class Lstm : public Layer {
  public:
-  using Layer::Layer;
+  explicit Lstm(const LayerSpec& spec)
+      : Layer(spec), gates_(4 * spec.outputs), joined_features_(spec.outputs + spec.inputs) {}
 
   Slices connect(Pass& pass, Slices input, bool) override {
     x_ = input;
-    gates_ = pass.kept(buffers_.gates, gates());
+    state_values_ = spec.outputs * pass.width;
+    activated_ = pass.kept(buffers_.gates, gates_);
     c_ = pass.kept(buffers_.c, spec.outputs);
     tanh_c_ = pass.kept(buffers_.tanh_c, spec.outputs);
-    h_ = pass.kept(buffers_.h, spec.outputs);
-    std::fill_n(c_.at(-1), c_.stride, 0.f);
-    std::fill_n(h_.at(-1), h_.stride, 0.f);
-    bias_ = buffers_.bias.zeros(gates());
-    for (const float* part : {pass.weights(spec.bias), pass.weights(spec.hidden_bias)}) {
-      for (int64_t i = 0; part && i < gates(); ++i) bias_[i] += part[i];
-    }
-    return h_;
+    joined_ = pass.kept(buffers_.joined, joined_features_);
+    std::fill_n(c_.at(-1), state_values_, 0.f);
+    std::fill_n(joined_.at(-1), state_values_, 0.f);
+    if (pass.first_row == 0) join_weights(pass);
+    return joined_;
   }
 
   Slices connect_back(Pass& pass, Slices delta, int64_t wanted) override {
     d_y_ = delta;
     wanted_ = wanted;
-    d_gates_ = pass.block(buffers_.d_gates, gates());
-    d_h_ = buffers_.d_h.zeros(h_.stride);
-    d_c_ = buffers_.d_c.zeros(h_.stride);
+    d_gates_ = pass.block(buffers_.d_gates, gates_);
+    d_joined_ = buffers_.d_joined.zeros(joined_.stride);
+    d_c_ = buffers_.d_c.zeros(state_values_);
+    d_W_ = buffers_.d_W.zeros(gates_ * (joined_features_ + 1) + kMaxLanes);
     return d_x_ = pass.block(buffers_.d_x, wanted);
   }
 
   void forward(Pass& pass, Range range) override {
-    const float *W = pass.weights(spec.weight), *U = pass.weights(spec.hidden_weight);
     for (int64_t t = range.begin; t < range.end; ++t) {
-      pass.apply(W, gates(), spec.inputs, x_.at(t), bias_, false, gates_.at(t));
-      pass.apply(U, gates(), spec.outputs, h_.at(t - 1), nullptr, true, gates_.at(t));
-      pass.kernels.lstm_cell(step(t), h_.at(t));
+      std::copy_n(x_.at(t), spec.inputs * pass.width, joined_.at(t - 1) + state_values_);
+      pass.apply(W_, gates_, joined_features_, joined_.at(t - 1), bias_in(W_), activated_.at(t));
+      pass.kernels.lstm_cell(step(t), joined_.at(t));
     }
   }
 
   void propagate(Pass& pass, Range range) override {
-    const float *W = pass.weights(spec.weight), *U = pass.weights(spec.hidden_weight);
     for (int64_t t = range.end - 1; t >= range.begin; --t) {
-      float* d_gates = d_gates_.at(t);
-      pass.kernels.add_scaled(d_h_, 1, d_y_.at(t), h_.stride, d_h_);
-      pass.kernels.lstm_cell_backward(step(t), d_h_, d_c_, d_gates);
-      pass.apply_transposed(U, gates(), spec.outputs, d_gates, spec.outputs, d_h_);
-      if (wanted_) pass.apply_transposed(W, gates(), spec.inputs, d_gates, wanted_, d_x_.at(t));
+      pass.kernels.add_scaled(d_joined_, 1, d_y_.at(t), state_values_, d_joined_);
+      pass.kernels.lstm_cell_backward(step(t), d_joined_, d_c_, d_gates_.at(t));
+      pass.apply_transposed(W_, gates_, joined_features_, d_gates_.at(t), spec.outputs + wanted_,
+                            d_joined_);
+      std::copy_n(d_joined_ + state_values_, d_x_.stride, d_x_.at(t));
     }
   }
 
   void accumulate(Pass& pass, Range range) override {
-    pass.add_gradient(spec.weight, spec.bias, gates(), spec.inputs, d_gates_, x_, range);
-    pass.add_gradient(spec.hidden_weight, spec.hidden_bias, gates(), spec.outputs, d_gates_, h_,
-                      range, -1);
+    const Slices before = {joined_.at(-1), joined_.stride, joined_.wrap};
+    pass.add_gradient(d_W_, bias_in(d_W_), gates_, joined_features_, d_gates_, before, range);
+    if (range.begin > 0) return;
+    for_each_part([&](int64_t place, int64_t offset, int64_t rows, int64_t columns) {
+      float* gradient = pass.gradient_of(place);
+      for (int64_t row = 0; gradient && row < rows; ++row) {
+        const float* part = d_W_ + offset + row * joined_features_;
+        for (int64_t i = 0; i < columns; ++i) *gradient++ += part[i];
+      }
+    });
   }
 
  private:
-  int64_t gates() const { return 4 * spec.outputs; }
-  LstmStep step(int64_t t) const {
-    return {h_.stride, gates_.at(t), c_.at(t - 1), c_.at(t), tanh_c_.at(t)};
+  float* bias_in(float* joined) const { return joined + gates_ * joined_features_; }
+
+  // Calls visit(place, offset in the joined weights, rows, columns) for each of torch's tensors.
+  template <class Visit>
+  void for_each_part(Visit visit) const {
+    visit(spec.hidden_weight, 0, gates_, spec.outputs);
+    visit(spec.weight, spec.outputs, gates_, spec.inputs);
+    visit(spec.bias, gates_ * joined_features_, 1, gates_);
+    visit(spec.hidden_bias, gates_ * joined_features_, 1, gates_);
   }
 
+  void join_weights(const Pass& pass) {
+    W_ = buffers_.W.zeros(gates_ * (joined_features_ + 1));
+    for_each_part([&](int64_t place, int64_t offset, int64_t rows, int64_t columns) {
+      const float* weights = pass.weights(place);
+      for (int64_t row = 0; weights && row < rows; ++row) {
+        float* part = W_ + offset + row * joined_features_;
+        for (int64_t i = 0; i < columns; ++i) part[i] += *weights++;
+      }
+    });
+  }
+
+  LstmStep step(int64_t t) const {
+    return {state_values_, activated_.at(t), c_.at(t - 1), c_.at(t), tanh_c_.at(t)};
+  }
+
+  const int64_t gates_, joined_features_;
   struct {
-    Buffer gates, c, tanh_c, h, bias, d_gates, d_h, d_c, d_x;
+    Buffer gates, c, tanh_c, joined, W, d_gates, d_joined, d_c, d_x, d_W;
   } buffers_;
-  Slices x_, gates_, c_, tanh_c_, h_, d_x_, d_y_, d_gates_;
-  float *bias_ = nullptr, *d_h_ = nullptr, *d_c_ = nullptr;
-  int64_t wanted_ = 0;
+  Slices x_, activated_, c_, tanh_c_, joined_, d_x_, d_y_, d_gates_;  // joined[t] is h[t], x[t + 1]
+  float *W_ = nullptr, *d_W_ = nullptr, *d_joined_ = nullptr, *d_c_ = nullptr;
+  int64_t state_values_ = 0, wanted_ = 0;
 };
 
 // x[t + 1] = x[t] + dt f(x[t], u[t]), and y[t] is the first features of x[t + 1].

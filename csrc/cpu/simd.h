@@ -11,6 +11,7 @@
 
 // Arrays of vectors stay in registers only if every loop over them is unrolled.
 #define SUBGD_UNROLL _Pragma("GCC unroll 16")
+#define SUBGD_INLINE inline __attribute__((always_inline))
 
 namespace subgd::SUBGD_ISA {
 

@@ -7,8 +7,8 @@
 
 namespace subgd {
 
-// Data comes as lists of tensors: [samples, steps, features] for one task, or with a leading axis
-// for several. `report` is called with the work done, and may raise.
+// Data comes as lists of blocks [tasks, samples, steps, features].
+// `report` is called with the work done, and may raise.
 class NetworkPlan {
  public:
   NetworkPlan(const std::string& isa, const py::list& layers, int64_t size, py::object frozen);

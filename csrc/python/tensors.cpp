@@ -238,15 +238,13 @@ Segment TensorReader::segment(py::handle tensor, const std::vector<int64_t>& sha
 void TensorReader::samples(py::handle tensor, Dtype dtype, bool written, Label label,
                            std::vector<Samples>& out) {
   const dlpack::Tensor t = describe(tensor, label);
-  if ((t.axes != 3 && t.axes != 4) || dtype_of(t, label) != dtype) {
-    label.refuse("has the wrong dtype, or neither three nor four axes.");
+  if (t.axes != 4 || dtype_of(t, label) != dtype) label.refuse("has the wrong dtype or axes.");
+  int64_t shape[4], strides[4], count = 1;
+  for (int axis = 3; axis >= 0; count *= shape[axis--]) {
+    shape[axis] = t.shape[axis];
+    strides[axis] = t.strides ? t.strides[axis] : count;
   }
-  int64_t shape[4] = {1}, strides[4] = {}, count = 1;
-  for (int axis = t.axes - 1, to = 3; axis >= 0; count *= t.shape[axis], --axis, --to) {
-    shape[to] = t.shape[axis];
-    strides[to] = t.strides ? t.strides[axis] : count;
-  }
-  const Segment all = view(tensor, shape + 4 - t.axes, t.axes, label);
+  const Segment all = view(tensor, shape, 4, label);
   if (count == 0) label.refuse("is empty.");
   if (written && may_overlap_itself(all)) label.refuse("has entries that share memory.");
   if (written) written_.append(tensor);

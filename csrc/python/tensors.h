@@ -49,7 +49,7 @@ class TensorReader {
   int64_t* integers(py::handle tensor, std::initializer_list<int64_t> shape, Label label) {
     return static_cast<int64_t*>(dense(tensor, Dtype::kInt64, shape, label));
   }
-  // Appends one task's [samples, steps, features], or each of [tasks, samples, steps, features].
+  // Appends each task of [tasks, samples, steps, features].
   void samples(py::handle tensor, Dtype dtype, bool written, Label label,
                std::vector<Samples>& out);
   // As `floats`, for a tensor that autograd may be watching.

@@ -36,7 +36,7 @@ class LoopSettings(NamedTuple):
 
 @dataclass(frozen=True)
 class Job:
-    """B runs. Data is one [samples, steps, features] per run, with any strides."""
+    """B runs. Data is in blocks [runs, samples, steps, features] with any strides."""
 
     loss: Loss
     base: Tensor
@@ -107,7 +107,7 @@ def kept_features(network: Network) -> int:
     """At most this many values of one sample and step are kept for the backward pass."""
     per_output = {"Lstm": 7, "Activation": 2, "Dropout": 2}
     return sum(
-        layer["inputs"] * (index == 0 or layer["kind"] == "Euler")
+        layer["inputs"] * ((index == 0) + (layer["kind"] in ("Euler", "Lstm")))
         + layer.get("states", 0)
         + layer["outputs"] * per_output.get(layer["kind"], 1)
         for index, layer in enumerate(flat_layers(network.layers))

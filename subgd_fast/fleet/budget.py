@@ -62,7 +62,7 @@ class Budget:
 
 def _largest(tasks: Sequence[Task]) -> int:
     """Bytes of one task's data: twice while it is stacked, and two indices per sample."""
-    return max((2 * (x.nbytes + y.nbytes) + 16 * len(x) for x, y in tasks), default=0)
+    return max((2 * (x.nbytes + y.nbytes) + 16 * x.shape[0] for x, y in tasks), default=0)
 
 
 def even_chunks(count: int, most: int) -> list[range]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from itertools import groupby
 from typing import Any
 
 import torch
@@ -19,6 +20,8 @@ from .randomness import generator_words, private_generator, task_keys
 from .recognition.recognizer import RecognizedModel, check_plain
 from .tasks import LossFn, Runs, Task
 from .updates import Update
+
+_STACKED_VALUES = 1 << 12
 
 
 class NativeEngine(Engine):
@@ -62,7 +65,7 @@ class NativeEngine(Engine):
         outputs = self._forward(theta, batch.inputs, keys).requires_grad_()
         losses = self._losses(loss_fn, outputs.clone(), batch.targets, keys)
         (deltas,) = torch.autograd.grad(losses.sum(), outputs)
-        inputs = self._as_sequences(batch.inputs, 2)
+        inputs = self._as_sequences(batch.inputs)
         deltas = deltas.reshape(len(theta), *self._network.output_shape(*inputs.shape[1:3]))
         return self.plan.fleet_backward(theta.contiguous(), inputs, deltas, keys), losses.detach()
 
@@ -74,8 +77,8 @@ class NativeEngine(Engine):
         sampled = settings.batch_size and any(len(x) > settings.batch_size for x, _ in runs.tasks)
         job = Job(
             *(self.loss, base, update.rule, settings),
-            *self._sequences_of(runs.tasks),
-            *self._sequences_of(runs.held_out),
+            *self._blocks_of(runs.tasks),
+            *self._blocks_of(runs.held_out),
             rates=base.new_tensor(runs.rates),
             keys=task_keys(runs.seed, runs.ids, base.device),
             shuffles=generator_words(runs.seed, runs.ids).to(base.device) if sampled else None,
@@ -95,23 +98,32 @@ class NativeEngine(Engine):
                     f"{classes - 1}."
                 )
 
-    def _as_sequences(self, inputs: Tensor, leading_axes: int) -> Tensor:
-        features = self._network.layers[0].inputs
-        return inputs.resolve_neg().reshape(*inputs.shape[:leading_axes], -1, features)
+    def _as_sequences(self, inputs: Tensor) -> Tensor:
+        return inputs.resolve_neg().reshape(*inputs.shape[:2], -1, self._network.layers[0].inputs)
 
-    def _sequences_of(self, tasks: Sequence[Task]) -> tuple[list[Tensor], list[Tensor]]:
-        """Views, wherever the strides allow: overlapping windows of a series stay that series."""
-        device, known = self.model.device, {}
-        for task in tasks:
-            if id(task) not in known:
-                x = self._as_sequences(task[0].to(device), 1)
-                samples, steps, _ = self._network.output_shape(*x.shape[:2])
-                known[id(task)] = x, task[1].to(device).resolve_neg().reshape(samples, steps, -1)
-        return [known[id(task)][0] for task in tasks], [known[id(task)][1] for task in tasks]
+    def _blocks_of(self, tasks: Sequence[Task]) -> tuple[list[Tensor], list[Tensor]]:
+        """Each is [tasks, samples, steps, features]. Small neighbours of one shape are stacked, to
+        save work on each. The rest are views, so overlapping windows of a series stay that series.
+        """
+        blocks: list[Task] = []
+        for _, group in groupby(tasks, lambda task: [(part.shape, part.device) for part in task]):
+            xs, ys = zip(*group, strict=True)
+            if xs[0].numel() + ys[0].numel() <= _STACKED_VALUES:
+                blocks.append((torch.stack(xs), torch.stack(ys)))
+            else:
+                blocks += [(x[None], y[None]) for x, y in zip(xs, ys, strict=True)]
+        inputs = [self._as_sequences(x.to(self.model.device)) for x, _ in blocks]
+        targets = [
+            y.to(x.device)
+            .resolve_neg()
+            .reshape(len(x), *self._network.output_shape(*x.shape[1:3])[:2], -1)
+            for x, (_, y) in zip(inputs, blocks, strict=True)
+        ]
+        return inputs, targets
 
     def _forward(self, theta: Tensor, inputs: Tensor, keys: Tensor | None) -> Tensor:
         shape = self.recognized.output_shape(tuple(inputs.shape[1:]))
-        outputs = self.plan.fleet_forward(theta.contiguous(), self._as_sequences(inputs, 2), keys)
+        outputs = self.plan.fleet_forward(theta.contiguous(), self._as_sequences(inputs), keys)
         return outputs.view(len(theta), *shape)
 
     def _losses(self, loss_fn: LossFn, outputs: Tensor, targets: Tensor, keys: Tensor) -> Tensor:

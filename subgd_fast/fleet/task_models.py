@@ -11,7 +11,7 @@ from ..backends.basis import Basis
 from ..errors import InputError
 from .batching import group_by
 from .budget import even_chunks
-from .tasks import blaming, check_samples
+from .tasks import blaming, check_finite, check_samples
 from .training import Training
 
 
@@ -59,6 +59,7 @@ class TaskModels:
     def predict(self, inputs: Iterable[Tensor]) -> list[Any]:
         """Each task's model, in eval mode, on that task's tensor of inputs."""
         xs = [check_samples(x, f"The inputs of task {i}") for i, x in enumerate(inputs)]
+        check_finite(xs, "The inputs of task {}".format)
         if len(xs) != len(self):
             raise InputError(
                 f"There are {len(self)} tasks and {len(xs)} inputs. Pass one tensor per task; for "

@@ -1,6 +1,6 @@
 """The data that callers hand in, and its checks."""
 
-import cmath
+from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
@@ -13,6 +13,8 @@ from ..errors import InputError, SubGDError, some_of
 Task = tuple[Tensor, Tensor]  # inputs and targets, samples on axis 0
 Episode = tuple[Task, Task]  # support and query
 LossFn = Callable[[Any, Tensor], Tensor]
+
+_CHECKED_TOGETHER = 1 << 16  # values
 
 
 class Runs(NamedTuple):
@@ -61,11 +63,26 @@ def check_samples(samples: object, label: str) -> Tensor:
         raise InputError(
             f"{label} must be a tensor with samples on axis 0. Convert with torch.as_tensor."
         )
-    samples = samples.detach()
-    # The sum is several times quicker, and settles nearly every case.
-    if not (cmath.isfinite(samples.sum().item()) or samples.isfinite().all()):
-        raise InputError(f"{label} are not finite (NaN or infinity). Drop or fill those samples.")
-    return samples
+    return samples.detach() if samples.requires_grad else samples
+
+
+def check_finite(tensors: Sequence[Tensor], label: Callable[[int], str]) -> None:
+    """Small tensors are looked at together: one by one, that would take longer than adapting."""
+    alike = defaultdict(list)
+    for index, tensor in enumerate(tensors):
+        alike[tensor.shape, tensor.dtype, tensor.device].append(index)
+    suspects = []
+    for (shape, *_), indices in alike.items():
+        step = max(1, _CHECKED_TOGETHER // max(shape.numel(), 1))
+        for some in (indices[start : start + step] for start in range(0, len(indices), step)):
+            joined = torch.cat([tensors[i] for i in some]) if step > 1 else tensors[some[0]]
+            if not joined.sum().isfinite():  # which is quicker, but may overflow
+                suspects += some
+    for index in sorted(suspects):
+        if not tensors[index].isfinite().all():
+            raise InputError(
+                f"{label(index)} are not finite (NaN or infinity). Drop or fill those samples."
+            )
 
 
 def check_tasks(tasks: Iterable[Task], what: str = "task") -> list[Task]:
@@ -73,14 +90,16 @@ def check_tasks(tasks: Iterable[Task], what: str = "task") -> list[Task]:
     for index, (inputs, targets) in enumerate(_pairs(tasks, what, "(inputs, targets)")):
         inputs = check_samples(inputs, f"The inputs of {what} {index}")
         targets = check_samples(targets, f"The targets of {what} {index}")
-        if len(inputs) != len(targets):
+        if inputs.shape[0] != targets.shape[0]:
             raise InputError(
                 f"The {what} {index} has {len(inputs)} inputs and {len(targets)} targets. Put the "
                 "samples on axis 0 of both."
             )
-        if not len(inputs):
+        if not inputs.shape[0]:
             raise InputError(f"The {what} {index} is empty. Leave it out, or give it samples.")
         checked.append((inputs, targets))
+    parts = [part for task in checked for part in task]
+    check_finite(parts, lambda i: f"The {('inputs', 'targets')[i % 2]} of {what} {i // 2}")
     return checked
 
 
@@ -97,7 +116,17 @@ def distinct_batches(
     for some, size in ((tasks, batch_size), (evaluated, None)):
         for x, y in some:
             count = min(x.shape[0], size or x.shape[0])
-            kind = count, *((type(t), t.shape[1:], t.dtype, t.layout) for t in (x, y))
+            kind = (
+                count,
+                x.shape[1:],
+                y.shape[1:],
+                x.dtype,
+                y.dtype,
+                type(x),
+                type(y),
+                x.layout,
+                y.layout,
+            )
             if kind not in found:
                 found[kind] = (x, y) if count == len(x) else (x[:count], y[:count])
     return list(found.values())
