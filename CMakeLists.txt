@@ -3,7 +3,9 @@ project(subgd_fast LANGUAGES CXX)
 
 option(SUBGD_PYTHON "Build the Python extension" ON)
 option(SUBGD_NATIVE_TESTS "Build the stand-alone kernel tests" OFF)
-option(SUBGD_SANITIZE "Build with AddressSanitizer and UBSan" OFF)
+option(SUBGD_CUDA "Build the CUDA module if nvcc is found" ON)
+set(SUBGD_SANITIZE "" CACHE STRING "Sanitizers to build with, such as address,undefined")
+set(SUBGD_CUDA_SHIM "" CACHE PATH "Headers against which to build the CUDA module for the host")
 
 if(NOT CMAKE_CXX_COMPILER_ID MATCHES "GNU|Clang")
   message(FATAL_ERROR "The kernels use the vector extensions of GCC and Clang.")
@@ -16,13 +18,14 @@ set(CMAKE_CXX_STANDARD_REQUIRED ON)
 set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 include_directories(csrc)
-add_compile_options(-Wall -Wextra -fno-math-errno)
+add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-fno-math-errno>")
 if(CMAKE_SYSTEM_NAME STREQUAL "Linux")
-  add_compile_options(-fno-plt)  # a small step makes hundreds of calls into Python
+  # A small step makes hundreds of calls into Python.
+  add_compile_options($<$<COMPILE_LANGUAGE:CXX>:-fno-plt>)
 endif()
 if(SUBGD_SANITIZE)
-  add_compile_options(-O1 -g1 -fsanitize=address,undefined -fno-sanitize-recover=all)
-  add_link_options(-fsanitize=address,undefined)
+  add_compile_options(-O1 -g1 -fsanitize=${SUBGD_SANITIZE} -fno-sanitize-recover=all)
+  add_link_options(-fsanitize=${SUBGD_SANITIZE})
 endif()
 
 set(cpu_sources descent dispatch evaluator fleet layers losses passes products recurrent step sweep
@@ -65,8 +68,11 @@ if(SUBGD_PYTHON)
   find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
   find_package(pybind11 CONFIG REQUIRED)
   pybind11_add_module(_cpu NO_EXTRAS csrc/python/module.cpp csrc/python/networks.cpp
-                      csrc/python/specs.cpp csrc/python/tensors.cpp)
-  target_link_libraries(_cpu PRIVATE subgd_cpu)
+                      csrc/python/tensors.cpp)
+  add_library(specs OBJECT csrc/python/specs.cpp)
+  target_link_libraries(specs PRIVATE pybind11::module)
+  target_link_libraries(_cpu PRIVATE subgd_cpu specs)
+  add_subdirectory(kernels/cuda)
 endif()
 
 if(SUBGD_NATIVE_TESTS)

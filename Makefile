@@ -3,7 +3,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
-NATIVE := $(shell find csrc tests/native -name '*.cpp' -o -name '*.h')
+NATIVE := $(shell find csrc kernels/cuda tests/native tests/cuda_shim -type f)
 
 .PHONY: demo test lint format bench clean
 
@@ -11,12 +11,13 @@ demo: $(INSTALLED)
 	$(BIN)/subgd demo
 
 test: $(INSTALLED)
-	$(BIN)/python -m pytest
+	$(BIN)/python -m pytest --numprocesses 2 --dist worksteal
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/mypy --explicit-package-bases kernels
 	$(BIN)/clang-format --dry-run --Werror $(NATIVE)
 
 format: $(INSTALLED)
@@ -34,6 +35,6 @@ clean:
 $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)
 
-$(INSTALLED): pyproject.toml setup.py constraints.txt CMakeLists.txt $(filter csrc/%,$(NATIVE)) | $(BIN)/pip
+$(INSTALLED): pyproject.toml setup.py constraints.txt CMakeLists.txt $(filter csrc/% kernels/%,$(NATIVE)) | $(BIN)/pip
 	$(BIN)/pip install --constraint constraints.txt --editable '.[dev]'
 	touch $@

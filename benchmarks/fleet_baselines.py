@@ -4,11 +4,55 @@ The minibatches are drawn beforehand, and compiling is not timed.
 """
 
 import copy
+from dataclasses import dataclass
+from functools import cached_property
 
+import numpy as np
 import torch
+from torch import nn
 from torch.func import functional_call, grad, vmap
 from torch.nn.functional import mse_loss
 from torch.nn.utils import parameters_to_vector
+
+import subgd_fast as sg
+from subgd_fast.fleet.randomness import Shuffler
+
+
+@dataclass
+class Work:
+    model: nn.Module
+    inputs: torch.Tensor  # [tasks, samples, ...]
+    targets: torch.Tensor
+    steps: int
+    lr: float
+    batch_size: int | None
+    space: sg.Subspace | None = None
+
+    @cached_property
+    def tasks(self):
+        return list(zip(self.inputs, self.targets, strict=True))
+
+    @cached_property
+    def picks(self):
+        """[steps, tasks, batch size]: the library's own minibatches, so that results compare."""
+        if self.batch_size is None:
+            return None
+        count, length = self.inputs.shape[:2]
+        each = [Shuffler(0, t, length, self.batch_size).take(self.steps) for t in range(count)]
+        return torch.from_numpy(np.stack(each, axis=1))
+
+    def make_optimizer(self, model):
+        if self.space is None:
+            return torch.optim.Adam(model.parameters(), self.lr, fused=True)
+        return sg.SubGD(model.named_parameters(), self.space, self.lr)
+
+    def run(self, **options):
+        if self.space is None:
+            settings = self.steps, self.lr, self.batch_size
+            return sg.finetune(self.model, self.tasks, mse_loss, *settings, **options).deltas
+        return sg.adapt(
+            self.model, self.space, self.tasks, mse_loss, self.lr, self.steps, **options
+        ).deltas
 
 
 def _batch(work, step):
@@ -56,7 +100,7 @@ def together(work, gradients, steps=None):
         adam = torch.optim.Adam(params.values(), work.lr, fused=True)
     else:
         blocks = work.space.basis().split([p.numel() for p in named.values()])
-        scale = -work.lr * work.space.weights
+        scale = -work.lr * work.space.weights.to(base)
 
     for step in range(steps or work.steps):
         grads = gradients(params, *_batch(work, step))

@@ -1,17 +1,13 @@
 """Whole calls of finetune and adapt on the native engine, against plain torch."""
 
 import statistics
-from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import partial
 
-import numpy as np
 import pytest
 import torch
 from torch import nn
-from torch.nn.functional import mse_loss
 
 import subgd_fast as sg
-from subgd_fast.fleet.randomness import Shuffler
 from subgd_fast.validation.sinusoids import network
 
 from . import fleet_baselines as baselines
@@ -27,63 +23,31 @@ class Runoff(nn.Module):
         return self.head(self.lstm(x)[0][:, -1])
 
 
-@dataclass
-class Work:
-    model: nn.Module
-    inputs: torch.Tensor  # [tasks, samples, ...]
-    steps: int
-    lr: float
-    batch_size: int | None
-    products: int  # multiply-adds in the matrix products of one task's step
-    space: sg.Subspace | None = None
+def drawn(model, shape, *settings):
+    inputs = torch.randn(shape)
+    targets = torch.randn(len(inputs), *model(inputs[0]).shape) + 1
+    return baselines.Work(model, inputs, targets, *settings)
 
-    @cached_property
-    def targets(self):
-        outputs = self.model(self.inputs[0]).detach()
-        return torch.randn(len(self.inputs), *outputs.shape) + 1
 
-    @cached_property
-    def picks(self):
-        """[steps, tasks, batch size]: the library's own minibatches, so that results compare."""
-        if self.batch_size is None:
-            return None
-        count, length = self.inputs.shape[:2]
-        each = [Shuffler(0, t, length, self.batch_size).take(self.steps) for t in range(count)]
-        return torch.from_numpy(np.stack(each, axis=1))
-
-    def make_optimizer(self, model):
-        if self.space is None:
-            return torch.optim.Adam(model.parameters(), self.lr, fused=True)
-        return sg.SubGD(model.named_parameters(), self.space, self.lr)
-
-    def run(self, **options):
-        tasks = list(zip(self.inputs, self.targets, strict=True))
-        if self.space is None:
-            settings = self.steps, self.lr, self.batch_size
-            return sg.finetune(self.model, tasks, mse_loss, *settings, **options).deltas
-        return sg.adapt(
-            self.model, self.space, tasks, mse_loss, self.lr, self.steps, **options
-        ).deltas
+# Each gives the work, and the multiply-adds in the matrix products of one task's step.
 
 
 def mlp_adapt():
     space = sg.Subspace.from_deltas(torch.randn(32, 1761), network(0), 16)
-    return Work(
-        network(0), torch.randn(1024, 5, 1), 200, 1.0, None, 5000 * 5 + 2 * 1761 * 16, space
-    )
+    return drawn(network(0), (1024, 5, 1), 200, 1.0, None, space), 5000 * 5 + 2 * 1761 * 16
 
 
 def mlp_finetune():
-    return Work(network(0), torch.randn(256, 512, 1), 300, 1e-4, 64, 5000 * 64)
+    return drawn(network(0), (256, 512, 1), 300, 1e-4, 64), 5000 * 64
 
 
 def euler():
     model = sg.EulerStateSpace(1, 2, 50, outputs=1)
-    return Work(model, torch.randn(128, 64, 256, 1), 20, 1e-5, 16, 700 * 16 * 256)
+    return drawn(model, (128, 64, 256, 1), 20, 1e-5, 16), 700 * 16 * 256
 
 
 def lstm():
-    return Work(Runoff(), torch.randn(32, 128, 365, 4), 6, 1e-3, 64, 5440 * 64 * 365)
+    return drawn(Runoff(), (32, 128, 365, 4), 6, 1e-3, 64), 5440 * 64 * 365
 
 
 # The goal; how many tasks the loop runs, where it is far behind; the batched forward pass.
@@ -98,7 +62,7 @@ CASES = {
 @pytest.mark.parametrize("make", CASES, ids=lambda make: make.__name__)
 def test_fleet_descent(benchmark, report, make):
     torch.manual_seed(0)
-    work, (goal, looped, forward) = make(), CASES[make]
+    (work, products), (goal, looped, forward) = make(), CASES[make]
     gradients = baselines.vmapped_gradients(work.model)
     compile_fully = partial(torch.compile, fullgraph=True, dynamic=False)
     compiled = (
@@ -119,7 +83,7 @@ def test_fleet_descent(benchmark, report, make):
         assert errors.median() < 1e-3, name  # a ReLU that tips the other way sends a few apart
 
     rivals = {name: partial(checked, name) for name in contenders}
-    ours, theirs = race(benchmark, work.run, rivals, calls=1, rounds=3, warm=False)
+    ours, theirs = race(benchmark, work.run, rivals, calls=1, rounds=5, warm=False)
     theirs["loop"] = [seconds * len(deltas) / looped for seconds in theirs["loop"]]
 
     ratios = {name: median_ratio(times, ours) for name, times in theirs.items()}
@@ -130,5 +94,5 @@ def test_fleet_descent(benchmark, report, make):
         f"{make.__name__}: speed-up", goal, speed_up, f"{1e6 * each:.1f} µs a task-step; {detail}"
     )
     limit = matmul_flops(torch.float32)
-    share = 2 * work.products / each / limit
+    share = 2 * products / each / limit
     report("share of the sgemm rate", None, share, f"{make.__name__}, of {limit / 1e9:.0f} GFLOP/s")

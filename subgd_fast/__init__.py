@@ -1,9 +1,15 @@
 """Few-shot adaptation by subspace gradient descent: θ ← θ − lr · V diag(w) Vᵀ g."""
 
+import os
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 __version__ = "0.1.0"
+
+# In a checkout, subgd_fast.triton is kernels/triton. A wheel has it inside the package.
+_ROOT = os.path.dirname(__path__[0])
+if os.path.isfile(os.path.join(_ROOT, "kernels", "triton", "operands.py")):
+    __path__.append(os.path.join(_ROOT, "kernels"))
 
 if TYPE_CHECKING:
     from .errors import BackendError as BackendError

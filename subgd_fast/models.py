@@ -74,6 +74,8 @@ class EulerStateSpace(nn.Module):
         return torch.cat([inputs, initial_state[:, None].expand(-1, inputs.shape[1], -1)], dim=2)
 
     def check_inputs(self, inputs: Tensor) -> None:
+        if isinstance(self.dt, Tensor):
+            raise InputError("dt must be a number. To learn it, let `dynamics` scale its output.")
         features = self.inputs + self.states * self.initial_state
         if inputs.ndim != 3 or inputs.shape[2] != features or not inputs.shape[1]:
             hint = "Add x₀ with pack(u, x0)" if self.initial_state else "One sequence is u[None]"

@@ -1,29 +1,38 @@
 import importlib.util
+import os
 import sys
+from pathlib import Path
 
 import pytest
 import torch
-from hypothesis import settings
 
 import subgd_fast
 
-settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
-settings.load_profile("seeded")
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"  # before anything imports Triton
+
+if importlib.util.find_spec("hypothesis"):  # the checks on a GPU do without it
+    from hypothesis import settings
+
+    settings.register_profile(
+        "seeded", derandomize=True, deadline=None, database=None, max_examples=60
+    )
+    settings.load_profile("seeded")
 
 
 def pytest_addoption(parser):
-    parser.addoption(
-        "--extension", help="test this build of subgd_fast._cpu, not the installed one"
-    )
+    parser.addoption("--extension", help="test this build of _cpu or _cuda, not the installed one")
 
 
 def pytest_configure(config):
     torch.set_num_threads(min(2, torch.get_num_threads()))  # memory estimates count the threads
     if path := config.getoption("--extension"):
-        assert "subgd_fast._cpu" not in sys.modules
-        spec = importlib.util.spec_from_file_location("subgd_fast._cpu", path)
-        sys.modules[spec.name] = subgd_fast._cpu = importlib.util.module_from_spec(spec)
-        spec.loader.exec_module(subgd_fast._cpu)
+        name = Path(path).name.split(".")[0]
+        assert f"subgd_fast.{name}" not in sys.modules
+        spec = importlib.util.spec_from_file_location(f"subgd_fast.{name}", path)
+        module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+        setattr(subgd_fast, name, module)
+        spec.loader.exec_module(module)
 
 
 def pytest_report_header():

@@ -12,7 +12,7 @@ from torch.nn.functional import mse_loss
 
 import subgd_fast as sg
 from subgd_fast.backends import cpu
-from subgd_fast.backends.selection import select
+from subgd_fast.backends.selection import checked_device, select, why_unavailable
 
 ROOT = Path(__file__).parent.parent
 DATA = ROOT / "tests" / "data"
@@ -20,12 +20,20 @@ DATA = ROOT / "tests" / "data"
 not_the_base = pytest.mark.filterwarnings("ignore:The model's weights are not those")
 
 INSTRUCTION_SETS = [isa for isa, runs in cpu.instruction_sets().items() if runs]
-VARIANTS = ["reference", *INSTRUCTION_SETS]
+# Without a GPU, Triton runs in its interpreter, and the CUDA module only if built for the host.
+GPU = checked_device("cuda" if torch.cuda.is_available() else "cpu")
+GPU_BACKENDS = [n for n in ("triton", "cuda") if not why_unavailable(n, GPU, torch.float32)]
+EMULATED = GPU_BACKENDS if GPU.type == "cpu" else []
+VARIANTS = ["reference", *INSTRUCTION_SETS, *GPU_BACKENDS]
+
+
+def device_for(variant):
+    return GPU if variant in GPU_BACKENDS else torch.device("cpu")
 
 
 def backend_for(variant):
     with mock.patch.dict(os.environ, SUBGD_ISA=variant):
-        return select("reference" if variant == "reference" else "cpu", torch.device("cpu"))
+        return select("cpu" if variant in INSTRUCTION_SETS else variant, device_for(variant))
 
 
 def mlp(width=8, inputs=3, seed=0):

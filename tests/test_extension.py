@@ -177,8 +177,9 @@ def test_a_named_back_end_runs_or_raises(monkeypatch):
     model = mlp()
     space = random_space(model)
     assert sg.SubGD(model.parameters(), space).backend == "cpu"
+    monkeypatch.delenv("TRITON_INTERPRET", raising=False)
     for name in ("triton", "cuda"):
-        with pytest.raises(sg.BackendError, match=r"no .* kernels"):
+        with pytest.raises(sg.BackendError, match=r"NVIDIA GPU|with nvcc"):
             sg.SubGD(model.parameters(), space, backend=name)
     with pytest.raises(sg.InputError, match="unknown"):
         sg.SubGD(model.parameters(), space, backend="fast")

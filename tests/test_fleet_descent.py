@@ -89,6 +89,7 @@ NATIVE_LOSSES = {
     "huber": nn.HuberLoss(delta=0.3),
     "smooth l1": partial(F.smooth_l1_loss, beta=0.4),
     "smooth l1 without beta": nn.SmoothL1Loss(beta=0),
+    "unreduced": lambda y, t: (0.5 * F.huber_loss(y, t.detach(), reduction="none")).mean() / 2,
     "written out": lambda y, t: 0.5 * ((t - y) ** 2).mean(),
     "written out, absolute": lambda y, t: torch.mean(abs(y.flatten() - t.view(-1))) * 3,
 }
@@ -97,6 +98,7 @@ OTHER_LOSSES = {
     "quartic": lambda y, t: ((y - t) ** 4).mean() / 10,
     "broadcast": lambda y, t: (y.flatten() - t.view(-1, 1)).square().mean(),
     "part": lambda y, t: F.mse_loss(y[:1], t[:1]),
+    "hooked": lambda y, t: y.register_hook(lambda g: g.clamp(-0.01, 0.01)) and F.mse_loss(y, t),
     "in place": lambda y, t: y.sub_(t).square().mean(),
     "branching": lambda y, t: F.mse_loss(y, t) if t.sum() > 0 else F.l1_loss(y, t),
     "by length": lambda y, t: F.mse_loss(y, t) if len(t) > 5 else F.l1_loss(y, t),
@@ -145,6 +147,7 @@ def test_a_task_depends_on_no_other_nor_on_the_threads(name, loss_fn, set_thread
     ):
         set_threads(2)
         together = run(tasks).deltas
+        assert torch.equal(run(tasks[:1]).deltas[0], together[0])
         assert torch.equal(run([*tasks[:-8:-1], tasks[7]]).deltas[7], together[7])
         assert torch.equal(
             run(tasks, memory=least_memory(lambda m, run=run: run(tasks, memory=m))).deltas,

@@ -26,6 +26,13 @@ def test_it_integrates_a_linear_system(given):
     assert_near(outputs[:, -1], last[:, :1])
 
 
+def test_a_tensor_is_no_step_size():
+    model = sg.EulerStateSpace(1, 2)
+    model.dt = nn.Parameter(torch.tensor(0.1))
+    with pytest.raises(sg.InputError, match="dt must be a number"):
+        sg.finetune(model, [(torch.ones(1, 3, 1), torch.ones(1, 3, 2))], nn.MSELoss())
+
+
 @pytest.mark.parametrize(
     ("message", "call"),
     [

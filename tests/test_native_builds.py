@@ -3,38 +3,20 @@
 import os
 import platform
 import shutil
-import subprocess
 import sys
-from pathlib import Path
 
-import pybind11
 import pytest
 
-from .helpers import ROOT
+from .builds import WITH_PYTHON, build, run, run_sanitized
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs GCC on Linux")
 
 
-def run(*command, **environment):
-    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
-    environment = {**os.environ, "PATH": path, **environment}
-    done = subprocess.run(command, capture_output=True, text=True, env=environment, cwd=ROOT)
-    assert done.returncode == 0, done.stdout[-4000:] + done.stderr[-4000:]
-    return done.stdout
-
-
-def build(name, *options):
-    folder = ROOT / "build" / name
-    common = ("-DSUBGD_NATIVE_TESTS=ON", "-DCMAKE_CXX_FLAGS=-Werror")
-    run("cmake", "-S", ROOT, "-B", folder, *common, *options)
-    run("cmake", "--build", folder, "--parallel", str(os.cpu_count()))
-    return folder
-
-
 @pytest.fixture(scope="module")
 def sanitized():
-    python = f"-DPython_EXECUTABLE={sys.executable}", f"-Dpybind11_DIR={pybind11.get_cmake_dir()}"
-    return build("sanitized", "-DSUBGD_SANITIZE=ON", "-DCMAKE_CXX_COMPILER=g++", *python)
+    return build(
+        "sanitized", "-DSUBGD_SANITIZE=address,undefined", "-DCMAKE_CXX_COMPILER=g++", *WITH_PYTHON
+    )
 
 
 def test_kernels_under_the_sanitizers(sanitized):
@@ -42,18 +24,12 @@ def test_kernels_under_the_sanitizers(sanitized):
 
 
 def test_extension_under_the_sanitizers(sanitized):
-    # libstdc++ must be there when ASan starts, or it cannot follow a C++ exception.
-    runtimes = [run("g++", f"-print-file-name={n}").strip() for n in ("libasan.so", "libstdc++.so")]
-    (extension,) = sanitized.glob(f"_cpu.{sys.implementation.cache_tag}*.so")
-    output = run(
-        *(sys.executable, "-m", "pytest", "-q", "-s", "-p", "no:cacheprovider"),
-        *(f"--extension={extension}", "tests/test_ops.py", "tests/test_extension.py"),
-        *("tests/test_network_ops.py", "tests/test_fleet_descent.py"),
-        *("-k", "not reference and not allocates and not interrupt"),
-        LD_PRELOAD=" ".join(runtimes),
-        ASAN_OPTIONS="detect_leaks=0",  # Python keeps much until it exits
+    files = "ops", "extension", "network_ops", "fleet_descent"
+    unwanted = "reference", "triton", "cuda", "allocates", "interrupt", "test_losses"
+    chosen = " and ".join(f"not {word}" for word in unwanted)
+    run_sanitized(
+        sanitized, "_cpu", "libasan.so", *(f"tests/test_{f}.py" for f in files), "-k", chosen
     )
-    assert " passed" in output
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="NEON runs natively")

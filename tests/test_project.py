@@ -20,6 +20,7 @@ LAYERS = [
         "files",
         "progress",
         "_cpu",
+        "triton",
         "reference",
         "models",
         "backends",

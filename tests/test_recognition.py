@@ -1,7 +1,11 @@
 """Which engine a model gets. Whichever it is, the result must be an ordinary loop's."""
 
 import itertools
+import logging
 import random
+import re
+from collections import deque
+from dataclasses import dataclass
 from functools import partial
 
 import pytest
@@ -78,6 +82,7 @@ NATIVE = {
     "flattened": lambda: Own(lambda m, x: m.b(m.flat(x.view(x.shape[0], -1).tanh())).squeeze(-1)),
     "subclass that only builds": Built,
     "tied": tied,
+    "copies": lambda: Own(lambda m, x: m.b(m.a(x.type(torch.float32)).clone().mT.movedim(1, 2))),
     "frozen start": lambda: changed(mlp(), lambda m: m[0].requires_grad_(False)),
     "frozen middle": lambda: changed(mlp(), lambda m: m[2].weight.requires_grad_(False)),
     "last state": lambda: Own(lambda m, x: m.b(m.lstm(x)[1][0][-1]), num_layers=3, bias=False),
@@ -160,12 +165,48 @@ def test_code_that_may_do_something_else_later():
 
     for forward in (counting, random_depth):
         assert "forward pass changes Python state" in engine_of(Own(forward))
-    counter, log = itertools.count(), []
+    counter, log, queue, slotted = itertools.count(), [], deque(), Slotted()
+
+    def counted(y, t):
+        slotted.calls += 1
+        return F.mse_loss(y, t)
+
     for loss_fn in (
         lambda y, t: (F.mse_loss if next(counter) < 1000 else F.l1_loss)(y, t),
         lambda y, t: log.append(None) or F.mse_loss(y, t),
+        lambda y, t: queue.append(None) or F.mse_loss(y, t),
+        counted,
     ):
-        assert "loss_fn changes Python state" in engine_of(mlp(), loss_fn)
+        assert re.search("evaluates the loss.* state", engine_of(mlp(), loss_fn))
+
+
+@dataclass(slots=True)
+class Slotted:
+    calls: int = 0
+
+
+@pytest.mark.parametrize("handed", [lambda m, h: h, lambda m, h: m.a.weight])
+def test_a_model_that_hands_a_tensor_to_its_loss(handed):
+    box = {}
+
+    def forward(m, x):
+        box["penalized"] = handed(m, h := m.a(x).tanh())
+        return m.b(h)
+
+    loss_fn = lambda y, t: F.mse_loss(y, t) + box["penalized"].square().mean()  # noqa: E731
+    assert_matches_sgd(Own(forward), regression_tasks([5, 6]), loss_fn)
+
+
+def test_a_logger_or_an_open_file_is_no_state(tmp_path):
+    model = mlp()
+    model.log = logging.getLogger("runoff")
+    with (tmp_path / "log").open("w") as file:
+        assert "one call" in engine_of(model, lambda y, t: file and F.mse_loss(y, t))
+
+
+def test_learn_subspace_says_which_engine_ran():
+    space = sg.learn_subspace(mlp(), regression_tasks([4, 4]), F.mse_loss, 2, rank=1)
+    assert (space.engine, "one call" in space.engine_reason) == ("native", True)
 
 
 def test_an_argument_that_torch_hides_from_the_tracer():

@@ -12,6 +12,7 @@ from ..reference.networks import Network
 from .basis import Basis, unit_of
 from .interface import Differences, Slot, SubAdamGroup, SubGDGroup, Tensors
 from .networks import Job, Results, flat_layers, job_fields, kept_features
+from .reference import ReferenceBackend
 
 try:
     import subgd_fast._cpu as _cpu
@@ -72,6 +73,8 @@ class CpuPlan:
 
 
 class CpuNetworkPlan:
+    takes_any_loss = True
+
     def __init__(self, network: Network, isa: str | None = None) -> None:
         self._network, self._isa = network, isa or instruction_set()
         layers = flat_layers(network.layers)
@@ -146,6 +149,9 @@ class CpuBackend:
         mean = rows.new_empty(len(rows))
         _cpu.combine(self._isa, values, block.base, mixing, rows, mean, get_num_threads())
         return rows, mean
+
+    def sketch(self, block: Differences, Q: Tensor) -> tuple[Tensor, Tensor]:
+        return ReferenceBackend().sketch(block, Q)  # two products that BLAS does well
 
 
 def _by_rows(matrix: Tensor) -> Tensor:

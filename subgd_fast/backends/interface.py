@@ -109,3 +109,6 @@ class Backend(Protocol):
 
     def combine(self, block: Differences, mixing: Tensor) -> tuple[Tensor, Tensor]:
         """Summed in float64, which `mixing` is, and returned in float32."""
+
+    def sketch(self, block: Differences, Q: Tensor) -> tuple[Tensor, Tensor]:
+        """In the precision of `block.dense()`."""

@@ -76,6 +76,8 @@ class Results(NamedTuple):
 class NetworkPlan(Protocol):
     """θ is [B, n], and data [B, samples, steps, features]. `keys` [B] is None in eval mode."""
 
+    takes_any_loss: bool  # whether fleet_backward exists, or only the whole loop
+
     def fleet_forward(self, theta: Tensor, inputs: Tensor, keys: Tensor | None) -> Tensor: ...
 
     def fleet_backward(

@@ -7,20 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..errors import InputError
 from ..reference import ops
 from ..reference.networks import Network
 from .basis import Basis
+from .checks import check_sources, check_targets
 from .interface import HALF_TYPES, Differences, Slot, SubAdamGroup, SubGDGroup, Tensors, operands
 from .networks import NetworkPlan, Unsupported
-
-
-def check_dense(tensor: Tensor, label: str) -> None:
-    if tensor.layout != torch.strided:
-        raise InputError(
-            f"{label} is sparse, and a subspace step is dense. Build the layer with sparse=False, "
-            "or convert with to_dense()."
-        )
 
 
 def _exact(device: torch.device) -> torch.autocast:
@@ -38,7 +30,7 @@ class ReferencePlan:
 
     @torch.no_grad()
     def project(self, tensors: Tensors) -> Tensor:
-        self._check(tensors, "The gradient of")
+        check_sources(self._slots, tensors, self._V.device, "The gradient of")
         pieces = [
             self._V.new_zeros(size) if tensor is None else tensor.reshape(-1).float()
             for tensor, size in zip(tensors, self._sizes, strict=True)
@@ -51,7 +43,7 @@ class ReferencePlan:
 
     @torch.no_grad()
     def back_project(self, steps: Tensor, params: Tensors, residuals: Tensors) -> None:
-        self._check_targets(params, residuals)
+        check_targets(self._slots, params, residuals, self._V.device)
         blocks = self._V.split(self._sizes)
         for slot, V, param, residual in zip(self._slots, blocks, params, residuals, strict=True):
             if param is None:
@@ -110,33 +102,6 @@ class ReferencePlan:
                 old.copy_(new.where(finite, old))
         return True
 
-    def _check(self, tensors: Tensors, role: str) -> None:
-        for slot, tensor in zip(self._slots, tensors, strict=True):
-            if tensor is None:
-                continue
-            label = f"{role} {slot.name!r}"
-            check_dense(tensor, label)
-            if tensor.shape != slot.shape:
-                raise InputError(
-                    f"{label} has shape {list(tensor.shape)} where {list(slot.shape)} is expected. "
-                    "Use a subspace learned for this model."
-                )
-            if tensor.device != self._V.device or not tensor.is_floating_point():
-                raise InputError(f"{label} must be a floating-point tensor on {self._V.device}.")
-
-    def _check_targets(self, params: Tensors, residuals: Tensors) -> None:
-        self._check(params, "Parameter")
-        for slot, param, residual in zip(self._slots, params, residuals, strict=True):
-            if param is None or not param.numel():
-                continue
-            if any(n > 1 and not step for n, step in zip(slot.shape, param.stride(), strict=True)):
-                raise InputError(
-                    f"Parameter {slot.name!r} has entries that share memory, as after expand(). "
-                    "Replace it with a clone()."
-                )
-            if param.dtype in HALF_TYPES and residual is None:
-                raise InputError(f"Parameter {slot.name!r} needs a rounding residual.")
-
 
 class ReferenceBackend:
     name = "reference"
@@ -169,3 +134,8 @@ class ReferenceBackend:
     def combine(self, block: Differences, mixing: Tensor) -> tuple[Tensor, Tensor]:
         rows, mean = ops.combine(block.dense().double(), mixing)
         return rows.float(), mean.float()
+
+    def sketch(self, block: Differences, Q: Tensor) -> tuple[Tensor, Tensor]:
+        D = block.dense()
+        with _exact(D.device):
+            return ops.sketch(D, Q.to(D.dtype))

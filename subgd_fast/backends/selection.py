@@ -1,34 +1,100 @@
 """From a back end's name to the back end."""
 
+from functools import cache
+
 import torch
 
-from ..errors import BackendError, check_choice, warn
-from . import cpu
+from ..errors import BackendError, InputError, check_choice, warn
+from . import cpu, cuda, triton
 from .interface import Backend
 from .reference import ReferenceBackend
+from .self_checks import Check, products
+
+NAMES = "reference", "cpu", "triton", "cuda"
+
+
+def checked_device(device: torch.device | str | int) -> torch.device:
+    """With its index, as tensors report it."""
+    try:
+        return torch.empty(0, device=device).device
+    except (RuntimeError, AssertionError, TypeError, ImportError) as error:
+        cause = str(error).splitlines()[0]
+        raise InputError(
+            f"device={device!r} cannot be used ({cause}). Name one that torch has here."
+        ) from error
+
+
+def why_unavailable(name: str, device: torch.device, dtype: torch.dtype) -> str | None:
+    if name == "reference":
+        return None
+    if name == "cpu" and (device.type != "cpu" or dtype != torch.float32):
+        return f"it computes in float32 on the CPU, not in {dtype} on {device}"
+    if dtype != torch.float32:
+        return f"it computes in float32, not in {dtype}"
+    if name == "cpu":
+        return cpu.UNAVAILABLE
+    return (triton if name == "triton" else cuda).unavailable(device)
 
 
 def availability() -> dict[str, str | None]:
-    """For each back end, why it cannot run, or None if it can."""
+    """For each back end, why it cannot run on any device here, or None if it can."""
+    host = torch.device("cpu")
+    gpu = checked_device("cuda") if torch.cuda.is_available() else host
     return {
-        "reference": None,
-        "cpu": cpu.UNAVAILABLE,
-        "triton": "this release has no Triton kernels",
-        "cuda": "this release has no CUDA kernels",
+        name: why_unavailable(name, host if name == "cpu" else gpu, torch.float32) for name in NAMES
     }
 
 
-def select(name: str, device: torch.device, dtype: torch.dtype = torch.float32) -> Backend:
-    """`dtype` is that of the arithmetic. "auto" takes the kernels wherever there are any."""
-    reasons = availability()
-    check_choice("backend", name, ["auto", *reasons])
-    has_kernels = device.type == "cpu" and dtype == torch.float32
-    if name == "auto":
-        if has_kernels and reasons["cpu"]:
-            warn(f"Using the slower reference back end: {reasons['cpu']}.")
-        name = "cpu" if has_kernels and not reasons["cpu"] else "reference"
-    if name == "cpu" and not has_kernels:
-        reasons["cpu"] = f"it computes in float32 on the CPU, not in {dtype} on {device}"
-    if reasons[name]:
-        raise BackendError(f"backend={name!r} cannot run: {reasons[name]}. Use backend='auto'.")
+def select(
+    name: str, device: torch.device, dtype: torch.dtype = torch.float32, check: Check = products
+) -> Backend:
+    """`dtype` is that of the arithmetic. "auto" takes the kernels wherever there are any; those of
+    a GPU must first pass `check`, which covers the ops that the caller needs."""
+    check_choice("backend", name, ["auto", *NAMES])
+    if name != "auto":
+        if reason := why_unavailable(name, device, dtype):
+            raise BackendError(f"backend={name!r} cannot run: {reason}. Use backend='auto'.")
+        return _build(name, device)
+    if dtype != torch.float32 or device.type not in ("cpu", "cuda"):
+        return ReferenceBackend()
+    if device.type == "cuda":
+        return first_sound(("cuda", "triton"), device, check)
+    if cpu.UNAVAILABLE:
+        warn(f"Using the slower reference back end: {cpu.UNAVAILABLE}.")
+        return ReferenceBackend()
+    return cpu.CpuBackend()
+
+
+def _build(name: str, device: torch.device) -> Backend:
+    if name == "cuda":
+        rest = "reference" if triton.unavailable(device) else "triton"
+        return cuda.CudaBackend(_build(rest, device))
+    if name == "triton":
+        return triton.TritonBackend()
     return cpu.CpuBackend() if name == "cpu" else ReferenceBackend()
+
+
+@cache
+def first_sound(names: tuple[str, ...], device: torch.device, check: Check) -> Backend:
+    reasons, failed = [], False
+    backend: Backend = ReferenceBackend()
+    for name in names:
+        if reason := why_unavailable(name, device, torch.float32):
+            reasons.append(f"{name} cannot run: {reason}")
+            continue
+        try:
+            with (
+                torch.inference_mode(False),
+                torch.enable_grad(),
+                torch.autocast("cpu", enabled=False),
+            ):
+                check(candidate := _build(name, device), device)
+        except Exception as error:  # of a compiler, a driver or the comparison
+            reasons.append(f"{name} failed its check: {type(error).__name__}: {error}")
+            failed = True
+        else:
+            backend = candidate
+            break
+    if failed or backend.name == "reference":
+        warn(f"Using the {backend.name} back end on {device}, because {'; '.join(reasons)}.")
+    return backend

@@ -21,6 +21,7 @@ _OPTIONS = (
     "scaling",
     "dtype",
     "backend",
+    "device",
 )
 
 

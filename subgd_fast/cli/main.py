@@ -74,7 +74,8 @@ def _add_extract_arguments(extract: argparse.ArgumentParser) -> None:
     add("--oversampling", type=int, help="spare directions of the randomized method and the sketch")
     add("--iterations", type=int, help="power iterations of the randomized method (default: 2)")
     add("--seed", type=int, help="of the randomized method (default: 0)")
-    add("--backend", help="auto (default), cpu or reference")
+    add("--backend", help="auto (default), cpu, cuda, triton or reference")
+    add("--device", help="where to compute, such as cuda (default: cpu)")
 
 
 def main(argv: Sequence[str] | None = None) -> int:

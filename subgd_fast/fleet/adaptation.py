@@ -6,6 +6,7 @@ import torch
 from torch import nn
 
 from ..backends.selection import select
+from ..backends.self_checks import FleetSteps
 from ..subspace.subspace import Subspace
 from .flat_model import FlatModel
 from .schedule import Schedule
@@ -18,7 +19,8 @@ from .updates import SgdUpdate, SubgdUpdate
 def adaptation_update(
     model: nn.Module, flat: FlatModel, space: Subspace | None, backend: str
 ) -> SgdUpdate | SubgdUpdate:
-    chosen = select(backend, flat.device, flat.dtype)
+    check = FleetSteps(space.dtype) if isinstance(space, Subspace) else FleetSteps()
+    chosen = select(backend, flat.device, flat.dtype, check)
     return SgdUpdate(chosen) if space is None else SubgdUpdate(chosen, space, model, flat)
 
 
@@ -39,6 +41,7 @@ def adapt(
     memory: str | int | None = None,
     engine: str = "auto",
     backend: str = "auto",
+    device: torch.device | str | None = None,
     progress: bool | None = None,
 ) -> TaskModels:
     """Takes `steps` steps θ ← θ − lr · V diag(w) Vᵀ g on each support set, all at once.
@@ -47,7 +50,7 @@ def adapt(
     are those of `finetune`. `model` is not changed.
     """
     schedule = Schedule(steps, lr, batch_size, patience, validate_every, seed)
-    flat = FlatModel(model)
+    flat = FlatModel(model, device)
     update = adaptation_update(model, flat, space, backend)
     training = Training(
         model, flat, update, supports, validation, loss_fn, schedule, engine, memory

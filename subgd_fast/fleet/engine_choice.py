@@ -70,6 +70,8 @@ def _native_engine(
             engine.loss = recognize_loss(work.loss_fn, engine.recognized, batches)
             how = f"the whole loop is one call, with the {engine.loss.kind} loss".replace("_", "-")
         except Unsupported as error:
+            if not engine.plan.takes_any_loss:
+                raise
             how = f"torch evaluates the loss between native passes, because {error}"
             _prepare_for_any_loss(engine, original, work.loss_fn, batches[0])
     engine.check_labels(work.tasks, "task")

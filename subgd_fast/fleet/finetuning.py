@@ -6,6 +6,7 @@ import torch
 from torch import nn
 
 from ..backends.selection import select
+from ..backends.self_checks import FleetSteps
 from ..errors import check_choice
 from .flat_model import FlatModel
 from .schedule import Schedule
@@ -17,7 +18,7 @@ from .updates import AdamUpdate, SgdUpdate
 
 def finetuning_update(optimizer: str, flat: FlatModel, backend: str) -> AdamUpdate | SgdUpdate:
     check_choice("optimizer", optimizer, ("adam", "sgd"))
-    chosen = select(backend, flat.device, flat.dtype)
+    chosen = select(backend, flat.device, flat.dtype, FleetSteps())
     return AdamUpdate(chosen) if optimizer == "adam" else SgdUpdate(chosen)
 
 
@@ -39,6 +40,7 @@ def finetune(
     memory: str | int | None = None,
     engine: str = "auto",
     backend: str = "auto",
+    device: torch.device | str | None = None,
     progress: bool | None = None,
 ) -> TaskModels:
     """Trains a copy of `model` on each task, all at once. `model` is not changed.
@@ -59,10 +61,12 @@ def finetune(
             model, and otherwise the faster of "vmap" and "loop". "compile" is vmap under
             torch.compile. A named engine runs or raises.
         backend: "auto", or a back end that must then run. It runs the update and the native engine.
+        device: where to train and to keep the results. By default the model's. The data may lie
+            anywhere.
         progress: whether to show a bar. None shows one on a terminal.
     """
     schedule = Schedule(steps, lr, batch_size, patience, validate_every, seed, record_every)
-    flat = FlatModel(model)
+    flat = FlatModel(model, device)
     update = finetuning_update(optimizer, flat, backend)
     training = Training(model, flat, update, tasks, validation, loss_fn, schedule, engine, memory)
     return TaskModels(training, None, "fine-tuning", progress)

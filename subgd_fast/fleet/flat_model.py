@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.func import functional_call
 
+from ..backends.selection import checked_device
 from ..subspace.layout import Layout, common_device, trainable
 
 
@@ -30,15 +31,18 @@ def _copy_module(module: nn.Module) -> nn.Module:
 class FlatModel:
     """A snapshot, so the caller's model is never changed, and may change later."""
 
-    def __init__(self, model: nn.Module) -> None:
-        params = trainable(model)
+    def __init__(self, model: nn.Module, device: torch.device | str | None = None) -> None:
+        trainable(model)  # its checks come before the copy
+        self.module = _copy_module(model)  # never run
+        if device is not None:
+            self.module.to(checked_device(device))
+        params = trainable(self.module)
         self.layout = Layout.of(params)
         self.device = common_device(params.values())
         # Weights are kept in float32 or wider, so that small steps add up.
         wide = any(param.dtype == torch.float64 for param in params.values())
         self.dtype = torch.float64 if wide else torch.float32
         self.base = torch.cat([p.detach().reshape(-1).to(self.dtype) for p in params.values()])
-        self.module = _copy_module(model)  # never run
 
     def near_base(self, count: int) -> Tensor:
         """Weights [count, n] for trials. At the base itself, a layer of zeros can hide anything."""

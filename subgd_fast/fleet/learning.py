@@ -39,18 +39,20 @@ def learn_subspace(
     dtype: torch.dtype | str = torch.float32,
     engine: str = "auto",
     backend: str = "auto",
+    device: torch.device | str | None = None,
     progress: bool | None = None,
 ) -> Subspace:
     """`finetune` and a `Sketch` in one: each chunk's differences are added and then let go.
 
     `memory` covers the fine-tuning, the sketch and the result. With `record_every`, the increments
     are decomposed in place of the end-to-end differences. Tasks that diverge are left out.
+    The result's `engine` and `engine_reason` say what fine-tuned them.
     """
     schedule = Schedule(steps, lr, batch_size, patience, validate_every, seed, record_every)
-    flat = FlatModel(model)
+    flat = FlatModel(model, device)
     update = finetuning_update(optimizer, flat, backend)
     options = {"weighting": weighting, "scaling": scaling, "dtype": dtype, "backend": backend}
-    sketch = Sketch(model, rank, oversampling=oversampling, **options)
+    sketch = Sketch(model, rank, oversampling=oversampling, device=flat.device, **options)
     # The sketch, its temporaries, and the basis and mean that come out of it.
     reserved = (
         sketch.nbytes
@@ -70,4 +72,6 @@ def learn_subspace(
         rows = outcome.deltas if record_every is None else outcome.increments
         sketch.update(rows[~outcome.diverged] if outcome.diverged.any() else rows)
         del outcome, rows
-    return sketch.subspace()
+    space = sketch.subspace()
+    space.engine, space.engine_reason = training.engine.name, training.engine.reason
+    return space

@@ -52,10 +52,10 @@ class NativeEngine(Engine):
                 return list(self._forward(theta, inputs, None))
         return LoopEngine(self.model).outputs(theta, inputs)  # inputs unlike those of training
 
-    @torch.no_grad()
+    @torch.enable_grad()  # for a loss that differentiates, or hooks into the outputs
     def losses(self, loss_fn: LossFn, theta: Tensor, batch: Batch) -> Tensor:
-        outputs = self._forward(theta, batch.inputs, None)
-        return self._losses(loss_fn, outputs, batch.targets, batch.keys)
+        outputs = self._forward(theta, batch.inputs, None).requires_grad_()
+        return self._losses(loss_fn, outputs.clone(), batch.targets, batch.keys).detach()
 
     @torch.enable_grad()
     def gradients(

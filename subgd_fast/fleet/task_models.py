@@ -8,6 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from ..backends.basis import Basis
+from ..backends.cpu import CpuBackend
+from ..backends.interface import Slot
 from ..errors import InputError
 from .batching import group_by
 from .budget import even_chunks
@@ -87,6 +89,12 @@ class TaskModels:
         if self._basis is None:
             return rows
         deltas = rows.new_empty((len(rows), self._basis.size))
+        if self.engine == "native" and rows.is_cpu:  # BLAS would round by the number of tasks
+            slots = [Slot("theta", (self._basis.size,))]
+            plan = CpuBackend().plan(self._basis, torch.ones(self._basis.rank), slots)
+            for coefficients, delta in zip(rows[:, None], deltas.zero_(), strict=True):
+                plan.back_project(coefficients, [delta], [None])
+            return deltas
         for start, stop in self._basis.blocks():
             torch.mm(rows, self._basis.rows(start, stop).T.to(rows), out=deltas[:, start:stop])
         return deltas

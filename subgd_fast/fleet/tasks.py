@@ -76,7 +76,8 @@ def check_finite(tensors: Sequence[Tensor], label: Callable[[int], str]) -> None
         step = max(1, _CHECKED_TOGETHER // max(shape.numel(), 1))
         for some in (indices[start : start + step] for start in range(0, len(indices), step)):
             joined = torch.cat([tensors[i] for i in some]) if step > 1 else tensors[some[0]]
-            if not joined.sum().isfinite():  # which is quicker, but may overflow
+            # A sum is quicker, but may overflow, and 8-bit floats have none.
+            if joined.itemsize == 1 or not joined.sum().isfinite():
                 suspects += some
     for index in sorted(suspects):
         if not tensors[index].isfinite().all():

@@ -55,6 +55,7 @@ def tune(
     memory: str | int | None = None,
     engine: str = "auto",
     backend: str = "auto",
+    device: torch.device | str | None = None,
     progress: bool | None = None,
 ) -> Tuning:
     """Finds the rate and step count with the lowest query loss after adapting to the supports.
@@ -77,7 +78,7 @@ def tune(
     if batch_size is not None:
         check_count("batch_size", batch_size, 1)
     supports, queries = check_episodes(episodes)
-    flat = FlatModel(model)
+    flat = FlatModel(model, device)
     update = adaptation_update(model, flat, space, backend)
     grid = _default_rates(space) if rates is None else _checked_rates(rates)
     work = Work(loss_fn, supports, batch_size, queries, len(supports) * len(grid), "episode")

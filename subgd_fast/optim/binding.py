@@ -7,6 +7,7 @@ from torch import Tensor
 
 from ..backends.interface import HALF_TYPES, Plan, Slot, Tensors
 from ..backends.selection import select
+from ..backends.self_checks import OptimizerSteps
 from ..errors import InputError
 from ..subspace.layout import common_device
 from ..subspace.matching import match_bare, match_named
@@ -59,7 +60,9 @@ class Binding:
     def prepare(self) -> None:
         """Sets up for the device and dtypes that the parameters have now."""
         self.device = common_device(self.params)
-        backend = select(self._requested_backend, self.device)
+        backend = select(
+            self._requested_backend, self.device, check=OptimizerSteps(self.space.dtype)
+        )
         self.backend = backend.name
         self.plan = backend.plan(self.space.storage.to(self.device), self._weights, self._slots)
         self.weights = self._weights.to(self.device)

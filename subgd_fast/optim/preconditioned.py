@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from ..backends.checks import check_dense
 from ..backends.interface import HALF_TYPES, Tensors, operands
-from ..backends.reference import check_dense
 from ..errors import InputError, check_choice
 from ..subspace.subspace import Subspace
 from .base import Closure, SubspaceOptimizer, evaluate, warn_skipped

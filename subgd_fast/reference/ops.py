@@ -101,6 +101,11 @@ def combine(D: Tensor, mixing: Tensor) -> tuple[Tensor, Tensor]:
     return D.T @ mixing, D.mean(dim=0)
 
 
+def sketch(D: Tensor, Q: Tensor) -> tuple[Tensor, Tensor]:
+    """D Dᵀ Q for Q [T, k], and each difference's squared length. Both add up over columns."""
+    return D @ (D.T @ Q), torch.linalg.vector_norm(D, dim=1) ** 2
+
+
 def _adam(
     g: Tensor, m: Tensor, v: Tensor, t: int | Tensor, beta1: float, beta2: float, eps: float
 ) -> tuple[Tensor, Tensor, Tensor]:

@@ -24,6 +24,7 @@ from .checkpoint_source import CheckpointSource
 from .contents import Contents
 from .decomposition import Decomposition, Parts, decompose
 from .planning import Options, make_plan
+from .transfer import streamed_to
 
 DEFAULT_MEMORY = "2GB"
 
@@ -95,11 +96,12 @@ class Extraction:
             aligned if earlier is None else _in_order_of(earlier.contents, aligned)
         )
 
+        self._streamed = streamed_to(self.source, self._options.target)
         if earlier is None:
-            self.plan = make_plan(self.source, self._options)
+            self.plan = make_plan(self._streamed, self._options)
         else:
             held = earlier.basis_bytes + 4 * self.source.size
-            plan = make_plan(self.source, self._options, earlier.contents.task_count, held)
+            plan = make_plan(self._streamed, self._options, earlier.contents.task_count, held)
             self.plan = replace(plan, reason="tasks are added to a saved subspace")
         header_bytes = 4096 + sum(len(name) + 80 for name in aligned.names)
         self.disk_bytes = (
@@ -137,7 +139,9 @@ class Extraction:
                 earlier.blocks(), source.size, earlier.rank, earlier.dtype, CPU
             )
             parts = (earlier.contents, *stored)
-        return decompose(source, source.layout, digests, self._options, self.plan, progress, parts)
+        return decompose(
+            self._streamed, source.layout, digests, self._options, self.plan, progress, parts
+        )
 
 
 def _open_module(model: nn.Module, selection: Selection) -> tuple[Checkpoint, Selection]:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import torch
 
 from ..backends.basis import STORAGE_TYPES, TILE, count_tiles
+from ..backends.selection import checked_device
 from ..errors import InputError, check_choice, check_count, check_seed
 from ..sizes import format_size, parse_size
 from .one_pass import sketch_bytes
@@ -41,6 +42,7 @@ class Options:
     scaling: str = "sum"
     dtype: torch.dtype | str = torch.float32
     backend: str = "auto"
+    device: torch.device | str | None = None
 
     def __post_init__(self) -> None:
         check_choice("method", self.method, METHODS)
@@ -56,6 +58,10 @@ class Options:
         storage_type(self.dtype)
         if self.memory is not None:
             parse_size(self.memory)
+
+    @property
+    def target(self) -> torch.device | None:
+        return None if self.device is None else checked_device(self.device)
 
     @property
     def directions(self) -> int:

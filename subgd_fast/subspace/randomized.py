@@ -22,12 +22,11 @@ def factor(reader: Reader, rank: int, directions: int, iterations: int, seed: in
     for iteration in range(iterations):  # Q ← orth(D Dᵀ Q)
         product, narrow = torch.zeros_like(Q), Q.to(source.dtype)
         for start, piece in reader.pieces():
-            D = piece.dense()
+            part, squared_lengths = reader.backend.sketch(piece, narrow)
+            product += part
             if iteration == 0:
-                energies += torch.linalg.vector_norm(D, dim=1).double() ** 2
+                energies += squared_lengths
                 reader.check_finite(energies, start, piece)
-            with torch.autocast(source.device.type, enabled=False):
-                product += D @ (D.T @ narrow)
         Q = torch.linalg.qr(product).Q
 
     # The exact decomposition of QᵀD, in float64, so that the basis is orthonormal whatever Q is.

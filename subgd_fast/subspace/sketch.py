@@ -24,7 +24,8 @@ class Sketch:
     Args:
         model: the base model.
         oversampling: spare directions, for accuracy. By default rank / 2, and at least 16.
-        options: `weighting`, `scaling`, `dtype` and `backend`, as in `Subspace.from_deltas`.
+        options: `weighting`, `scaling`, `dtype`, `backend` and `device`, as in
+            `Subspace.from_deltas`.
     """
 
     def __init__(
@@ -34,7 +35,7 @@ class Sketch:
         base = trainable(model)
         self._layout, self._digests = Layout.of(base), tuple(map(digest, base.values()))
         self._options.check_rank(math.inf, self._layout.size)
-        self._device = common_device(base.values())
+        self._device = self._options.target or common_device(base.values())
         self._backend = select(self._options.backend, self._device)
         self._directions = min(self._options.directions, self._layout.size)
         self._rows = RowSketch(self._layout.size, self._directions, self._backend, self._device)

@@ -21,6 +21,7 @@ from .layout import Layout, digest, digest_blocks, trainable
 from .matching import match_named, warn_if_not_base
 from .planning import Options, make_plan, storage_type
 from .sources import MatrixSource
+from .transfer import streamed_to
 from .weights import check_weighting, direction_weights
 
 
@@ -38,6 +39,10 @@ class Subspace:
     It never changes: methods return a new subspace. Make one with `from_deltas`,
     `from_checkpoints` or `load`.
     """
+
+    # Set on the result of `learn_subspace`, and not saved.
+    engine: str | None = None
+    engine_reason: str | None = None
 
     def __init__(self, contents: Contents, storage: Basis, mean_delta: Tensor) -> None:
         self.contents = contents
@@ -73,10 +78,12 @@ class Subspace:
             weighting, scaling: see `reweight`. By default w = λ / trace(C).
             dtype: how the basis is stored; see `to`. By default float32.
             backend: "auto", or a back end that must then run.
+            device: where to compute, and to keep the basis. By default where the differences are.
+                Those on the CPU are streamed to a GPU in blocks.
         """
         settings, base = Options(rank, **options), trainable(model)
         layout = Layout.of(base)
-        source = MatrixSource(checked_deltas(deltas, layout.size))
+        source = streamed_to(MatrixSource(checked_deltas(deltas, layout.size)), settings.target)
         if not source.tasks:
             raise InputError("There are no differences. Fine-tune on at least one task.")
         plan, digests = make_plan(source, settings), tuple(map(digest, base.values()))

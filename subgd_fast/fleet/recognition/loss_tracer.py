@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass, replace
 from functools import partial
+from numbers import Real
 from typing import Any
 
 import torch
@@ -65,10 +66,23 @@ class LossTracer(Tracer):
     def _multiply(self, input: Any, other: Any) -> Tensor:
         if input is other:
             return self._terms(input, loss=Loss("squared"))
-        loss = self.meaning_of(input)
-        if not isinstance(loss, Loss) or type(other) not in (int, float):
+        meaning = self.meaning_of(input)
+        if not isinstance(meaning, Loss | _Terms) or not isinstance(other, Real):
             raise self.refuse("weights its terms")
-        return self._scalar(replace(loss, scale=loss.scale * other))
+        if isinstance(meaning, Loss):
+            return self._scalar(replace(meaning, scale=meaning.scale * float(other)))
+        loss = self._whole(input).loss
+        return self.mean(
+            torch.zeros_like(input), _Terms(replace(loss, scale=loss.scale * float(other)))
+        )
+
+    def _divide(self, input: Tensor, other: Any) -> Tensor:
+        return self._multiply(input, 1 / other if isinstance(other, Real) else None)
+
+    def _detach(self, input: Tensor) -> Tensor:
+        if self.meaning_of(input) is not _TARGETS:
+            raise self.refuse("changes which values get gradients")
+        return input
 
     def _mean(self, input: Tensor) -> Tensor:
         if not isinstance(terms := self._whole(input), _Terms):
@@ -87,9 +101,10 @@ class LossTracer(Tracer):
             raise self.refuse("has weights, smoothing or another reduction than the mean")
 
     def _stock(self, input: Tensor, target: Tensor, *, loss: Loss, **options: Any) -> Tensor:
-        self._check_plain(**options)
-        self._subtract(input, target)
-        return self._scalar(loss)
+        terms = self._terms(self._subtract(input, target), loss=loss)
+        unreduced = options.get("reduction") == "none"
+        self._check_plain(**{**options, **({"reduction": "mean"} if unreduced else {})})
+        return terms if unreduced else self._mean(terms)
 
     def _huber(self, input: Tensor, target: Tensor, delta: float = 1.0, **options: Any) -> Tensor:
         return self._stock(input, target, loss=Loss("huber", delta=float(delta)), **options)
@@ -127,5 +142,7 @@ LossTracer.rules = {
     **_each("abs __abs__", partial(LossTracer._terms, loss=Loss("absolute"))),
     **_each("pow __pow__", LossTracer._power),
     **_each("mul __mul__ __rmul__", LossTracer._multiply),
+    **_each("div __truediv__", LossTracer._divide),
+    **_each("detach", LossTracer._detach),
     **_each("mean", LossTracer._mean),
 }

@@ -1,5 +1,6 @@
 """One network and one loss for all the shapes of data that a call will meet."""
 
+import threading
 from collections.abc import Iterable, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
@@ -14,9 +15,11 @@ from ..flat_model import FlatModel, WorkingCopy
 from ..tasks import MODEL_ERRORS, LossFn, Task
 from .loss_tracer import LossTracer
 from .model_tracer import ModelTracer, Shape, Trace
-from .vetting import has_hooks, stateless
+from .state import stateless
+from .vetting import has_hooks
 
 _PLACES = "weight", "bias", "hidden_weight", "hidden_bias"
+_TRACING = threading.RLock()  # it alters the module, and threads may predict with one result
 
 
 def check_plain(tensor: Tensor, dtype: torch.dtype) -> None:
@@ -43,7 +46,7 @@ class RecognizedModel:
     """Raises Unsupported unless the model is one network at all these shapes, in both modes."""
 
     def __init__(self, model: FlatModel, working: WorkingCopy, shapes: Iterable[Shape]) -> None:
-        self._working, self._device = working, model.device
+        self._working, self.device = working, model.device
         module = working.module
         frozen: list[Tensor] = [p for p in module.parameters() if not p.requires_grad]
         frozen += [b for b in module.buffers() if b.dtype == torch.float32]
@@ -51,10 +54,10 @@ class RecognizedModel:
         self._traces: dict[tuple[Shape, bool], Trace] = {}
 
         shapes = list(dict.fromkeys(shapes))
-        self._trace(shapes[0], training=True)  # an LSTM sets itself up in its first call
         with stateless(module, "the forward pass"):
-            self._traces.clear()
             traces = [self._trace(shape, training=True) for shape in shapes]
+            for shape in shapes:
+                self._trace(shape, training=False)
         layers = max(traces, key=lambda trace: trace.steps).layers
         values = torch.cat([model.base[:0], *(t.detach().flatten() for t in frozen)])
         self.network = Network(layers, len(model.base), values)
@@ -85,8 +88,8 @@ class RecognizedModel:
             return replace(trace, output_shape=(shape[0], *trace.output_shape[1:]))
         starts = accumulate((tensor.numel() for tensor in self._weights), initial=0)
         places = dict(zip(map(id, self._weights), starts, strict=False))
-        with nullcontext() if training else self._working.evaluating():
-            trace = ModelTracer(places, shape, self._device).run(self._working.module)
+        with _TRACING, nullcontext() if training else self._working.evaluating():
+            trace = ModelTracer(places, shape, self.device).run(self._working.module)
         self._traces[shape if trace.saw_shapes else (-1, *shape[1:]), training] = trace
         return trace
 
@@ -101,7 +104,7 @@ def recognize_loss(loss_fn: LossFn, model: RecognizedModel, batches: Sequence[Ta
             kind = inputs.shape[1:], targets.shape[1:], targets.dtype
             if kind in seen or (len(inputs), kind) in seen:
                 continue
-            shape, tracer = model.output_shape(tuple(inputs.shape)), LossTracer(inputs.device)
+            shape, tracer = model.output_shape(tuple(inputs.shape)), LossTracer(model.device)
             losses.add(tracer.run(loss_fn, shape, targets))
             if tracer.classes not in (None, model.network.layers[-1].outputs):
                 raise Unsupported("loss_fn takes other values than the features as its classes")
@@ -121,7 +124,7 @@ def _check_by_trial(loss: Loss, loss_fn: LossFn, model: RecognizedModel, batch: 
     generator = torch.Generator().manual_seed(0)
     outputs = torch.randn(shape, generator=generator, dtype=torch.float32, device="cpu")
     targets = torch.randint(classes, batch[1].shape, generator=generator, device="cpu")
-    outputs, targets = outputs.to(batch[0].device), targets.to(batch[1])
+    outputs, targets = outputs.to(model.device), targets.to(model.device, batch[1].dtype)
     ours = loss(outputs.view(-1, 1, classes), targets.view(outputs.numel() // classes, 1, -1))
     try:
         same = torch.allclose(loss_fn(outputs, targets), ours, rtol=1e-5, atol=0, equal_nan=True)

@@ -23,18 +23,22 @@ def spellings(*names: str) -> list[Function]:
     return [getattr(owner, name) for name in names for owner in owners if hasattr(owner, name)]
 
 
+def _getters(*names: str) -> list[Function]:
+    return [getattr(Tensor, name).__get__ for name in names]
+
+
 _QUERIES = {
     *spellings("size", "dim", "ndimension", "numel", "__len__", "is_floating_point"),
-    *(
-        getattr(Tensor, n).__get__
-        for n in ("shape", "ndim", "dtype", "device", "is_cuda", "is_cpu")
-    ),
+    *_getters("shape", "ndim", "dtype", "device", "is_cuda", "is_cpu"),
 }
 _VIEWS = {
     *spellings("view", "view_as", "reshape", "reshape_as", "flatten", "unflatten", "squeeze"),
     *spellings("unsqueeze", "transpose", "swapaxes", "permute", "select", "__getitem__"),
+    *(*spellings("t", "movedim"), *_getters("T", "mT")),
 }
-_CONVERSIONS = set(spellings("contiguous", "float", "long", "to", "cpu", "type_as"))
+_CONVERSIONS = set(
+    spellings("contiguous", "float", "long", "to", "cpu", "type", "type_as", "clone")
+)
 
 
 def geometry(view: Tensor) -> tuple[int, list[tuple[int, int]]]:
@@ -98,8 +102,7 @@ class Tracer(TorchFunctionMode):
         self, func: Function, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
-        name = getattr(getattr(func, "__self__", func), "__name__", "")
-        name = name if func.__name__ == "__get__" else func.__name__
+        name = (getattr(func, "__self__", func) if func.__name__ == "__get__" else func).__name__
         if not torch.is_grad_enabled() or torch.is_autocast_enabled(self.device.type):
             raise self.refuse("runs under autocast or without gradients")
         if func in self.rules:
@@ -114,7 +117,10 @@ class Tracer(TorchFunctionMode):
         if meaning is not None and func in _CONVERSIONS:
             # Tried on no entries, since a copy would lose the view's place in its buffer.
             converted = func(args[0].new_empty((0,) * args[0].ndim), *args[1:], **kwargs)
-            if (converted.dtype, converted.device) == (args[0].dtype, args[0].device):
+            if isinstance(converted, Tensor) and (converted.dtype, converted.device) == (
+                args[0].dtype,
+                args[0].device,
+            ):
                 return args[0]
         by_shape = name.endswith("_as") or _is_plain([*args[1:], *kwargs.values()])
         if meaning is not None and func in _VIEWS and by_shape:
