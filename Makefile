@@ -3,7 +3,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
-NATIVE := $(shell find csrc kernels/cuda tests/native tests/cuda_shim -type f)
+NATIVE := $(shell find csrc kernels/cuda tests/native tests/cuda_shim -type f ! -name '*.txt')
 
 .PHONY: demo test lint format bench clean
 
@@ -35,6 +35,6 @@ clean:
 $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)
 
-$(INSTALLED): pyproject.toml setup.py constraints.txt CMakeLists.txt $(filter csrc/% kernels/%,$(NATIVE)) | $(BIN)/pip
+$(INSTALLED): pyproject.toml setup.py constraints.txt CMakeLists.txt kernels/cuda/CMakeLists.txt $(filter csrc/% kernels/%,$(NATIVE)) | $(BIN)/pip
 	$(BIN)/pip install --constraint constraints.txt --editable '.[dev]'
 	touch $@

@@ -49,7 +49,8 @@ struct Warp {
 };
 
 struct Block {
-  Block(unsigned threads, size_t bytes) : barrier(threads), warps(threads / 32), votes(threads), shared(new char[bytes]) {
+  Block(unsigned threads, size_t bytes)
+      : barrier(threads), warps(threads / 32), votes(threads), shared(new char[bytes]) {
     std::memset(shared.get(), 0xff, bytes);  // NaN, for whatever is read before it is written
   }
 
@@ -142,14 +143,16 @@ cudaError_t cudaOccupancyMaxActiveBlocksPerMultiprocessor(int* blocks, Kernel, i
 }
 
 template <class Kernel>
-cudaError_t cudaLaunchKernel(Kernel kernel, dim3 blocks, dim3 threads, void** arguments, size_t bytes, cudaStream_t) {
+cudaError_t cudaLaunchKernel(Kernel kernel, dim3 blocks, dim3 threads, void** arguments,
+                             size_t bytes, cudaStream_t) {
   if (blocks.x == 0 || bytes > shim::kSharedBytes) return cudaErrorInvalidValue;
   shim::run(kernel, blocks, threads, arguments, bytes);
   return cudaSuccess;
 }
 
 template <class Kernel>
-cudaError_t cudaLaunchCooperativeKernel(Kernel kernel, dim3 blocks, dim3 threads, void** arguments, size_t bytes, cudaStream_t stream) {
+cudaError_t cudaLaunchCooperativeKernel(Kernel kernel, dim3 blocks, dim3 threads, void** arguments,
+                                        size_t bytes, cudaStream_t stream) {
   if (blocks.x > shim::kProcessors) return cudaErrorInvalidValue;
   return cudaLaunchKernel(kernel, blocks, threads, arguments, bytes, stream);
 }
