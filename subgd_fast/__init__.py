@@ -22,10 +22,22 @@ if TYPE_CHECKING:
     from .fleet.task_models import TaskModels as TaskModels
     from .fleet.tuning import Tuning as Tuning
     from .fleet.tuning import tune as tune
+    from .meta.jacobian_regression import LinearizedModels as LinearizedModels
+    from .meta.jacobian_regression import jacobian_regression as jacobian_regression
+    from .meta.maml import maml as maml
+    from .meta.meta_curvature import meta_curvature as meta_curvature
+    from .meta.meta_sgd import meta_sgd as meta_sgd
+    from .meta.mt_net import mt_net as mt_net
+    from .meta.reptile import reptile as reptile
+    from .meta.training import MetaLearned as MetaLearned
     from .models import EulerStateSpace as EulerStateSpace
     from .optim.preconditioned import Preconditioned as Preconditioned
     from .optim.subadam import SubAdam as SubAdam
     from .optim.subgd import SubGD as SubGD
+    from .preconditioners.base import Preconditioner as Preconditioner
+    from .preconditioners.blend import Blend as Blend
+    from .preconditioners.diagonal import Diagonal as Diagonal
+    from .preconditioners.per_tensor import PerTensorSubspace as PerTensorSubspace
     from .subspace.extraction import Extraction as Extraction
     from .subspace.sketch import Sketch as Sketch
     from .subspace.subspace import Subspace as Subspace
@@ -33,10 +45,16 @@ if TYPE_CHECKING:
 # Imported on first use, so that the command line answers without waiting for torch.
 _MODULE_OF = {
     "BackendError": "errors",
+    "Blend": "preconditioners.blend",
+    "Diagonal": "preconditioners.diagonal",
     "EulerStateSpace": "models",
     "Extraction": "subspace.extraction",
     "InputError": "errors",
+    "LinearizedModels": "meta.jacobian_regression",
+    "MetaLearned": "meta.training",
+    "PerTensorSubspace": "preconditioners.per_tensor",
     "Preconditioned": "optim.preconditioned",
+    "Preconditioner": "preconditioners.base",
     "Sketch": "subspace.sketch",
     "SubAdam": "optim.subadam",
     "SubGD": "optim.subgd",
@@ -47,7 +65,13 @@ _MODULE_OF = {
     "Tuning": "fleet.tuning",
     "adapt": "fleet.adaptation",
     "finetune": "fleet.finetuning",
+    "jacobian_regression": "meta.jacobian_regression",
     "learn_subspace": "fleet.learning",
+    "maml": "meta.maml",
+    "meta_curvature": "meta.meta_curvature",
+    "meta_sgd": "meta.meta_sgd",
+    "mt_net": "meta.mt_net",
+    "reptile": "meta.reptile",
     "tune": "fleet.tuning",
 }
 __all__ = list(_MODULE_OF)

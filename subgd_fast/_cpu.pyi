@@ -80,6 +80,18 @@ class NetworkPlan:
         threads: int,
         /,
     ) -> None: ...
+    def fleet_loss(
+        self,
+        loss: dict,
+        theta: Tensor,
+        inputs: list[Tensor],
+        targets: list[Tensor],
+        keys: Tensor | None,
+        losses: Tensor,
+        gradients: Tensor | None,
+        threads: int,
+        /,
+    ) -> None: ...
     def fleet_descent(
         self, subspace: Plan | None, job: dict, report: Callable[[int], object], threads: int, /
     ) -> None: ...

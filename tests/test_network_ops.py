@@ -27,7 +27,20 @@ def check_fleet_backward(case, plan):
     assert_near(plan.fleet_backward(case.theta, case.inputs, deltas, case.keys), expected)
 
 
-CHECKS = [check_fleet_forward, check_fleet_backward]
+def check_fleet_loss(case, plan):
+    loss = nets.Loss(case.random.choice(["squared", "absolute", "huber", "cross_entropy"]), 2, 0.7)
+    *shape, width = len(case.theta), *case.network.output_shape(*case.inputs.shape[1:3])
+    labelled = loss.kind == "cross_entropy"
+    targets = torch.randint(width, (*shape, 1)) if labelled else torch.randn(*shape, width)
+    wide = case.theta.double(), case.inputs.double(), targets if labelled else targets.double()
+    expected = ops.fleet_loss(case.network, loss, *wide, case.keys)
+    losses, grads = plan.fleet_loss(loss, case.theta, case.inputs, targets, case.keys)
+    assert_near(losses, expected[0])
+    if case.keys is not None:
+        assert_near(grads, expected[1])
+
+
+CHECKS = [check_fleet_forward, check_fleet_backward, check_fleet_loss]
 
 
 @pytest.mark.parametrize("family", FAMILIES)

@@ -14,20 +14,9 @@ PAGES = [
     if "```python" in page.read_text()
 ]
 LAYERS = [
-    *(
-        "errors",
-        "sizes",
-        "files",
-        "progress",
-        "_cpu",
-        "triton",
-        "reference",
-        "models",
-        "backends",
-        "checkpoints",
-        "subspace",
-    ),
-    *("optim", "fleet", "validation", "cli", "__main__"),
+    *("errors", "sizes", "files", "progress", "_cpu", "triton", "reference", "models", "backends"),
+    *("checkpoints", "subspace", "preconditioners", "optim", "fleet", "meta", "validation", "cli"),
+    "__main__",
 ]
 
 

@@ -203,4 +203,19 @@ void fleet_backward(const Kernels& kernels, Team& team, const Network& network,
   });
 }
 
+void fleet_loss(const Kernels& kernels, Team& team, const Network& network, const Loss& loss,
+                const std::vector<Task>& tasks, const float* theta, const int64_t* keys,
+                float* losses, float* gradients) {
+  team.run(tasks.size(), [&] {
+    Evaluator evaluator(kernels, network, team);
+    Buffer buffer;
+    float* gradient = gradients ? buffer.reserve(gradient_capacity(network)) : nullptr;
+    for (int64_t t; (t = team.next()) >= 0;) {
+      const Batch whole = {tasks[t], nullptr, tasks[t].inputs.count};
+      losses[t] = evaluator.loss(loss, theta + t * network.size, whole, key_of(keys, t), gradient);
+      if (gradient) std::copy_n(gradient, network.size, gradients + t * network.size);
+    }
+  });
+}
+
 }  // namespace subgd

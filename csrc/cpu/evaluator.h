@@ -60,5 +60,9 @@ void fleet_forward(const Kernels& kernels, Team& team, const Network& network,
 void fleet_backward(const Kernels& kernels, Team& team, const Network& network,
                     const std::vector<Task>& tasks, const float* theta, const int64_t* keys,
                     float* gradients);
+// With a native loss. `gradients` may be null.
+void fleet_loss(const Kernels& kernels, Team& team, const Network& network, const Loss& loss,
+                const std::vector<Task>& tasks, const float* theta, const int64_t* keys,
+                float* losses, float* gradients);
 
 }  // namespace subgd

@@ -303,5 +303,6 @@ PYBIND11_MODULE(_cpu, module) {
       .def(py::init<const std::string&, const py::list&, int64_t, py::object>())
       .def("fleet_forward", &NetworkPlan::fleet_forward)
       .def("fleet_backward", &NetworkPlan::fleet_backward)
+      .def("fleet_loss", &NetworkPlan::fleet_loss)
       .def("fleet_descent", run_fleet_descent);
 }

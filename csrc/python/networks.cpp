@@ -18,6 +18,10 @@ void run_watched(py::handle report, int threads, const Work& work) {
   work(team);
 }
 
+Dtype target_type(const Loss& loss) {
+  return loss.kind == LossKind::kCrossEntropy ? Dtype::kInt64 : Dtype::kFloat32;
+}
+
 const int64_t* read_keys(TensorReader& reader, py::handle keys, int64_t tasks) {
   return keys.is_none() ? nullptr : reader.integers(keys, {tasks}, {"The keys"});
 }
@@ -86,6 +90,26 @@ void NetworkPlan::fleet_backward(py::handle theta, const py::list& inputs, const
   });
 }
 
+void NetworkPlan::fleet_loss(const py::dict& fields, py::handle theta, const py::list& inputs,
+                             const py::list& targets, py::handle keys, py::handle losses,
+                             py::handle gradients, int threads) const {
+  Spans verified;
+  TensorReader reader(verified);
+  const Network network = read_network(reader);
+  const Loss loss = read_loss(fields);
+  const std::vector<Task> tasks = read_tasks(reader, inputs, targets, target_type(loss), false);
+  const int64_t count = tasks.size();
+  const float* rows = reader.floats(theta, {count, network.size}, {"The weights"});
+  const int64_t* dropout = read_keys(reader, keys, count);
+  float* values = reader.floats(losses, {count}, {"The losses"});
+  float* slopes = gradients.is_none()
+                      ? nullptr
+                      : reader.floats(gradients, {count, network.size}, {"The gradients"});
+  run_watched({}, threads, [&](Team& team) {
+    subgd::fleet_loss(kernels_, team, network, loss, tasks, rows, dropout, values, slopes);
+  });
+}
+
 void NetworkPlan::fleet_descent(TensorReader& reader, const py::dict& job, const Basis& basis,
                                 const float* weights, py::handle report, int threads) const {
   const int64_t n = size();
@@ -100,7 +124,7 @@ void NetworkPlan::fleet_descent(TensorReader& reader, const py::dict& job, const
   if ((d.rule == Rule::kSubgd) != (basis.rank > 0) || (basis.rank && basis.size != n)) {
     throw InputError("The subspace step, and only that, takes a basis of the network's size");
   }
-  const Dtype dtype = d.loss.kind == LossKind::kCrossEntropy ? Dtype::kInt64 : Dtype::kFloat32;
+  const Dtype dtype = target_type(d.loss);
   const auto tasks = read_tasks(reader, job["inputs"], job["targets"], dtype, false);
   const auto held_out =
       read_tasks(reader, job["held_out_inputs"], job["held_out_targets"], dtype, false);

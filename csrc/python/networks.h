@@ -17,6 +17,9 @@ class NetworkPlan {
                      py::handle keys, int threads) const;
   void fleet_backward(py::handle theta, const py::list& inputs, const py::list& deltas,
                       py::handle keys, py::handle gradients, int threads) const;
+  void fleet_loss(const py::dict& loss, py::handle theta, const py::list& inputs,
+                  const py::list& targets, py::handle keys, py::handle losses, py::handle gradients,
+                  int threads) const;
   // The caller reads the basis, with the same reader. The results must be new tensors.
   void fleet_descent(TensorReader& reader, const py::dict& job, const Basis& basis,
                      const float* weights, py::handle report, int threads) const;

@@ -8,7 +8,7 @@ import torch  # before the extension, so that both use torch's OpenMP threads
 from torch import Tensor, get_num_threads
 
 from ..errors import BackendError
-from ..reference.networks import Network
+from ..reference.networks import Loss, Network
 from .basis import Basis, unit_of
 from .interface import Differences, Slot, SubAdamGroup, SubGDGroup, Tensors
 from .networks import Job, Results, flat_layers, job_fields, kept_features
@@ -73,7 +73,7 @@ class CpuPlan:
 
 
 class CpuNetworkPlan:
-    takes_any_loss = True
+    has_passes = True
 
     def __init__(self, network: Network, isa: str | None = None) -> None:
         self._network, self._isa = network, isa or instruction_set()
@@ -91,6 +91,17 @@ class CpuNetworkPlan:
         grads = torch.empty_like(theta)
         self._native.fleet_backward(theta, [inputs], [deltas], keys, grads, get_num_threads())
         return grads
+
+    def fleet_loss(
+        self, loss: Loss, theta: Tensor, inputs: Tensor, targets: Tensor, keys: Tensor | None
+    ) -> tuple[Tensor, Tensor | None]:
+        losses, grads = (
+            theta.new_empty(len(theta)),
+            None if keys is None else torch.empty_like(theta),
+        )
+        data = [inputs], [targets]
+        self._native.fleet_loss(vars(loss), theta, *data, keys, losses, grads, get_num_threads())
+        return losses, grads
 
     def fleet_descent(
         self, job: Job, subspace: CpuPlan | None, report: Callable[[int], object]

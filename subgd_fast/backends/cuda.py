@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.func import vmap
 
 from ..errors import InputError
-from ..reference.networks import Network
+from ..reference.networks import Loss, Network
 from . import triton
 from .basis import STORAGE_TYPES, Basis
 from .checks import check_addressable, check_exactly
@@ -82,7 +82,7 @@ class CudaPlan(TablePlan):
 class CudaNetworkPlan:
     """Only the whole loop is a kernel. Predictions come from the network's own description."""
 
-    takes_any_loss = False
+    has_passes = False
 
     def __init__(self, network: Network) -> None:
         self._network, self._device = network, network.frozen.device
@@ -100,6 +100,11 @@ class CudaNetworkPlan:
     def fleet_backward(
         self, theta: Tensor, inputs: Tensor, deltas: Tensor, keys: Tensor | None
     ) -> Tensor:
+        raise Unsupported("the CUDA kernel runs only whole loops")
+
+    def fleet_loss(
+        self, loss: Loss, theta: Tensor, inputs: Tensor, targets: Tensor, keys: Tensor | None
+    ) -> tuple[Tensor, Tensor | None]:
         raise Unsupported("the CUDA kernel runs only whole loops")
 
     def fleet_descent(

@@ -76,13 +76,18 @@ class Results(NamedTuple):
 class NetworkPlan(Protocol):
     """θ is [B, n], and data [B, samples, steps, features]. `keys` [B] is None in eval mode."""
 
-    takes_any_loss: bool  # whether fleet_backward exists, or only the whole loop
+    has_passes: bool  # whether fleet_backward and fleet_loss exist, or only the whole loop
 
     def fleet_forward(self, theta: Tensor, inputs: Tensor, keys: Tensor | None) -> Tensor: ...
 
     def fleet_backward(
         self, theta: Tensor, inputs: Tensor, deltas: Tensor, keys: Tensor | None
     ) -> Tensor: ...
+
+    def fleet_loss(
+        self, loss: Loss, theta: Tensor, inputs: Tensor, targets: Tensor, keys: Tensor | None
+    ) -> tuple[Tensor, Tensor | None]:
+        """The losses [B], and with `keys` their gradients."""
 
     def fleet_descent(self, job: Job, subspace: Any, report: Callable[[int], object]) -> Results:
         """`subspace` is this back end's Plan, or None. `report` gets the steps taken meanwhile."""

@@ -26,7 +26,7 @@ def descend(
     report: Callable[[int], object],
 ) -> Results:
     """In one native call if the engine has one, which does what the rest of this file does."""
-    if isinstance(engine, NativeEngine) and engine.loss is not None:
+    if isinstance(engine, NativeEngine) and engine.loss is not None and update.rule:
         results = engine.descend(update, runs, settings, report)
         return results._replace(diverged=results.diverged.bool())
 

@@ -37,6 +37,7 @@ class Work(NamedTuple):
     held_out: Sequence[Task]
     runs: int
     held_out_name: str = "validation set"
+    stepwise: bool = False  # whether torch takes the steps, between the engine's passes
 
 
 def choose_engine(
@@ -62,15 +63,22 @@ def _native_engine(
     vet_model(original)
     batches = distinct_batches(work.tasks, work.batch_size, work.held_out)
     engine = NativeEngine(model, backend, [x for x, _ in batches])
+    if work.stepwise and not engine.plan.has_passes:
+        raise Unsupported(f"the {backend.name} back end has only whole loops of its own steps")
     kinds = dict.fromkeys(type(layer).__name__ for layer in engine.recognized.network.layers)
     family = {"Lstm": "an LSTM", "Euler": "an Euler state-space network"}
     found = " and ".join(family[k] for k in kinds if k in family) or "a stack of linear layers"
     with private_generator(model.device):
         try:
             engine.loss = recognize_loss(work.loss_fn, engine.recognized, batches)
-            how = f"the whole loop is one call, with the {engine.loss.kind} loss".replace("_", "-")
+            extent = (
+                "torch steps between native passes"
+                if work.stepwise
+                else "the whole loop is one call"
+            )
+            how = f"{extent}, with the {engine.loss.kind} loss".replace("_", "-")
         except Unsupported as error:
-            if not engine.plan.takes_any_loss:
+            if not engine.plan.has_passes:
                 raise
             how = f"torch evaluates the loss between native passes, because {error}"
             _prepare_for_any_loss(engine, original, work.loss_fn, batches[0])

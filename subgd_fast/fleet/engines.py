@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.func import vmap
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._pytree import tree_map, tree_map_only
 
 from ..errors import InputError
@@ -71,8 +72,54 @@ class Engine:
         """Of a batch that will not come again."""
         return self.gradients(loss_fn, theta, batch, 0)
 
+    @torch.enable_grad()
+    def hessian_products(
+        self, loss_fn: LossFn, theta: Tensor, batch: Batch, step: int, vectors: Tensor
+    ) -> Tensor:
+        """Each task's Hessian times its row of `vectors`, with the masks of `gradients`."""
+        theta = theta.detach().requires_grad_()
+        with differentiable_twice():
+            losses = self._differentiable_losses(loss_fn, theta, batch, mix(batch.keys, step))
+            return hessian_times(losses, theta, vectors)
+
+    def _differentiable_losses(
+        self, loss_fn: LossFn, theta: Tensor, batch: Batch, keys: Tensor
+    ) -> Tensor:
+        losses = []
+        with private_generator(self.model.device) as seed:
+            for row, inputs, targets, key in zip(
+                theta, batch.inputs, batch.targets, keys, strict=True
+            ):
+                seed(int(key))
+                with self._ops(key):
+                    outputs = self.working.call_with(row, inputs.clone())
+                losses.append(one_number(loss_fn(outputs, targets)))
+        return torch.stack(losses)
+
     def _ops(self, key: Tensor) -> AbstractContextManager[object]:
         return PerTaskOps(key) if self.replaces_ops else nullcontext()
+
+
+@contextmanager
+def differentiable_twice() -> Iterator[None]:
+    """Switches off the fused recurrent and attention kernels, which have no second derivative."""
+    libraries: list[Any] = [torch.backends.mkldnn, torch.backends.cudnn]
+    enabled = [library.enabled for library in libraries]
+    try:
+        for library in libraries:
+            library.enabled = False
+        with sdpa_kernel(SDPBackend.MATH):
+            yield
+    finally:
+        for library, before in zip(libraries, enabled, strict=True):
+            library.enabled = before
+
+
+def hessian_times(losses: Tensor, theta: Tensor, vectors: Tensor) -> Tensor:
+    (grads,) = torch.autograd.grad(losses.sum(), theta, create_graph=True)
+    if not grads.requires_grad:
+        return torch.zeros_like(grads)
+    return torch.autograd.grad(grads, theta, vectors, materialize_grads=True)[0]
 
 
 def one_number(loss: object) -> Tensor:
@@ -178,6 +225,11 @@ class VmapEngine(Engine):
         losses = self._losses(loss_fn, theta, batch)
         # A task's loss depends on its own row alone, so the sum's gradient holds every task's.
         return torch.autograd.grad(losses.sum(), theta)[0], losses.detach()
+
+    def _differentiable_losses(
+        self, loss_fn: LossFn, theta: Tensor, batch: Batch, keys: Tensor
+    ) -> Tensor:
+        return self._losses(loss_fn, theta, replace(batch, keys=keys))
 
     def _forward(self, theta: Tensor, inputs: Tensor, key: Tensor) -> Any:
         with self._ops(key):

@@ -1,6 +1,6 @@
 """A recognized network on a back end's own kernels."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from contextlib import suppress
 from itertools import groupby
 from typing import Any
@@ -12,9 +12,9 @@ from torch.func import vmap
 from ..backends.interface import Backend
 from ..backends.networks import Job, LoopSettings, Results, Unsupported
 from ..errors import InputError
-from ..reference.networks import Loss
+from ..reference.networks import Dropout, Loss
 from ..reference.randomness import mix
-from .engines import Batch, Engine, LoopEngine, one_number, quiet_vmap
+from .engines import Batch, Engine, LoopEngine, hessian_times, one_number, quiet_vmap
 from .flat_model import FlatModel
 from .randomness import generator_words, private_generator, task_keys
 from .recognition.recognizer import RecognizedModel, check_plain
@@ -22,6 +22,15 @@ from .tasks import LossFn, Runs, Task
 from .updates import Update
 
 _STACKED_VALUES = 1 << 12
+
+
+def _recorded(function: Callable[..., Tensor], arguments: list[Tensor]) -> Callable[..., Tensor]:
+    from torch.fx.experimental.proxy_tensor import make_fx  # takes a second to import
+
+    recording = make_fx(function)(*arguments)
+    recording.graph.eliminate_dead_code()
+    recording.recompile()
+    return recording
 
 
 class NativeEngine(Engine):
@@ -37,6 +46,8 @@ class NativeEngine(Engine):
             check_plain(samples, torch.float32)
         self.recognized = RecognizedModel(model, self.working, (tuple(x.shape) for x in inputs))
         self._network = self.recognized.network
+        self._has_dropout = any(isinstance(layer, Dropout) for layer in self._network.layers)
+        self._hessians: dict[Hashable, Callable[..., Tensor]] = {}
         self.plan = backend.network(self._network)
         self.loss: Loss | None = None
         self.batches_loss = False  # whether vmap can evaluate a loss that is not native
@@ -54,6 +65,10 @@ class NativeEngine(Engine):
 
     @torch.enable_grad()  # for a loss that differentiates, or hooks into the outputs
     def losses(self, loss_fn: LossFn, theta: Tensor, batch: Batch) -> Tensor:
+        if self.loss is not None:
+            return self.plan.fleet_loss(
+                self.loss, theta.contiguous(), *self._block(batch.inputs, batch.targets), None
+            )[0]
         outputs = self._forward(theta, batch.inputs, None).requires_grad_()
         return self._losses(loss_fn, outputs.clone(), batch.targets, batch.keys).detach()
 
@@ -61,13 +76,44 @@ class NativeEngine(Engine):
     def gradients(
         self, loss_fn: LossFn, theta: Tensor, batch: Batch, step: int
     ) -> tuple[Tensor, Tensor]:
-        keys = mix(batch.keys, step)
+        keys = mix(batch.keys, step) if self._has_dropout or self.loss is None else batch.keys
+        if self.loss is not None:
+            data = self._block(batch.inputs, batch.targets)
+            losses, grads = self.plan.fleet_loss(self.loss, theta.contiguous(), *data, keys)
+            assert grads is not None
+            return grads, losses
         outputs = self._forward(theta, batch.inputs, keys).requires_grad_()
         losses = self._losses(loss_fn, outputs.clone(), batch.targets, keys)
         (deltas,) = torch.autograd.grad(losses.sum(), outputs)
         inputs = self._as_sequences(batch.inputs)
         deltas = deltas.reshape(len(theta), *self._network.output_shape(*inputs.shape[1:3]))
         return self.plan.fleet_backward(theta.contiguous(), inputs, deltas, keys), losses.detach()
+
+    def hessian_products(
+        self, loss_fn: LossFn, theta: Tensor, batch: Batch, step: int, vectors: Tensor
+    ) -> Tensor:
+        """In torch, from the network's description."""
+        keys = mix(batch.keys, step) if self._has_dropout or self.loss is None else batch.keys
+        shape = self.recognized.output_shape(tuple(batch.inputs.shape[1:]))
+
+        @torch.enable_grad()
+        def products(theta: Tensor, x: Tensor, y: Tensor, keys: Tensor, vectors: Tensor) -> Tensor:
+            theta = theta.detach().requires_grad_()
+            outputs = vmap(self._network)(theta, self._as_sequences(x), keys)
+            if self.loss is None:
+                losses = self._losses(loss_fn, outputs.reshape(len(theta), *shape), y, keys)
+            else:
+                losses = vmap(self.loss)(outputs, self._block(x, y)[1])
+            return hessian_times(losses, theta, vectors)
+
+        arguments = [t.contiguous() for t in (theta, batch.inputs, batch.targets, keys, vectors)]
+        if self.loss is None or self._network.recurrent:
+            return products(*arguments)
+        # None of the caller's code is in it, so a recording can stand in, at a third of the cost.
+        if (kind := batch.inputs.shape) not in self._hessians:
+            self._hessians[kind] = _recorded(products, arguments)
+        with torch.no_grad():
+            return self._hessians[kind](*arguments)
 
     def descend(
         self, update: Update, runs: Runs, settings: LoopSettings, report: Callable[[int], object]
@@ -112,14 +158,13 @@ class NativeEngine(Engine):
                 blocks.append((torch.stack(xs), torch.stack(ys)))
             else:
                 blocks += [(x[None], y[None]) for x, y in zip(xs, ys, strict=True)]
-        inputs = [self._as_sequences(x.to(self.model.device)) for x, _ in blocks]
-        targets = [
-            y.to(x.device)
-            .resolve_neg()
-            .reshape(len(x), *self._network.output_shape(*x.shape[1:3])[:2], -1)
-            for x, (_, y) in zip(inputs, blocks, strict=True)
-        ]
-        return inputs, targets
+        ready = [self._block(x, y) for x, y in blocks]
+        return [x for x, _ in ready], [y for _, y in ready]
+
+    def _block(self, inputs: Tensor, targets: Tensor) -> Task:
+        x = self._as_sequences(inputs.to(self.model.device))
+        samples, steps, _ = self._network.output_shape(*x.shape[1:3])
+        return x, targets.to(x.device).resolve_neg().reshape(len(x), samples, steps, -1)
 
     def _forward(self, theta: Tensor, inputs: Tensor, keys: Tensor | None) -> Tensor:
         shape = self.recognized.output_shape(tuple(inputs.shape[1:]))

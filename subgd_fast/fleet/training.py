@@ -54,7 +54,14 @@ class Training:
                 f"There are {self.count} tasks and {len(self._validation)} validation sets. Give "
                 "one for each task."
             )
-        work = Work(loss_fn, self._tasks, schedule.batch_size, self._validation, self.count)
+        work = Work(
+            loss_fn,
+            self._tasks,
+            schedule.batch_size,
+            self._validation,
+            self.count,
+            stepwise=not update.rule,
+        )
         self.engine = choose_engine(engine, original, model, update.backend, work)
         self.budget = Budget(self.engine, memory, reserved_bytes, len(schedule.recorded_steps))
         self._chunk = self.budget.tasks_in_training(

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from ..errors import InputError, check_choice, check_count, check_number, check_seed, warn
+from ..preconditioners.base import Preconditioner
 from ..progress import progress_bar
 from ..subspace.subspace import Subspace
 from .adaptation import adaptation_update
@@ -34,7 +35,7 @@ class Tuning:
     steps: int  # 0 if no adaptation helped
     loss: float
     rates: list[float] = field(repr=False)  # ascending
-    scores: Tensor = field(repr=False)  # [rates, max_steps + 1]; infinite after a divergence
+    scores: Tensor = field(repr=False)  # [rates, scored steps from 0]; infinite after a divergence
     engine: str = field(default="", repr=False)
     engine_reason: str = field(default="", repr=False)
 
@@ -42,14 +43,16 @@ class Tuning:
 @torch.inference_mode(False)
 def tune(
     model: nn.Module,
-    space: Subspace | None,
+    space: Subspace | Preconditioner | None,
     episodes: Iterable[Episode],
     loss_fn: LossFn,
     *,
     rates: Iterable[float] | None = None,
     max_steps: int = 200,
+    score_every: int = 1,
     statistic: str = "mean",
     widen: bool = True,
+    optimizer: str = "sgd",
     batch_size: int | None = None,
     seed: int = 0,
     memory: str | int | None = None,
@@ -64,9 +67,10 @@ def tune(
     episodes of the support size that you will adapt with, from other tasks than you will test on.
 
     Args:
-        space: None tunes plain gradient descent.
+        space: as in `adapt`. None tunes plain gradient descent, or `optimizer`.
         episodes: pairs (support, query), each an (inputs, targets).
         rates: the first grid. By default eight rates, three to a decade.
+        score_every: scores only every so many steps, and the last. It saves time on long queries.
         statistic: "mean" or "median" of the episodes' query losses.
         widen: while the best rate is the grid's lowest or highest, add a decade on that side.
 
@@ -74,21 +78,31 @@ def tune(
     """
     check_choice("statistic", statistic, ("mean", "median"))
     check_count("max_steps", max_steps, 1)
+    check_count("score_every", score_every, 1)
     check_seed(seed)
     if batch_size is not None:
         check_count("batch_size", batch_size, 1)
     supports, queries = check_episodes(episodes)
     flat = FlatModel(model, device)
-    update = adaptation_update(model, flat, space, backend)
+    update = adaptation_update(model, flat, space, optimizer, backend)
     grid = _default_rates(space) if rates is None else _checked_rates(rates)
-    work = Work(loss_fn, supports, batch_size, queries, len(supports) * len(grid), "episode")
+    work = Work(
+        loss_fn,
+        supports,
+        batch_size,
+        queries,
+        len(supports) * len(grid),
+        "episode",
+        not update.rule,
+    )
     chosen = choose_engine(engine, model, flat, update.backend, work)
     most = Budget(chosen, memory).tasks_in_training(supports, batch_size, queries)
-    settings = loop_settings(max_steps, batch_size, 1, 0, None)
+    settings = loop_settings(max_steps, batch_size, score_every, 0, None)
+    scored = [*range(0, max_steps, score_every), max_steps]
 
     def score(rates: list[float]) -> Tensor:
         runs = [(rate, index) for rate in rates for index in range(len(supports))]
-        losses = flat.base.new_empty((len(runs), max_steps + 1))
+        losses = flat.base.new_empty((len(runs), len(scored)))
         with progress_bar("tuning", len(runs) * max_steps, " task-steps", progress) as bar:
             for chunk in even_chunks(len(runs), most):
                 rows = slice(chunk.start, chunk.stop)
@@ -117,14 +131,17 @@ def tune(
         grid = more + grid if side < 0 else grid + more
         scores = torch.cat([score(more), scores] if side < 0 else [scores, score(more)])
 
-    row, steps = _best(scores)
-    loss = float(scores[row, steps])
-    return Tuning(grid[row], steps, loss, grid, scores, chosen.name, chosen.reason)
+    row, column = _best(scores)
+    loss = float(scores[row, column])
+    return Tuning(grid[row], scored[column], loss, grid, scores, chosen.name, chosen.reason)
 
 
-def _default_rates(space: Subspace | None) -> list[float]:
+def _default_rates(space: Subspace | Preconditioner | None) -> list[float]:
     # A subspace holds less of the curvature than all weights do, so it bears a larger step.
-    lowest = 1e-3 if space is None else 1e-2 / float(space.weights.max())
+    if isinstance(space, Subspace):
+        lowest = 1e-2 / float(space.weights.max())
+    else:
+        lowest = 1e-3 / (1 if space is None else space.gain())
     return [lowest * _SPACING**i for i in range(_FIRST_RATES)]
 
 

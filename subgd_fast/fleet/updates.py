@@ -1,11 +1,13 @@
 """What a fleet does with its gradients. A task with rate 0 is left alone."""
 
+import copy
 from typing import Protocol
 
 import torch
 from torch import Tensor, nn
 
 from ..backends.interface import Backend, Plan, Slot
+from ..preconditioners.base import Preconditioner
 from ..subspace.subspace import Subspace, check_subspace
 from .flat_model import FlatModel
 
@@ -14,7 +16,7 @@ ADAM_SETTINGS = (0.9, 0.999, 1e-8)  # β₁, β₂ and eps, as in torch.optim.Ad
 
 class Update(Protocol):
     backend: Backend
-    rule: str  # its name in a native loop
+    rule: str  # its name in a native loop; empty if there is none
     plan: Plan | None
 
     def start(self, theta: Tensor) -> Tensor:
@@ -76,3 +78,19 @@ class SubgdUpdate:
 
     def __call__(self, rates: Tensor, grads: Tensor, theta: Tensor) -> None:
         self._plan.fleet_subgd_step(rates, grads, theta, self._coefficients)
+
+
+class PreconditionedUpdate(SgdUpdate):
+    rule = ""
+
+    def __init__(
+        self, backend: Backend, preconditioner: Preconditioner, model: nn.Module, flat: FlatModel
+    ) -> None:
+        super().__init__(backend)
+        preconditioner.check_fits(model)
+        self._preconditioner = copy.deepcopy(preconditioner).to(flat.base).eval()
+
+    @torch.no_grad()
+    def __call__(self, rates: Tensor, grads: Tensor, theta: Tensor) -> None:
+        with torch.autocast(theta.device.type, enabled=False):
+            super().__call__(rates, self._preconditioner(grads), theta)

@@ -159,9 +159,11 @@ class Loss:
         if self.kind == "cross_entropy":
             logits, labels = outputs.flatten(0, 1), targets.flatten()
             return self.scale * functional.cross_entropy(logits, labels, ignore_index=self.ignored)
-        r = (outputs - targets).abs()
+        r = outputs - targets
         if self.kind == "huber":
-            terms = torch.where(r < self.delta, r**2 / 2, self.delta * (r - self.delta / 2))
+            terms = torch.where(
+                r.abs() < self.delta, r**2 / 2, self.delta * (r.abs() - self.delta / 2)
+            )
         else:
-            terms = r**2 if self.kind == "squared" else r
+            terms = r**2 if self.kind == "squared" else r.abs()
         return self.scale * terms.mean()

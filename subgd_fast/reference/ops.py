@@ -7,7 +7,7 @@ so far, so that θ = θ₀ + V c. The optimizer steps return the change Δc, for
 import torch
 from torch import Tensor
 
-from .networks import Network
+from .networks import Loss, Network
 
 Rate = float | Tensor
 
@@ -89,6 +89,20 @@ def fleet_backward(
     """From the losses' gradients with respect to those outputs to theirs with respect to θ."""
     pull_back = torch.func.vjp(lambda rows: fleet_forward(network, rows, inputs, keys), theta)[1]
     return pull_back(deltas)[0]
+
+
+def fleet_loss(
+    network: Network,
+    loss: Loss,
+    theta: Tensor,
+    inputs: Tensor,
+    targets: Tensor,
+    keys: Tensor | None,
+) -> tuple[Tensor, Tensor]:
+    """The tasks' losses [T], and their gradients [T, n]."""
+    outputs = fleet_forward(network, theta, inputs, keys)
+    deltas, losses = torch.func.vmap(torch.func.grad_and_value(loss))(outputs, targets)
+    return losses, fleet_backward(network, theta, inputs, deltas, keys)
 
 
 def gram(D: Tensor) -> Tensor:

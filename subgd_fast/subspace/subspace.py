@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from ..backends.basis import CPU, STORAGE_TYPES, TILE, Basis, count_tiles
-from ..errors import InputError, check_count
+from ..errors import InputError, check_count, check_seed
 from ..files import PathLike
 from . import file_format
 from .contents import Contents
@@ -126,6 +126,18 @@ class Subspace:
             **options,
         )
         return cls(*extraction.in_memory(progress))
+
+    @classmethod
+    def random(cls, model: nn.Module, rank: int, *, seed: int = 0, **options: Any) -> "Subspace":
+        """Uniformly random directions of equal weight: what a learned subspace has to beat."""
+        check_count("rank", rank, 1)
+        check_seed(seed)
+        size, generator = Layout.of(trainable(model)).size, torch.Generator().manual_seed(seed)
+        # Spare rows keep a rank close to n clear of the noise floor.
+        rows = torch.randn(rank + (2 * rank > size) * 16, size, generator=generator, device="cpu")
+        return cls.from_deltas(
+            rows, model, rank, **{"method": "exact", "weighting": "uniform", **options}
+        )
 
     @classmethod
     def load(cls, path: PathLike) -> "Subspace":

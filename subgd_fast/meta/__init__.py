@@ -1,0 +1,1 @@
+"""Learned starts and learned steps, to begin SubGD from or to compare it with."""

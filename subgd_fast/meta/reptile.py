@@ -1,0 +1,36 @@
+"""Reptile (Nichol, Achiam and Schulman, 2018)."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..fleet.engines import Batch
+from ..fleet.tasks import LossFn, Task
+from .training import MetaLearned, MetaTraining, Settings
+
+
+@torch.inference_mode(False)
+def reptile(
+    model: nn.Module, tasks: Iterable[Task], loss_fn: LossFn, *, anneal: bool = True, **options: Any
+) -> MetaLearned:
+    """Moves the start toward where gradient descent takes the tasks: θ ← θ + lr · mean(θₜ − θ).
+
+    The options are those of `maml`, with lr=1 and inner_steps=10 by default, and no queries. With
+    `anneal`, lr falls linearly to 0. The recorded loss is the support's, before the last step.
+    """
+    s = Settings(**{"lr": 1.0, "inner_steps": 10, "queries": 0, **options})
+    training = MetaTraining(model, tasks, loss_fn, s)
+
+    def iterate(index: int, support: Batch, _: Batch) -> Tensor:
+        theta = training.theta.repeat(s.tasks_per_batch, 1)
+        for inner in range(s.inner_steps):
+            g, losses = training.engine.gradients(loss_fn, theta, support, inner)
+            theta.add_(g, alpha=-s.inner_lr)
+        if (change := training.clipped([theta.mean(dim=0) - training.theta])) is None:
+            return torch.tensor(torch.nan)
+        training.theta.add_(change[0], alpha=s.lr * (1 - anneal * index / s.iterations))
+        return losses.mean()
+
+    return training.result(training.run("Reptile", iterate))

@@ -1,0 +1,167 @@
+"""The outer loop that all the methods share."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..backends.selection import select
+from ..backends.self_checks import FleetSteps
+from ..errors import InputError, check_count, check_number, check_seed, warn
+from ..fleet.engine_choice import Work, choose_engine
+from ..fleet.engines import Batch
+from ..fleet.flat_model import FlatModel
+from ..fleet.tasks import LossFn, Task, check_tasks
+from ..preconditioners.base import Preconditioner
+from ..progress import progress_bar
+from .episodes import Episodes
+
+
+@dataclass(frozen=True)
+class MetaLearned:
+    """Adapt it with `sg.adapt(result.model, result.preconditioner, ...)`."""
+
+    model: nn.Module  # a copy, in eval mode
+    preconditioner: Preconditioner | None
+    inner_lr: float
+    losses: Tensor = field(repr=False)  # [iterations]: the mean loss after the inner steps
+    engine: str
+    engine_reason: str
+
+
+@dataclass(frozen=True)
+class Settings:
+    """The keyword arguments of every method."""
+
+    iterations: int = 10_000
+    tasks_per_batch: int = 25
+    shots: int = 5
+    queries: int = 10
+    inner_steps: int = 1
+    inner_lr: float = 0.01
+    lr: float = 1e-3
+    max_grad_norm: float | None = None
+    seed: int = 0
+    engine: str = "auto"
+    backend: str = "auto"
+    device: torch.device | str | None = None
+    progress: bool | None = None
+
+    def __post_init__(self) -> None:
+        for name in ("tasks_per_batch", "shots", "inner_steps"):
+            check_count(name, getattr(self, name), 1)
+        check_count("iterations", self.iterations, 0)
+        check_count("queries", self.queries, 0)
+        for name in ("inner_lr", "lr", *(() if self.max_grad_norm is None else ("max_grad_norm",))):
+            check_number(name, getattr(self, name))
+        if not self.inner_lr:
+            raise InputError("inner_lr must be above 0, or there is no adapting to learn from.")
+        check_seed(self.seed)
+
+
+class LearnedStep(Preconditioner):
+    """A preconditioner whose parameters the outer loop trains too."""
+
+    def start(self, theta: Tensor) -> Tensor:
+        """The model's weights [1, n], from the outer loop's."""
+        return theta
+
+
+class MetaTraining:
+    def __init__(
+        self, model: nn.Module, tasks: Iterable[Task], loss_fn: LossFn, settings: Settings
+    ) -> None:
+        self.settings, self.loss_fn, s = settings, loss_fn, settings
+        self.model = FlatModel(model, s.device)
+        pool, device = check_tasks(tasks), self.model.device
+        self._episodes = Episodes(pool, s.tasks_per_batch, s.shots, s.queries, s.seed, device)
+        queries = [(x[: s.queries], y[: s.queries]) for x, y in pool[:1] if s.queries]
+        work = Work(loss_fn, pool, s.shots, queries, s.tasks_per_batch, "task", stepwise=True)
+        backend = select(s.backend, device, self.model.dtype, FleetSteps())
+        self.engine = choose_engine(s.engine, model, self.model, backend, work)
+        self.theta = self.model.base.clone()
+
+    def run(self, name: str, iterate: Callable[[int, Batch, Batch], Tensor]) -> Tensor:
+        """`iterate` takes one outer step and returns the loss, or NaN if it took none."""
+        count, losses = self.settings.iterations, []
+        with progress_bar(name, count, " iterations", self.settings.progress) as bar:
+            for index, episode in zip(range(count), self._episodes, strict=False):
+                losses.append(float(iterate(index, *episode)))
+                bar.update()
+        history = torch.tensor(losses)
+        if skipped := int(history.isnan().sum()):
+            warn(
+                f"{skipped} of {count} iterations of {name} diverged and were skipped. Lower "
+                "inner_lr or lr, or set max_grad_norm."
+            )
+        return history
+
+    def clipped(self, changes: Iterable[Tensor]) -> list[Tensor] | None:
+        """None if they are not finite."""
+        parts = list(changes)
+        norm = float(torch.stack([part.norm() for part in parts]).norm())
+        if not norm < torch.inf:
+            return None
+        most = self.settings.max_grad_norm
+        return parts if most is None or norm <= most else [part * (most / norm) for part in parts]
+
+    def result(self, losses: Tensor, step: LearnedStep | None = None) -> MetaLearned:
+        theta = self.theta.detach()
+        if step is not None:
+            theta = step.requires_grad_(False).eval().start(theta[None])[0]
+        model, engine = self.model.with_weights(theta), self.engine
+        return MetaLearned(model, step, self.settings.inner_lr, losses, engine.name, engine.reason)
+
+
+class _TaskGradients(torch.autograd.Function):
+    """An engine's gradients, whose own derivative is the Hessian."""
+
+    @staticmethod
+    def forward(ctx: Any, theta: Tensor, training: MetaTraining, batch: Batch, step: int) -> Tensor:
+        ctx.arguments = training, theta.detach().contiguous(), batch, step
+        return training.engine.gradients(training.loss_fn, *ctx.arguments[1:])[0]
+
+    @staticmethod
+    def backward(ctx: Any, vectors: Tensor) -> tuple[Tensor, None, None, None]:
+        training, *point = ctx.arguments
+        return training.engine.hessian_products(training.loss_fn, *point, vectors), None, None, None
+
+
+@torch.inference_mode(False)
+@torch.enable_grad()
+def learn_through_steps(
+    name: str, training: MetaTraining, step: LearnedStep | None, first_order: bool
+) -> MetaLearned:
+    """Adam on the query loss after the inner steps θ ← θ − inner_lr · P g.
+
+    `first_order` treats each g as a constant.
+    """
+    s, start = training.settings, training.theta.requires_grad_()
+    check_count("queries", s.queries, 1)
+    learned = [start, *(() if step is None else step.to(start).parameters())]
+    adam = torch.optim.Adam(learned, s.lr, fused=True)
+
+    def iterate(_: int, support: Batch, query: Batch) -> Tensor:
+        theta = start[None] if step is None else step.start(start[None])
+        theta = theta.expand(s.tasks_per_batch, -1)
+        for inner in range(s.inner_steps):
+            g = _TaskGradients.apply(
+                theta.detach() if first_order else theta, training, support, inner
+            )
+            theta = theta.add(g if step is None else step(g), alpha=-s.inner_lr)
+        slopes, losses = training.engine.gradients(
+            training.loss_fn, theta.detach(), query, s.inner_steps
+        )
+        grads = torch.autograd.grad(
+            theta, learned, slopes / s.tasks_per_batch, materialize_grads=True
+        )
+        if (clipped := training.clipped(grads)) is None:
+            return torch.tensor(torch.nan)
+        for param, grad in zip(learned, clipped, strict=True):
+            param.grad = grad.contiguous()
+        adam.step()
+        return losses.mean()
+
+    return training.result(training.run(name, iterate), step)
