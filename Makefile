@@ -10,8 +10,9 @@ NATIVE := $(shell find csrc kernels/cuda tests/native tests/cuda_shim -type f ! 
 demo: $(INSTALLED)
 	$(BIN)/subgd demo
 
+# Two processes share the cores, so their idle threads must not spin.
 test: $(INSTALLED)
-	$(BIN)/python -m pytest --numprocesses 2 --dist worksteal
+	OMP_WAIT_POLICY=passive $(BIN)/python -m pytest --numprocesses 2 --dist worksteal
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

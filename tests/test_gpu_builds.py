@@ -49,7 +49,11 @@ def test_the_cuda_kernels_keep_everything_in_registers(source, architecture, tmp
     ("sanitizers", "runtime", "chosen"),
     [
         ("address,undefined", "libasan.so", "not test_ops or slivers or (convolutions and int8)"),
-        ("thread", "libtsan.so", "descent or (test_ops and high and int8-torch.float32)"),
+        (
+            "thread",
+            "libtsan.so",
+            "descent or (test_ops and high and (int8 or float32-torch.float32))",
+        ),
     ],
     ids=["memory", "races"],
 )

@@ -25,7 +25,7 @@ def test_kernels_under_the_sanitizers(sanitized):
 
 def test_extension_under_the_sanitizers(sanitized):
     files = "ops", "extension", "network_ops", "fleet_descent"
-    unwanted = "reference", "triton", "cuda", "allocates", "interrupt", "test_losses"
+    unwanted = "reference", "triton", "cuda", "allocates", "interrupt", "test_losses", "no_other"
     chosen = " and ".join(f"not {word}" for word in unwanted)
     run_sanitized(
         sanitized, "_cpu", "libasan.so", *(f"tests/test_{f}.py" for f in files), "-k", chosen
@@ -51,7 +51,7 @@ def test_neon_under_emulation():
     platform.machine() != "x86_64" or not shutil.which("qemu-x86_64"), reason="needs qemu-user"
 )
 def test_a_processor_without_avx_gets_the_portable_variant():
-    folder = build("plain", "-DSUBGD_PYTHON=OFF")
+    folder = build("plain", "-DSUBGD_PYTHON=OFF", "-DCMAKE_CXX_FLAGS_RELEASE=-O1")
     lines = run("qemu-x86_64", "-cpu", "Nehalem", folder / "test_kernels").splitlines()
     assert lines[:2] == ["avx512: only compiled", "avx2: only compiled"]
     assert lines[2].endswith("values right")

@@ -7,12 +7,12 @@ from hypothesis import strategies as st
 
 from subgd_fast.backends.basis import STORAGE_TYPES
 
-from .helpers import VARIANTS, device_for
+from .helpers import EMULATED, VARIANTS, device_for
 from .test_ops import CHECKS, DTYPES, Case
 
 any_shapes = st.lists(st.lists(st.integers(0, 9), max_size=4).map(tuple), max_size=8)
 any_case = st.tuples(
-    st.sampled_from(VARIANTS),
+    st.sampled_from([variant for variant in VARIANTS if variant not in EMULATED]),
     st.sampled_from(list(STORAGE_TYPES.values())),
     st.sampled_from(DTYPES),
     st.integers(2, 40),

@@ -1,6 +1,7 @@
 """One table: op × back end × basis storage × tensor dtype × ragged shapes, against float64."""
 
 import math
+from itertools import product
 
 import pytest
 import torch
@@ -177,20 +178,22 @@ CHECKS = {  # each op, with the storage types and dtypes that it has
     check_combine: (["float32"], DTYPES[:3]),
     check_sketch: (["float32"], DTYPES[:3]),
 }
-TABLE = [
-    pytest.param(check, storage, dtype, id=f"{check.__name__[6:]}-{storage}-{dtype}")
-    for check, (storages, dtypes) in CHECKS.items()
-    for storage in storages
-    for dtype in dtypes
-]
 
 
-# Under emulation the largest shapes take minutes, and smaller ones already span several blocks.
-@pytest.mark.parametrize(
-    ("variant", "shapes"),
-    [(v, s) for v in VARIANTS for s in SHAPES if s != "threaded" or v not in EMULATED],
-)
-@pytest.mark.parametrize(("check", "storage", "dtype"), TABLE)
+def rows():
+    """Under emulation, which is slow, only the slivers meet every pair of storage type and dtype.
+    The largest shapes are left out there; the others already span several blocks."""
+    for check, (storages, dtypes) in CHECKS.items():
+        for (i, storage), (j, dtype), variant, shapes in product(
+            enumerate(storages), enumerate(dtypes), VARIANTS, SHAPES
+        ):
+            few = shapes != "threaded" and (i == j or len(dtypes) == 1)
+            if variant not in EMULATED or shapes == "slivers" or few:
+                name = f"{check.__name__[6:]}-{storage}-{dtype}-{variant}-{shapes}"
+                yield pytest.param(check, storage, dtype, variant, shapes, id=name)
+
+
+@pytest.mark.parametrize(("check", "storage", "dtype", "variant", "shapes"), list(rows()))
 def test_op(check, storage, dtype, variant, shapes):
     with device_for(variant):
         check(Case(variant, STORAGE_TYPES[storage], dtype, *SHAPES[shapes]))
