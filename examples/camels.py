@@ -1,52 +1,29 @@
 """Reads CAMELS-US basins as regression tasks: a day's recent weather to its log discharge."""
 
 import sys
-from datetime import date
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
+from subgd_fast.validation.camels import (
+    FLOW_SUFFIX,
+    FORCING_SUFFIX,
+    MM_M2_PER_CFS_DAY,
+    read_discharge,
+    read_weather,
+)
+
 MEMORIES = torch.tensor([2.0, 5, 15, 45, 120])  # of the exponential averages, in days
 WARM_UP = 365  # days, until those averages have settled
 LEAST_MEASURED_DAYS = 365
-MM_M2_PER_CFS_DAY = 0.3048**3 * 86400 * 1000  # 1 ft³/s for a day, spread over 1 m², in mm
-
-FORCING = "_lump_cida_forcing_leap.txt"
-COLUMNS = ["year", "mnth", "day", "prcp(mm/day)", "srad(w/m2)", "tmax(c)", "tmin(c)"]
-
-
-def _lines(path: Path) -> list[list[str]]:
-    return [line.split() for line in path.read_text("utf-8-sig").splitlines() if line.strip()]
-
-
-def _day(fields: list[str]) -> int:
-    return date(*map(int, fields)).toordinal()
 
 
 def read_forcing(path: Path) -> tuple[float, list[int], Tensor]:
     """The area in m², the days, and each day's rain, radiation and mean temperature."""
-    try:
-        _latitude, _elevation, (area,), header, *rows = _lines(path)
-        places = [[name.lower() for name in header].index(column) for column in COLUMNS]
-        if any(len(row) != len(header) for row in rows):
-            raise ValueError("a row does not fit the header")
-        days = [_day([row[i] for i in places[:3]]) for row in rows]
-        values = torch.tensor([[float(row[i]) for i in places[3:]] for row in rows])
-        if days != list(range(days[0], days[0] + len(days))) or not values.isfinite().all():
-            raise ValueError("days are missing or out of order")
-        return float(area), days, torch.cat([values[:, :2], values[:, 2:].mean(1, keepdim=True)], 1)
-    except (ValueError, IndexError) as error:
-        raise ValueError(f"{path} is no CAMELS forcing file ({error}). Unpack it again.") from error
-
-
-def read_discharge(path: Path) -> dict[int, float]:
-    """ft³/s by day, where it was measured: -999 marks the other days."""
-    try:
-        flows = {_day([y, m, d]): float(q) for _gauge, y, m, d, q, _flag in _lines(path)}
-    except ValueError as error:
-        raise ValueError(f"{path} is no CAMELS flow file ({error}). Unpack it again.") from error
-    return {day: flow for day, flow in flows.items() if flow >= 0}
+    area, days, table = read_weather(path, ["prcp(mm/day)", "srad(w/m2)", "tmax(c)", "tmin(c)"])
+    values = torch.from_numpy(table).float()
+    return area, days, torch.cat([values[:, :2], values[:, 2:].mean(1, keepdim=True)], 1)
 
 
 def exponential_averages(weather: Tensor) -> Tensor:
@@ -69,8 +46,8 @@ def read_basin(forcing: Path, streamflow: Path) -> tuple[Tensor, Tensor]:
 
 
 def read_basins(folder: Path, least: int = 1) -> list[tuple[Tensor, Tensor]]:
-    flows = {path.name.split("_")[0]: path for path in folder.rglob("*_streamflow_qc.txt")}
-    forcings = {path.name.split("_")[0]: path for path in folder.rglob(f"*{FORCING}")}
+    flows = {path.name.split("_")[0]: path for path in folder.rglob(f"*{FLOW_SUFFIX}")}
+    forcings = {path.name.split("_")[0]: path for path in folder.rglob(f"*{FORCING_SUFFIX}")}
     basins = []
     for gauge, forcing in sorted(forcings.items()):
         basin = read_basin(forcing, flows[gauge]) if gauge in flows else None

@@ -52,7 +52,7 @@ def test_info(capsys, monkeypatch):
     assert report["backends"]["cpu"] == {"available": True, "reason": None}
     assert (report["instruction_set"], report["threads"]) == ("portable", torch.get_num_threads())
     assert main(["info"]) == 0
-    assert "unavailable: this release has no CUDA kernels" in capsys.readouterr().out
+    assert "back end cuda       " in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(

@@ -46,6 +46,19 @@ def build_parser() -> argparse.ArgumentParser:
         "FILE.png)",
     )
 
+    validate = command("validate", "run one of the paper's experiments, and check its claims")
+    add = validate.add_argument
+    add("suite", choices=("sinusoid", "ablations", "rlc", "hydrology", "images"))
+    add("--quick", action="store_true", help="a small form that takes about a minute")
+    add("--seed", type=int, default=0, help="draws the tasks and weights (default: %(default)s)")
+    add("--data", action="append", metavar="DIR", help="real data, for the last three; repeatable")
+    add(
+        "-o",
+        "--out",
+        metavar="DIR",
+        help="for results and finished stages (default: subgd-validation)",
+    )
+
     command("info", "show the back ends, the instruction set and the threads")
     return parser
 
@@ -99,4 +112,4 @@ def main(argv: Sequence[str] | None = None) -> int:
     finally:
         signal.signal(signal.SIGTERM, on_terminate)
     print(json.dumps(report, indent=2) if args.json else command.render(report))
-    return 0
+    return 0 if report.get("passed", True) else 1

@@ -1,0 +1,90 @@
+"""Tuning each method with the same effort, and testing it on other tasks."""
+
+import warnings
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+import subgd_fast as sg
+
+from .report import Row
+from .study import Study, Tensors
+
+Task = tuple[Tensor, Tensor]
+Episode = tuple[Task, Task]
+
+# Losses of a diverged prediction count as this, so that means and JSON stay finite.
+_WORST = 1e12
+
+
+class Method(NamedTuple):
+    name: str
+    model: nn.Module
+    space: sg.Subspace | sg.Preconditioner | None = None
+    optimizer: str = "sgd"
+
+
+@dataclass(frozen=True)
+class Trial:
+    """At one support size. `score` maps a query's outputs and targets to a number."""
+
+    shots: int
+    tuning: Sequence[Episode]
+    test: Sequence[Episode]
+    loss_fn: Callable[[Tensor, Tensor], Tensor]
+    score: Callable[[Tensor, Tensor], Tensor]
+    options: dict[str, Any] = field(default_factory=dict)  # of `tune`
+    table: str = "main"
+
+    def scores_of(
+        self, fleet: sg.TaskModels | sg.LinearizedModels, episodes: Sequence[Episode]
+    ) -> Tensor:
+        outputs = fleet.predict(x for _, (x, _) in episodes)
+        scores = [self.score(out, y) for out, (_, (_, y)) in zip(outputs, episodes, strict=True)]
+        return torch.stack(scores).nan_to_num(_WORST).clamp(-_WORST, _WORST)
+
+    def run(self, study: Study, method: Method) -> Row:
+        def compute() -> Tensors:
+            arguments = method.model, method.space
+            with warnings.catch_warnings():
+                warnings.filterwarnings("ignore", ".* tasks diverged")  # the row counts them
+                best = sg.tune(
+                    *arguments,
+                    self.tuning,
+                    self.loss_fn,
+                    optimizer=method.optimizer,
+                    **self.options,
+                )
+                supports = [support for support, _ in self.test]
+                fleet = sg.adapt(
+                    *arguments,
+                    supports,
+                    self.loss_fn,
+                    best.lr,
+                    best.steps,
+                    optimizer=method.optimizer,
+                )
+            settings = torch.tensor([best.lr, best.steps, len(fleet.diverged)], dtype=torch.float64)
+            return {"scores": self.scores_of(fleet, self.test), "settings": settings}
+
+        result = study.stage(f"{self.table}: {method.name} from {self.shots} samples", compute)
+        lr, steps, diverged = result["settings"].tolist()
+        return Row(
+            method.name,
+            self.shots,
+            result["scores"],
+            lr,
+            int(steps),
+            int(diverged),
+            table=self.table,
+        )
+
+
+def learned_subspace(
+    deltas: Tensor, model: nn.Module, rank: int | None = None, **options: Any
+) -> sg.Subspace:
+    """Every suite's SubGD gets its subspace here."""
+    return sg.Subspace.from_deltas(deltas, model, rank, method="exact", **options)

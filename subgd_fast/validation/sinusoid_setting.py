@@ -1,0 +1,72 @@
+"""The starts, differences and episodes that the two suites on sinusoids share."""
+
+import math
+from functools import partial
+from typing import Any
+
+from torch import Tensor, nn
+from torch.nn.functional import mse_loss
+
+import subgd_fast as sg
+
+from .comparison import Task, Trial
+from .sinusoids import Sinusoid, network
+from .study import Study
+
+
+def tasks(study: Study, purpose: str, count: int, samples: int) -> list[Task]:
+    """The waves of one purpose are the same whatever the number of samples."""
+    waves, points = study.generator(f"{purpose} waves"), study.generator(f"{purpose} {samples}")
+    return [Sinusoid.draw(waves).sample(samples, points) for _ in range(count)]
+
+
+def meta_learned(
+    study: Study, name: str, learn: Any, **options: Any
+) -> tuple[nn.Module, sg.Preconditioner | None]:
+    pool = tasks(study, "meta-learning", 256 if study.quick else 8192, 64)
+    start = network(study.seed_for("network"))
+    return study.meta_learned(
+        f"{name}: meta-learning", partial(learn, start, pool, mse_loss, seed=study.seed, **options)
+    )
+
+
+def plain_starts(study: Study) -> dict[str, nn.Module]:
+    """An untrained network, and one trained on a single sinusoid."""
+    start = network(study.seed_for("network"))
+    typical = Sinusoid(2.5, math.pi / 2).sample(4096, study.generator("typical"))
+
+    def train() -> nn.Module:
+        return sg.finetune(start, [typical], mse_loss, 5000, 1e-3, 64, seed=study.seed).model(0)
+
+    return {"Random": start, "Supervised": study.trained("Supervised: pre-training", start, train)}
+
+
+def differences(study: Study, name: str, model: nn.Module, count: int, steps: int) -> Tensor:
+    def compute() -> dict[str, Tensor]:
+        training = tasks(study, "training", count, 4096)
+        return {
+            "deltas": sg.finetune(
+                model, training, mse_loss, steps, 1e-3, 64, seed=study.seed
+            ).deltas
+        }
+
+    return study.stage(f"{name}: fine-tuning on {count} tasks", compute)["deltas"]
+
+
+def trial(
+    study: Study, shots: int, tuning: int, test: int, table: str = "main", **options: Any
+) -> Trial:
+    def episodes(purpose: str, count: int) -> list[tuple[Task, Task]]:
+        return list(
+            zip(tasks(study, purpose, count, shots), tasks(study, purpose, count, 100), strict=True)
+        )
+
+    return Trial(
+        shots,
+        episodes("tuning", tuning),
+        episodes("test", test),
+        mse_loss,
+        mse_loss,
+        options,
+        table,
+    )

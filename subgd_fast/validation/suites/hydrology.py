@@ -1,0 +1,259 @@
+"""Table 3 and figures 8 and 10: adapting a rainfall-runoff LSTM to other climates.
+
+A sample is two years of weather. The LSTM warms up on the first, and is scored on days of the
+second, which a weight beside each target picks out.
+"""
+
+import copy
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import pad
+
+import subgd_fast as sg
+
+from .. import basins, plots
+from ..comparison import Episode, Method, Task, Trial, learned_subspace
+from ..report import Report
+from ..study import Study
+
+
+class Size(NamedTuple):
+    generated_basins: int
+    pretraining_steps: int
+    iterations: int
+    finetuning_steps: int
+    max_steps: int
+    shots: tuple[int, ...]
+
+
+FULL = Size(160, 2000, 400, 200, 40, (14, 30, 60, 180, 365))
+QUICK = Size(40, 300, 2, 20, 6, (30,))
+YEAR, NOISE, BATCH, META_SHOTS = 365, 0.2, 8, 60
+# Each start's row with plain SGD, and the rate of its trajectories.
+STARTS = {
+    "Supervised": ("Supervised+SGD", 1e-3),
+    "foMAML": ("foMAML", 1e-4),
+    "Reptile": ("Reptile", 1e-4),
+}
+
+_FIRST_ORDER = {"first_order": True, "max_grad_norm": 1.0, "queries": 1, "lr": 1e-3}
+LEARNERS: dict[str, tuple[Any, dict[str, Any]]] = {
+    "foMAML": (sg.maml, {"inner_steps": 5, "inner_lr": 1e-3, **_FIRST_ORDER}),
+    "Reptile": (sg.reptile, {"inner_steps": 10, "inner_lr": 0.01, "max_grad_norm": 0.1}),
+    "MetaSGD": (sg.meta_sgd, {"inner_lr": 7.5e-5, **_FIRST_ORDER}),
+    "Meta-Curvature": (sg.meta_curvature, {"inner_lr": 1e-5, **_FIRST_ORDER}),
+}
+
+# The name in the authors' results, and table 3's means and medians at each support size.
+PAPER = {
+    "MetaSGD": ("normal metasgd", ".946 .971 .946 .971 .948 .971 .951 .972 .952 .972"),
+    "Meta-Curvature": ("normal metacurvature", ".933 .962 .933 .962 .931 .960 .935 .962 .936 .962"),
+    "Supervised+SGD": ("normal supervised", ".815 .875 .830 .889 .841 .896 .849 .905 .846 .900"),
+    "Supervised+SubGD": ("pca supervised", ".869 .935 .876 .934 .881 .939 .885 .941 .890 .938"),
+    "foMAML": ("normal maml", ".949 .969 .950 .971 .950 .971 .951 .972 .952 .972"),
+    "foMAML+SubGD": ("pca maml", ".953 .972 .952 .972 .954 .972 .955 .973 .955 .972"),
+    "Reptile": ("normal reptile", ".948 .971 .950 .972 .952 .973 .954 .975 .954 .975"),
+    "Reptile+SubGD": ("pca reptile", ".953 .973 .955 .973 .957 .976 .955 .977 .958 .977"),
+}
+
+
+class RunoffLstm(nn.Module):
+    def __init__(self, hidden: int = 20) -> None:
+        super().__init__()
+        self.lstm = nn.LSTM(4, hidden, batch_first=True)
+        self.head = nn.Sequential(nn.Dropout(0.2), nn.Linear(hidden, 1))
+        nn.init.constant_(self.lstm.get_parameter("bias_hh_l0")[hidden : 2 * hidden], 3)  # forget
+
+    def forward(self, weather: Tensor) -> Tensor:
+        return self.head(self.lstm(weather)[0])
+
+
+def weighted_error(outputs: Tensor, targets: Tensor) -> Tensor:
+    return (targets[..., 1] * (outputs[..., 0] - targets[..., 0]) ** 2).sum(dim=1).mean()
+
+
+def efficiency(outputs: Tensor, targets: Tensor) -> Tensor:
+    """Nash-Sutcliffe's, since a query's weights hold its variance."""
+    return 1 - weighted_error(outputs, targets)
+
+
+class Series:
+    """The basins' days as samples, on the scale of the home basin's training years."""
+
+    def __init__(self, study: Study, found: basins.Basins) -> None:
+        days = torch.cat(
+            [torch.from_numpy(found.weather[..., :4]), torch.from_numpy(found.runoff)[..., None]],
+            -1,
+        )
+        deviation, mean = torch.std_mean(days[basins.TRAINING_FROM :, 0], dim=0)
+        self._days, self._study = ((days - mean) / deviation).float().transpose(0, 1), study
+
+    def windows(self, basin: int, stride: int, noise: float, validation: bool = False) -> Task:
+        days = (
+            self._days[basin, : basins.TRAINING_FROM]
+            if validation
+            else self._days[basin, basins.TRAINING_FROM :]
+        )
+        runoff = days[:, 4] + noise * torch.randn(
+            len(days), generator=self._study.generator(f"noise {basin}")
+        )
+        x, y = days[:, :4].unfold(0, 2 * YEAR, stride).mT, runoff.unfold(0, 2 * YEAR, stride)
+        return x, torch.stack([y, pad(torch.full((YEAR,), 1 / YEAR), (YEAR, 0)).expand_as(y)], -1)
+
+    def few_days(self, task: Task, shots: int, purpose: str) -> Task:
+        order = torch.rand(len(task[0]), YEAR, generator=self._study.generator(purpose)).argsort(1)
+        return task[0], torch.stack([task[1][..., 0], pad((order < shots) / shots, (YEAR, 0))], -1)
+
+    def episode(self, basin: int, shots: int) -> Episode:
+        """Days of the first year, and the eight years after it."""
+        x, y = self.windows(basin, YEAR, 0)
+        y[1:, :, 1] /= y[1:, YEAR:, 0].var(correction=0)
+        return self.few_days((x[:1], y[:1]), shots, f"support {basin}"), (x[1:], y[1:])
+
+
+def run(study: Study) -> Report:
+    size = QUICK if study.quick else FULL
+    found = basins.load(study, size.generated_basins)
+    theirs = _authors_scores(study, [found.gauges[i] for i in found.splits["test"]])
+    study.depends_on(size, STARTS, [options for _, options in LEARNERS.values()])
+    weather = "CAMELS weather" if study.data else "GENERATED weather (no --data)"
+    report = Report(f"Rainfall-runoff on {weather} (table 3, figures 8 and 10)", "NSE", True)
+    report.check("HBV-EDU conserves water", found.water_lost < 1e-9, f"to {found.water_lost:.0e}")
+    if found.fit is not None:
+        report.measurements["HBV-EDU on the home basin's observed discharge"] = {"NSE": [found.fit]}
+    report.departures += [
+        "{} training, {} tuning and {} test basins, not 400, 50 and 225.".format(
+            *map(len, found.splits.values())
+        ),
+        "The LSTM predicts every day of a year after a year of warm-up, not one day from each 365.",
+        f"Meta-learning is first-order and runs {size.iterations} iterations, with other "
+        "rates, from "
+        "a model trained on all training basins. The paper runs up to 50,000.",
+        f"Trajectories take up to {size.finetuning_steps} steps of {BATCH} years, and "
+        "adapting up to "
+        f"{size.max_steps} steps, not 200.",
+        "The paper's figures are the authors' on these test basins."
+        if theirs
+        else "The paper's figures are table 3's, on other basins; paper_per_basin_nse.csv under "
+        "--data would give those on the same.",
+    ]
+
+    series = Series(study, found)
+    methods = _methods(study, size, series, found.splits["train"])
+    for shots in size.shots:
+        tuning, test = (
+            [series.episode(b, shots) for b in found.splits[s]] for s in ("gridsearch", "test")
+        )
+        options = {"max_steps": size.max_steps, "score_every": 2}
+        trial = Trial(shots, tuning, test, weighted_error, efficiency, options)
+        for name, (label, figures) in PAPER.items():
+            report.rows.append(row := trial.run(study, methods[name]))
+            row.paper_mean, row.paper_median = map(
+                float, figures.split()[2 * FULL.shots.index(shots) :][:2]
+            )
+            if theirs:
+                scores = theirs[label, shots]
+                row.paper_mean, row.paper_median = float(scores.mean()), float(scores.quantile(0.5))
+
+    # Two iterations make no meta-learned start, so the quick form has no claim about those.
+    for start, (sgd, _) in list(STARTS.items())[: 1 if study.quick else None]:
+        report.check_ahead(f"{start}+SubGD", sgd, size.shots, "mean")
+    if study.quick:
+        rows = [report.row(name, size.shots[0]) for name in ("Supervised+SubGD", "Supervised+SGD")]
+        report.check_beats("From the supervised start, significantly so", rows[0], rows[1:])
+    groups = {start: [sgd, f"{start}+SubGD"] for start, (sgd, _) in STARTS.items()}
+    groups["Others"] = ["MetaSGD", "Meta-Curvature"]
+    report.figures["figure-8"] = plots.over_shots(report, groups, "mean", "linear")
+    last_year = found.runoff[-YEAR:, :100].T
+    report.figures["figure-10"] = plots.traces(
+        last_year, xlabel="day from 1998-10-01", ylabel="runoff, mm/day"
+    )
+    return report
+
+
+def _authors_scores(study: Study, gauges: list[str]) -> dict[tuple[str, int], Tensor]:
+    """Empty unless their file has all of these basins."""
+    if (file := study.find("paper_per_basin_nse.csv")) is None:
+        return {}
+    table = basins.read_table(
+        file, gauge_id=basins.gauge_id, support=int, method=str.lower, nse=float
+    )
+    known = {(gauge, shots, method): nse for gauge, shots, method, nse in table}
+    try:
+        return {
+            (label, shots): torch.tensor([known[gauge, shots, label] for gauge in gauges])
+            for label, _ in PAPER.values()
+            for shots in FULL.shots
+        }
+    except KeyError:
+        study.announce(
+            f"{file} lacks some test basins, so it is not used. Put paper_split.csv beside it."
+        )
+        return {}
+
+
+def _methods(study: Study, size: Size, series: Series, training: list[int]) -> dict[str, Method]:
+    with study.seeded("network"):
+        network = RunoffLstm()
+
+    def tuned(
+        model: nn.Module, groups: list[list[int]], steps: int, lr: float, every: int
+    ) -> sg.TaskModels:
+        def joined(group: list[int], stride: int, validation: bool) -> Task:
+            xs, ys = zip(
+                *(series.windows(b, stride, NOISE, validation) for b in group), strict=True
+            )
+            return torch.cat(xs), torch.cat(ys)
+
+        tasks = [joined(group, 73, False) for group in groups]
+        held_out = [joined(group, YEAR, True) for group in groups]
+        return sg.finetune(
+            copy.deepcopy(model).train(),
+            tasks,
+            weighted_error,
+            steps,
+            lr,
+            BATCH,
+            validation=held_out,
+            validate_every=every,
+            seed=study.seed,
+        )
+
+    def pretrained(name: str, group: list[int]) -> nn.Module:
+        every = size.pretraining_steps // 20
+        return study.trained(
+            name,
+            network,
+            lambda: tuned(network, [group], size.pretraining_steps, 5e-3, every).model(0),
+        )
+
+    methods = {
+        "Supervised+SGD": Method("Supervised+SGD", pretrained("Supervised: pre-training", [0]))
+    }
+    pooled = pretrained("Training on all training basins", training)
+    pool = [
+        series.few_days(series.windows(b, 73, NOISE), META_SHOTS, f"meta {b}") for b in training
+    ]
+    for name, (learn, options) in LEARNERS.items():
+        episodes = {
+            "shots": 1,
+            "tasks_per_batch": 6,
+            "iterations": size.iterations,
+            "seed": study.seed,
+        }
+        learning = partial(learn, pooled, pool, weighted_error, **episodes, **options)
+        methods[name] = Method(name, *study.meta_learned(f"{name}: meta-learning", learning))
+
+    def trajectories(model: nn.Module, lr: float) -> dict[str, Tensor]:
+        return {
+            "deltas": tuned(model, [[b] for b in training], size.finetuning_steps, lr, 10).deltas
+        }
+
+    for start, (sgd, lr) in STARTS.items():
+        model = methods[sgd].model
+        deltas = study.stage(f"{start}: fine-tuning", partial(trajectories, model, lr))["deltas"]
+        methods[f"{start}+SubGD"] = Method(f"{start}+SubGD", model, learned_subspace(deltas, model))
+    return methods

@@ -1,0 +1,188 @@
+"""Figure 6 and appendix A.4: new classes of images, where the paper finds SubGD's limit."""
+
+import copy
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import cross_entropy
+
+import subgd_fast as sg
+
+from ...errors import InputError
+from .. import image_classes, plots
+from ..comparison import Episode, Method, Trial, learned_subspace
+from ..effective_rank import FLAT_GROWTH, effective_ranks, halvings, last_growth
+from ..image_classes import QUERIES, SHOTS, WAYS, Classes
+from ..report import Report, wilcoxon
+from ..study import Study
+
+
+class Size(NamedTuple):
+    channels: int
+    pretraining_steps: int
+    training_tasks: int
+    finetuning_steps: int
+    tuning_tasks: int
+    test_tasks: int
+    max_steps: int
+
+
+FULL = Size(32, 1000, 256, 10, 10, 100, 18)
+QUICK = Size(16, 100, 64, 5, 4, 20, 5)
+
+
+def run(study: Study) -> Report:
+    size = QUICK if study.quick else FULL
+    if len(study.data) > 1:
+        raise InputError("The images suite takes one data set at a time. Give --data once.")
+    splits = (
+        image_classes.read(study.data[0])
+        if study.data
+        else image_classes.generate(study.generator("images"))
+    )
+    study.depends_on(size, *(images for classes in splits.values() for images in classes))
+    name = study.data[0].resolve().name if study.data else "GENERATED patterns (no --data)"
+    report = Report(f"5-way 5-shot classes of {name} (figure 6, appendix A.4)", "accuracy", True)
+    side = splits["train"][0].shape[-1]
+    report.departures += [
+        f"The images are {name}, at {side} × {side}. The paper's figures are for "
+        "miniImageNet at 84 × 84.",
+        f"The network has {size.channels} channels, not 64, and {size.pretraining_steps:,} "
+        "steps of "
+        "pre-training, not up to 200 epochs. Each task starts from a head of zeros.",
+        f"There are {size.training_tasks} training tasks, not 1,024, and "
+        f"{size.tuning_tasks} tuning tasks, "
+        f"not 20. Adapting takes up to {size.max_steps} steps.",
+    ]
+
+    model = _pretrained(study, size, splits["train"])
+
+    def trajectories() -> dict[str, Tensor]:
+        supports = [
+            support for support, _ in _episodes(study, splits, "train", size.training_tasks)
+        ]
+        return {
+            "deltas": sg.finetune(
+                model, supports, cross_entropy, size.finetuning_steps, 1e-3
+            ).deltas
+        }
+
+    deltas = study.stage("Fine-tuning", trajectories)["deltas"]
+    _check_growth(study, report, deltas, model)
+
+    _check_overlap(report, deltas, model)
+
+    space = learned_subspace(deltas, model)
+    tuning, test = (
+        _episodes(study, splits, "val", size.tuning_tasks),
+        _episodes(study, splits, "test", size.test_tasks),
+    )
+    methods = [
+        (Method("Adam", model, None, "adam"), 1e-3, 0.558),
+        (Method("SubGD", model, space), 1 / float(space.weights.max()), 0.539),
+    ]
+    for method, rate, paper in methods:
+        options = {
+            "max_steps": size.max_steps,
+            "rates": [rate * 10 ** (i / 3) for i in (-2, -1, 0, 1)],
+            "score_every": 3,
+        }
+        report.rows.append(
+            Trial(SHOTS, tuning, test, cross_entropy, _accuracy, options).run(study, method)
+        )
+        report.rows[-1].paper_mean = paper
+
+    adam, subgd = report.rows
+    evidence = f"{subgd.mean:.3f} against {adam.mean:.3f}, p = {wilcoxon(subgd, adam)[0]:.1g}"
+    report.check(
+        "SubGD is not significantly better than Adam", not report.beats(subgd, adam), evidence
+    )
+    return report
+
+
+def _accuracy(logits: Tensor, labels: Tensor) -> Tensor:
+    return (logits.argmax(dim=1) == labels).float().mean()
+
+
+def _episodes(study: Study, splits: dict[str, Classes], split: str, count: int) -> list[Episode]:
+    classes, generator, episodes = splits[split], study.generator(f"{split} episodes"), []
+    labels = torch.arange(WAYS).repeat(SHOTS + QUERIES)
+    for _ in range(count):
+        chosen = [classes[i] for i in torch.randperm(len(classes), generator=generator)[:WAYS]]
+        drawn = [
+            own[torch.randperm(len(own), generator=generator)[: SHOTS + QUERIES]] for own in chosen
+        ]
+        images, cut = torch.stack(drawn, dim=1).flatten(0, 1), WAYS * SHOTS
+        episodes.append(((images[:cut], labels[:cut]), (images[cut:], labels[cut:])))
+    return episodes
+
+
+def _pretrained(study: Study, size: Size, classes: Classes) -> nn.Module:
+    """The four-layer network of Vinyals et al. (2016), trained on all training classes."""
+    channels, side, width = classes[0].shape[1], classes[0].shape[-1], size.channels
+    features = width * (side // 16) ** 2
+    with study.seeded("network"):
+        body = nn.Sequential()
+        for inputs in (channels, width, width, width):
+            body.extend(
+                [
+                    nn.Conv2d(inputs, width, 3, padding=1),
+                    nn.BatchNorm2d(width),
+                    nn.ReLU(),
+                    nn.MaxPool2d(2),
+                ]
+            )
+        body.append(nn.Flatten()).to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        wide_head, head = nn.Linear(features, len(classes)), nn.Linear(features, WAYS)
+
+    def train() -> nn.Module:
+        # An ordinary loop, because `finetune` would keep BatchNorm's statistics as they are.
+        model, generator = nn.Sequential(copy.deepcopy(body), wide_head), study.generator("batches")
+        images, adam = torch.cat(classes), torch.optim.Adam(model.parameters(), 1e-3)
+        labels = torch.repeat_interleave(torch.tensor([len(own) for own in classes]))
+        for batch in torch.randint(len(images), (size.pretraining_steps, 64), generator=generator):
+            adam.zero_grad()
+            cross_entropy(model(images[batch]), labels[batch]).backward()
+            adam.step()
+        return model[0]
+
+    for param in head.parameters():
+        nn.init.zeros_(param)
+    return nn.Sequential(study.trained("Pre-training", body, train), head).eval()
+
+
+def _check_growth(study: Study, report: Report, deltas: Tensor, model: nn.Module) -> None:
+    every = {
+        "tasks' differences": deltas,
+        "Gaussian": torch.randn(deltas.shape, generator=study.generator("Gaussian")),
+    }
+    ranks, counts = (
+        {name: effective_ranks(D, model) for name, D in every.items()},
+        halvings(len(deltas)),
+    )
+    report.measurements["effective rank"] = {
+        "tasks": counts,
+        **{k: v.tolist() for k, v in ranks.items()},
+    }
+    ours = ranks["tasks' differences"]
+    report.check(
+        "The effective rank does not flatten: the last doubling of the tasks adds "
+        f"{FLAT_GROWTH - 1:.0%} or more",
+        last_growth(ours) >= FLAT_GROWTH,
+        f"{ours[-2]:.1f} to {ours[-1]:.1f}",
+    )
+    lines = {name: (counts, values) for name, values in ranks.items()}
+    report.figures["figure-6"] = plots.curves(lines, xlabel="tasks", ylabel="effective rank")
+
+
+def _check_overlap(report: Report, deltas: Tensor, model: nn.Module) -> None:
+    """The tasks share some directions, but too few."""
+    known, held_out = deltas.tensor_split([len(deltas) * 7 // 8])
+    V = learned_subspace(known, model).basis()
+    captured, by_chance = float((held_out @ V).norm() / held_out.norm()) ** 2, V.shape[1] / len(V)
+    report.check(
+        "The subspace holds over five times as much of unseen tasks' differences as a random one",
+        captured > 5 * by_chance,
+        f"{captured:.1%} of their energy, against {by_chance:.1%}",
+    )

@@ -1,0 +1,75 @@
+"""`subgd validate`, in its quick form. With a random subspace, each suite must fail."""
+
+import json
+from importlib import import_module
+
+import pytest
+from matplotlib.image import imread
+
+import subgd_fast as sg
+from subgd_fast.cli import validate
+from subgd_fast.cli.main import main
+
+# The rows, the pictures, and a claim that a random subspace must not bear out.
+SUITES = {
+    "sinusoid": (10 + 6, 1, "SubGD is significantly the best"),
+    "ablations": (1 + 4 * 4 + 2, 4, "Weighted SubGD beats SGD"),
+    "rlc": (9, 2, "From the supervised start, significantly"),
+    "hydrology": (8, 2, "From the supervised start, significantly"),
+    "images": (2, 1, "The subspace holds over five times"),
+}
+
+
+def run(suite, out, capsys):
+    code = main(["validate", suite, "--quick", "--json", "--out", str(out)])
+    printed = capsys.readouterr()
+    return code, json.loads(printed.out), printed.err
+
+
+@pytest.mark.parametrize("suite", SUITES)
+def test_suite(suite, tmp_path, capsys, monkeypatch):
+    rows, pictures, telling = SUITES[suite]
+    code, report, _ = run(suite, tmp_path, capsys)
+    assert code == 0, [check for check in report["checks"] if not check["passed"]]
+    assert (len(report["rows"]), len(report["pictures"])) == (rows, pictures)
+    assert all(
+        row["mean_interval"][0] < row["mean"] < row["mean_interval"][1] for row in report["rows"]
+    )
+    assert all(imread(picture).std() > 0.03 for picture in report["pictures"])
+    assert json.loads((tmp_path / f"{suite}-quick.json").read_text()) == report
+    assert f"{report['rows'][0]['median']:.3g}" in validate.render(report)
+    assert ("GENERATED" in report["title"]) == (suite in ("hydrology", "images"))
+
+    # As after an interruption, only the stages that are gone run again.
+    for file in (tmp_path / "stages").iterdir():
+        if any(word in file.read_bytes()[:400] for word in (b"SubGD from", b" weighted, rank")):
+            file.unlink()
+
+    def random_subspace(deltas, model, rank=None, **options):
+        return sg.Subspace.random(model, rank or len(deltas), **options)
+
+    monkeypatch.setattr(
+        import_module(f"subgd_fast.validation.suites.{suite}"), "learned_subspace", random_subspace
+    )
+    code, again, progress = run(suite, tmp_path, capsys)
+    assert code == 1
+    assert {check["passed"] for check in again["checks"] if check["claim"].startswith(telling)} == {
+        False
+    }
+    assert again["rows"][0]["mean"] == report["rows"][0]["mean"]
+    assert "finished earlier" in progress
+
+
+@pytest.mark.parametrize(
+    ("suite", "message"),
+    [
+        ("sinusoid", "Leave --data out"),
+        ("rlc", "There is no RLC_data_train_nl.csv"),
+        ("hydrology", "basin 01031500"),
+        ("images", "holds train, val and test"),
+    ],
+)
+def test_data_that_does_not_fit_is_refused(suite, message, tmp_path, capsys):
+    for data, expected in ((tmp_path, message), (tmp_path / "nowhere", "is not a folder")):
+        assert main(["validate", suite, "--data", str(data), "--out", str(tmp_path / "out")]) == 2
+        assert expected in capsys.readouterr().err
