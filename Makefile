@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 NATIVE := $(shell find csrc kernels/cuda tests/native tests/cuda_shim -type f ! -name '*.txt')
 
-.PHONY: demo test lint format bench clean
+.PHONY: demo test test-oldest-triton lint format bench clean
 
 demo: $(INSTALLED)
 	$(BIN)/subgd demo
@@ -13,6 +13,11 @@ demo: $(INSTALLED)
 # Two processes share the cores, so their idle threads must not spin.
 test: $(INSTALLED)
 	OMP_WAIT_POLICY=passive $(BIN)/python -m pytest --numprocesses 2 --dist worksteal
+
+# The interpreter of Triton 3.6 needs an older NumPy.
+test-oldest-triton: $(INSTALLED)
+	$(BIN)/pip install --upgrade --no-deps --target build/oldest 'triton==3.6.*' 'numpy<2.4'
+	PYTHONPATH=$(CURDIR)/build/oldest $(BIN)/python -m pytest -k triton
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

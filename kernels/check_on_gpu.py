@@ -26,6 +26,8 @@ _PYTEST = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider"]
 _CASES = "descent", "(int8-torch.bfloat16 and slivers)", "(float32-torch.float32 and high)"
 _SMALL = f"(triton or cuda) and ({' or '.join(_CASES)})"
 _SANITIZED = [*_PYTEST, "tests/test_ops.py", "tests/test_gpu_descent.py", "-k", _SMALL]
+_KERNELS = "project", "fleet_adam", "gram", "combine", "sketch", "step", "descent"
+_OURS = [word for name in _KERNELS for word in ("--kernel-name", f"kns={name}_kernel")]
 CHECKS = {
     "table of ops, triton": [*_PYTEST, "tests/test_ops.py", "-k", "triton"],
     "table of ops, cuda": [*_PYTEST, "tests/test_ops.py", "-k", "cuda"],
@@ -36,7 +38,7 @@ CHECKS = {
         # Without torch's cache, each tensor is an allocation with bounds of its own.
         f"compute-sanitizer {tool}": [
             *("env", "PYTORCH_NO_CUDA_MEMORY_CACHING=1", "compute-sanitizer", "--tool", tool),
-            *("--error-exitcode", "1", "--report-api-errors", "no", *_SANITIZED),
+            *("--error-exitcode", "1", "--report-api-errors", "no", *_OURS, *_SANITIZED),
         ]
         for tool in ("memcheck", "racecheck", "synccheck")
     },

@@ -38,6 +38,7 @@ def run_sanitized(folder, module, runtime, *selection):
         *(f"--extension={extension}", *selection),
         LD_PRELOAD=" ".join(runtimes),
         ASAN_OPTIONS="detect_leaks=0",  # Python keeps much until it exits
+        CUDA_VISIBLE_DEVICES="",
         TSAN_OPTIONS="halt_on_error=1",
         OMP_NUM_THREADS="1" if "tsan" in runtime else "2",  # it cannot follow OpenMP's barriers
     )

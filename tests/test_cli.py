@@ -52,7 +52,9 @@ def test_info(capsys, monkeypatch):
     assert report["backends"]["cpu"] == {"available": True, "reason": None}
     assert (report["instruction_set"], report["threads"]) == ("portable", torch.get_num_threads())
     assert main(["info"]) == 0
-    assert "back end cuda       " in capsys.readouterr().out
+    cuda = report["backends"]["cuda"]
+    assert cuda["available"] <= torch.cuda.is_available()
+    assert cuda["available"] or f"unavailable: {cuda['reason']}" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(

@@ -187,6 +187,11 @@ def test_jacobian_regression_solves_the_normal_equations(name, engine):
     )
 
 
+def test_batch_norm_without_statistics_is_pointed_out():
+    with pytest.warns(sg.SubGDWarning, match="BatchNorm layer has seen no data"):
+        sg.maml(mlp().insert(1, nn.BatchNorm1d(8)), regression_tasks([20]), mse_loss, iterations=1)
+
+
 def test_iterations_that_diverge_are_skipped_and_reported():
     with pytest.warns(sg.SubGDWarning, match="3 of 3 iterations"):
         result = sg.maml(
@@ -203,6 +208,13 @@ def test_iterations_that_diverge_are_skipped_and_reported():
             "another shape",
             lambda: sg.maml(mlp(), regression_tasks([20]) + regression_tasks([20], 2), mse_loss),
         ),
+        (
+            "first_order=True",
+            lambda: sg.maml(mlp().append(nn.Hardsigmoid()), regression_tasks([20]), mse_loss),
+        ),
+        ("no option 'steps'", lambda: sg.reptile(mlp(), regression_tasks([20]), mse_loss, steps=2)),
+        ("would allow no step", lambda: sg.maml(mlp(), [], mse_loss, max_grad_norm=0)),
+        ("one-hot", lambda: sg.jacobian_regression(mlp(), [(torch.ones(4, 3), torch.arange(4))])),
         ("queries must be", lambda: sg.maml(mlp(), regression_tasks([20]), mse_loss, queries=0)),
         (
             "inner_lr must be",

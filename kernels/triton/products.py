@@ -31,6 +31,13 @@ def _differences(
 
 
 @triton.jit
+def _widened(x: tl.tensor) -> tl.tensor:
+    # Triton 3.6 cannot compile a float64 product that it traces back to a 16-bit load. It does not
+    # look through a sum, even of one term.
+    return tl.sum(x.to(tl.float64)[:, :, None], 2)
+
+
+@triton.jit
 def _span(first: tl.tensor, COUNT: tl.constexpr) -> tl.tensor:
     return first + tl.arange(0, COUNT).to(tl.int64)
 
@@ -57,9 +64,7 @@ def gram_kernel(
             j = _span(first, COLUMNS)
             left = _differences(values, stride, base, base_columns, tasks, columns, s, j[None, :])
             right = _differences(values, stride, base, base_columns, tasks, columns, t, j[:, None])
-            sums = tl.dot(
-                left.to(tl.float64), right.to(tl.float64), sums, "ieee", out_dtype=tl.float64
-            )
+            sums = tl.dot(_widened(left), _widened(right), sums, "ieee", out_dtype=tl.float64)
         own, upper = partials + part * tasks * tasks, (s <= t) & (t < tasks)
         tl.store(own + s * tasks + t, sums, upper)
         tl.store(own + t * tasks + s, sums, upper & (s != t))
@@ -88,7 +93,7 @@ def combine_kernel(
         t = _span(first, TASKS)
         D = _differences(values, stride, base, base_columns, tasks, columns, t[None, :], j[:, None])
         M = tl.load(mixing + t[:, None] * rank + k, (t < tasks)[:, None] & (k < rank), 0)
-        sums = tl.dot(D.to(tl.float64), M, sums, "ieee", out_dtype=tl.float64)
+        sums = tl.dot(_widened(D), M, sums, "ieee", out_dtype=tl.float64)
         totals += tl.sum(D.to(tl.float64), 1)
     tl.store(out + j[:, None] * rank + k, sums.to(tl.float32), (j < columns)[:, None] & (k < rank))
     if tl.program_id(1) == 0:

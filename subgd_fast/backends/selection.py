@@ -1,6 +1,7 @@
 """From a back end's name to the back end."""
 
-from functools import cache
+from collections.abc import Callable
+from functools import cache, partial
 
 import torch
 
@@ -76,21 +77,27 @@ def _build(name: str, device: torch.device) -> Backend:
 
 @cache
 def first_sound(names: tuple[str, ...], device: torch.device, check: Check) -> Backend:
-    reasons, failed = [], False
-    backend: Backend = ReferenceBackend()
+    reasons, candidates = [], list[tuple[str, Callable[[], Backend]]]()
     for name in names:
         if reason := why_unavailable(name, device, torch.float32):
             reasons.append(f"{name} cannot run: {reason}")
-            continue
+        else:
+            candidates.append((name, partial(_build, name, device)))
+    if [name for name, _ in candidates] == ["cuda", "triton"]:  # Triton may be what fails
+        candidates.append(("cuda without Triton", lambda: cuda.CudaBackend(ReferenceBackend())))
+
+    backend: Backend = ReferenceBackend()
+    failed = False
+    for label, build in candidates:
         try:
             with (
                 torch.inference_mode(False),
                 torch.enable_grad(),
                 torch.autocast("cpu", enabled=False),
             ):
-                check(candidate := _build(name, device), device)
+                check(candidate := build(), device)
         except Exception as error:  # of a compiler, a driver or the comparison
-            reasons.append(f"{name} failed its check: {type(error).__name__}: {error}")
+            reasons.append(f"{label} failed its check: {type(error).__name__}: {error}")
             failed = True
         else:
             backend = candidate

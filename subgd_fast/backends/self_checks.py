@@ -9,7 +9,7 @@ from torch import Tensor
 from ..reference import networks as nets
 from ..reference import ops
 from .basis import Basis
-from .interface import Backend, Differences, Plan, Slot, SubAdamGroup
+from .interface import HALF_TYPES, Backend, Differences, Plan, Slot, SubAdamGroup
 from .networks import Job, LoopSettings, Unsupported
 from .reference import ReferenceBackend
 
@@ -121,9 +121,11 @@ class FleetSteps:
 
 def products(backend: Backend, device: torch.device) -> None:
     def run(backend: Backend, draw: _Numbers) -> list[Tensor]:
-        block, mixing = Differences(draw(40, 700).bfloat16(), draw(700)), draw(40, _RANK).double()
-        sums = draw(40, 40).double()
-        backend.gram(block, sums)
-        return [sums, *backend.combine(block, mixing), *backend.sketch(block, mixing)]
+        results, mixing = [], draw(40, _RANK).double()
+        for dtype in (torch.float32, *HALF_TYPES):
+            block, sums = Differences(draw(40, 300).to(dtype), draw(300)), draw(40, 40).double()
+            backend.gram(block, sums)
+            results += [sums, *backend.combine(block, mixing), *backend.sketch(block, mixing)]
+        return results
 
     _as_reference("a pass of the decomposition", run, backend, device)

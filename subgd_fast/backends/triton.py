@@ -3,7 +3,9 @@
 import os
 from collections.abc import Sequence
 from importlib.util import find_spec
+from types import ModuleType
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.autograd.graph import increment_version
@@ -18,6 +20,10 @@ from .queues import on_device
 from .tables import BACK_PROJECT, PROJECT, Table, TablePlan
 
 _OLDEST_TRITON = 3, 6
+
+
+def _release(package: ModuleType) -> tuple[int, ...]:
+    return tuple(int(part) for part in package.__version__.split(".")[:2])
 
 
 def why_no_gpu(device: torch.device) -> str | None:
@@ -40,8 +46,10 @@ def unavailable(device: torch.device) -> str | None:
         return "Triton is not installed (pip install triton)"
     import triton
 
-    if tuple(int(part) for part in triton.__version__.split(".")[:2]) < _OLDEST_TRITON:
+    if _release(triton) < _OLDEST_TRITON:
         return f"it needs Triton 3.6 or later, not {triton.__version__}"
+    if interpreting and _release(triton) == (3, 6) and _release(np) >= (2, 4):
+        return "the interpreter of Triton 3.6 fails with NumPy 2.4 or later; upgrade Triton"
     from ..triton import fleet, step
 
     compiled = (isinstance(f, triton.JITFunction) for f in (step.project_kernel, fleet.tl.sum))

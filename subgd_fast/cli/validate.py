@@ -95,7 +95,10 @@ def render(report: dict[str, Any]) -> str:
         parts.append(
             table((label, *header), (_cells(r) for r in report["rows"] if r["table"] == name))
         )
-    parts.append("p is Wilcoxon's signed-rank test against the best median at that support size.")
+    parts.append(
+        "p is Wilcoxon's signed-rank test against the best median at that support size.\nA "
+        "test task that diverges is counted, and scored unadapted."
+    )
     for name, columns in report["measurements"].items():
         lines = zip(*([*map(_number, values)] for values in columns.values()), strict=True)
         parts.append(f"{name}\n{table(list(columns), lines)}")

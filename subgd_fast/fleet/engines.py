@@ -44,6 +44,8 @@ class Engine:
 
     def __init__(self, model: FlatModel, replaces_ops: bool = False) -> None:
         self.model, self.working = model, WorkingCopy(model)
+        if model.device.type == "cuda":
+            self.working.prepare_for_cudnn()
         self.replaces_ops = replaces_ops
         self.reason = "it was asked for"
         self.bytes_per_input = 0.0  # that one entry of the inputs causes in a training step

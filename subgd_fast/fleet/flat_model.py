@@ -75,6 +75,15 @@ class WorkingCopy:
         }
         self._restore_modes()
 
+    def prepare_for_cudnn(self) -> None:
+        """Its recurrent layers want their weights in one piece, and differentiate only in training
+        mode, which without dropout is the same as eval mode."""
+        for part, training in self._modes.items():
+            if isinstance(part, nn.RNNBase):
+                part.flatten_parameters()
+                part.dropout, self._modes[part] = part.dropout * training, True
+        self._restore_modes()
+
     def call_with(self, theta: Tensor, inputs: Tensor) -> Any:
         """Without storing θ, so that vmap can trace it."""
         params = {n: p.to(self.params[n].dtype) for n, p in self._layout.unflatten(theta).items()}

@@ -98,6 +98,8 @@ def jacobian_regression(
     if not ridge:
         raise InputError("ridge must be above 0. The variance of the noise is a good first try.")
     flat, tasks = FlatModel(model, device), check_tasks(supports)
+    if not all(y.is_floating_point() for _, y in tasks):
+        raise InputError("Regression needs floating-point targets. For classes, pass one-hot rows.")
     flat.module.eval()
     work = Work(_picked, tasks, None, [], max(y.numel() for _, y in tasks), stepwise=True)
     chosen = choose_engine(

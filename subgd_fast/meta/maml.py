@@ -32,5 +32,5 @@ def maml(
         max_grad_norm (None): clips the outer gradient.
         seed, engine, backend, device, progress: as in `finetune`.
     """
-    training = MetaTraining(model, tasks, loss_fn, Settings(**options))
+    training = MetaTraining(model, tasks, loss_fn, Settings.of(options))
     return learn_through_steps("MAML", training, None, first_order)

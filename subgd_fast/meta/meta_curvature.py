@@ -42,5 +42,5 @@ def meta_curvature(
     **options: Any,
 ) -> MetaLearned:
     """`maml` that also learns a square matrix for each axis of each tensor's gradient."""
-    training = MetaTraining(model, tasks, loss_fn, Settings(**options))
+    training = MetaTraining(model, tasks, loss_fn, Settings.of(options))
     return learn_through_steps("Meta-Curvature", training, Curvature(model), first_order)

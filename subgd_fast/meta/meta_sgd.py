@@ -32,6 +32,6 @@ def meta_sgd(
     **options: Any,
 ) -> MetaLearned:
     """`maml` that also learns a rate for each weight, starting from inner_lr."""
-    training = MetaTraining(model, tasks, loss_fn, Settings(**options))
+    training = MetaTraining(model, tasks, loss_fn, Settings.of(options))
     step = LearnedRates(model, training.settings.inner_lr)
     return learn_through_steps("Meta-SGD", training, step, first_order)

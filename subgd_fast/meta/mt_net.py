@@ -62,6 +62,6 @@ def mt_net(
     **options: Any,
 ) -> MetaLearned:
     """`maml` that also learns, for each layer, a subspace of its outputs to adapt in."""
-    training = MetaTraining(model, tasks, loss_fn, Settings(**options))
+    training = MetaTraining(model, tasks, loss_fn, Settings.of(options))
     step = MaskedTransforms(model, training.settings.seed)
     return learn_through_steps("MT-net", training, step, first_order)

@@ -20,7 +20,7 @@ def reptile(
     The options are those of `maml`, with lr=1 and inner_steps=10 by default, and no queries. With
     `anneal`, lr falls linearly to 0. The recorded loss is the support's, before the last step.
     """
-    s = Settings(**{"lr": 1.0, "inner_steps": 10, "queries": 0, **options})
+    s = Settings.of({"lr": 1.0, "inner_steps": 10, "queries": 0, **options})
     training = MetaTraining(model, tasks, loss_fn, s)
 
     def iterate(index: int, support: Batch, _: Batch) -> Tensor:

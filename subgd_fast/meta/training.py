@@ -1,7 +1,7 @@
 """The outer loop that all the methods share."""
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from typing import Any
 
 import torch
@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from ..backends.selection import select
 from ..backends.self_checks import FleetSteps
-from ..errors import InputError, check_count, check_number, check_seed, warn
+from ..errors import InputError, check_count, check_number, check_seed, some_of, warn
 from ..fleet.engine_choice import Work, choose_engine
 from ..fleet.engines import Batch
 from ..fleet.flat_model import FlatModel
@@ -58,7 +58,16 @@ class Settings:
             check_number(name, getattr(self, name))
         if not self.inner_lr:
             raise InputError("inner_lr must be above 0, or there is no adapting to learn from.")
+        if self.max_grad_norm == 0:
+            raise InputError("max_grad_norm=0 would allow no step. Pass None for no clipping.")
         check_seed(self.seed)
+
+    @classmethod
+    def of(cls, options: dict[str, Any]) -> "Settings":
+        known = [setting.name for setting in fields(cls)]
+        if unknown := sorted(options.keys() - set(known)):
+            raise InputError(f"There is no option {some_of(unknown)}. Use {', '.join(known)}.")
+        return cls(**options)
 
 
 class LearnedStep(Preconditioner):
@@ -75,6 +84,11 @@ class MetaTraining:
     ) -> None:
         self.settings, self.loss_fn, s = settings, loss_fn, settings
         self.model = FlatModel(model, s.device)
+        if any(getattr(part, "num_batches_tracked", None) == 0 for part in model.modules()):
+            warn(
+                "A BatchNorm layer has seen no data, and buffers are frozen here, so it will not "
+                "normalize. Run the model on some data first, or set track_running_stats=False."
+            )
         pool, device = check_tasks(tasks), self.model.device
         self._episodes = Episodes(pool, s.tasks_per_batch, s.shots, s.queries, s.seed, device)
         queries = [(x[: s.queries], y[: s.queries]) for x, y in pool[:1] if s.queries]
@@ -126,7 +140,15 @@ class _TaskGradients(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, vectors: Tensor) -> tuple[Tensor, None, None, None]:
         training, *point = ctx.arguments
-        return training.engine.hessian_products(training.loss_fn, *point, vectors), None, None, None
+        try:
+            products = training.engine.hessian_products(training.loss_fn, *point, vectors)
+        except torch.OutOfMemoryError:
+            raise
+        except RuntimeError as error:
+            raise InputError(
+                f"The model or loss_fn has no second derivative ({error}). Pass first_order=True."
+            ) from error
+        return products, None, None, None
 
 
 @torch.inference_mode(False)

@@ -25,6 +25,8 @@ class Diagonal(Preconditioner):
         """The subspace of the `rank` axes along which the tasks moved most: diag(C) / trace(C)."""
         size = Preconditioner(model).layout.size
         squares = checked_deltas(deltas, size).double().square().mean(dim=0)
+        if not squares.any():
+            raise InputError("All differences are zero. Check that fine-tuning moved the weights.")
         rates = squares / squares.sum()
         if rank is not None:
             check_count("rank", rank, 1)

@@ -78,8 +78,11 @@ def write(
 
         pending: Future[None] = thread.submit(writer.write, "spectrum", 0, contents.spectrum)
         for block in blocks:
+            # The other thread has its own CUDA stream, which would not wait for this one.
+            scales = None if block.scales is None else block.scales.cpu()
+            on_host = Block(block.start, block.stored.cpu(), scales, block.mean.cpu())
             pending.result()
-            pending = thread.submit(write_block, block)
+            pending = thread.submit(write_block, on_host)
         pending.result()
 
 

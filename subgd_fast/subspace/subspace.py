@@ -29,7 +29,8 @@ def check_subspace(space: object) -> None:
     if not isinstance(space, Subspace):
         raise InputError(
             f"Expected a Subspace, not a {type(space).__name__}. Make one with "
-            "Subspace.from_deltas, or read one with Subspace.load."
+            "Subspace.from_deltas, or read one with Subspace.load. A Preconditioner goes to "
+            "adapt or tune, or works with any optimizer through its apply_to."
         )
 
 

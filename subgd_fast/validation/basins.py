@@ -64,7 +64,7 @@ def load(study: Study, generated: int) -> Basins:
     forcing = hbv.Forcing(
         rain, temperature, *_home_climate(study, weather[:, 0], temperature[:, 0])
     )
-    study.depends_on(gauges, weather, forcing.monthly_evaporation)
+    study.depends_on(gauges, weather, forcing.monthly_evaporation, forcing.monthly_temperature)
 
     parameters, fit = np.mean(list(hbv.BOUNDS.values()), axis=1), None
     if study.data:

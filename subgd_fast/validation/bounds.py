@@ -20,7 +20,8 @@ _DELTA = 0.05
 def measure(
     model: nn.Module, space: sg.Subspace, episodes: Sequence[Episode], lr: float, steps: int
 ) -> Tensors:
-    """For each run that stays finite: ‖θ − θ₀‖₁, bound 15 on it, the gap and bound 7's root.
+    """For each run that moves and stays finite: how near it comes to bound 15 and to the tight
+    step of its proof, its generalization gap, and the root in bound 7.
 
     The squared loss is Lipschitz only on a bounded set, so l is the largest slope that the run
     meets: in θ for bound 15, and in the outputs for bound 7.
@@ -29,7 +30,7 @@ def measure(
     for (x, y), query in episodes:
         own = copy.deepcopy(model)
         optimizer = sg.SubGD(own.named_parameters(), space, lr)
-        steepest, widest = 0.0, 1.0
+        slopes, widest = [], 1.0
         for _ in range(steps):
             optimizer.zero_grad()
             residuals = own(x) - y
@@ -39,17 +40,20 @@ def measure(
             )
             if not slope < 1e9:
                 break
-            steepest, widest = (
-                max(steepest, slope),
-                max(widest, 2 * float(residuals.detach().abs().max())),
-            )
+            slopes.append(slope)
+            widest = max(widest, 2 * float(residuals.detach().abs().max()))
             optimizer.step()
-        else:
-            with torch.no_grad():
-                distance = float((parameters_to_vector(own.parameters()) - start).abs().sum())
-                gap = float(mse_loss(own(query[0]), query[1]) - mse_loss(own(x), y))
-            bound = math.sqrt(space.size) * steps * lr * steepest * float(space.weights.sum())
-            capacity = space.rank * (distance + math.log(widest)) + math.log(1 / _DELTA)
-            runs.append((distance, bound, gap, math.sqrt(capacity / len(x))))
-    columns = torch.tensor(runs).view(-1, 4).T
-    return dict(zip(("distance", "bound", "gap", "complexity"), columns, strict=True))
+        if len(slopes) < steps or not any(slopes):
+            continue
+        with torch.no_grad():
+            moved = parameters_to_vector(own.parameters()) - start
+            gap = float(mse_loss(own(query[0]), query[1]) - mse_loss(own(x), y))
+        distance, w = float(moved.abs().sum()), space.weights
+        bound = math.sqrt(space.size) * steps * lr * max(slopes) * float(w.sum())
+        proof = lr * float(w.max()) * sum(slopes)
+        capacity = space.rank * (distance + math.log(widest)) + math.log(1 / _DELTA)
+        runs.append(
+            (distance / bound, float(moved.norm()) / proof, gap, math.sqrt(capacity / len(x)))
+        )
+    names = "share of bound", "share of proof", "gap", "complexity"
+    return dict(zip(names, torch.tensor(runs).view(-1, 4).T, strict=True))

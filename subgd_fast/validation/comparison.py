@@ -16,8 +16,8 @@ from .study import Study, Tensors
 Task = tuple[Tensor, Tensor]
 Episode = tuple[Task, Task]
 
-# Losses of a diverged prediction count as this, so that means and JSON stay finite.
-_WORST = 1e12
+# Scores are cut off here, so that means and JSON stay finite.
+_EXTREME = 1e12
 
 
 class Method(NamedTuple):
@@ -25,6 +25,7 @@ class Method(NamedTuple):
     model: nn.Module
     space: sg.Subspace | sg.Preconditioner | None = None
     optimizer: str = "sgd"
+    trained_lr: float | None = None  # which the grid of rates then includes
 
 
 @dataclass(frozen=True)
@@ -38,17 +39,22 @@ class Trial:
     score: Callable[[Tensor, Tensor], Tensor]
     options: dict[str, Any] = field(default_factory=dict)  # of `tune`
     table: str = "main"
+    higher_is_better: bool = False
 
     def scores_of(
         self, fleet: sg.TaskModels | sg.LinearizedModels, episodes: Sequence[Episode]
     ) -> Tensor:
         outputs = fleet.predict(x for _, (x, _) in episodes)
         scores = [self.score(out, y) for out, (_, (_, y)) in zip(outputs, episodes, strict=True)]
-        return torch.stack(scores).nan_to_num(_WORST).clamp(-_WORST, _WORST)
+        worst = -_EXTREME if self.higher_is_better else _EXTREME
+        return torch.stack(scores).nan_to_num(worst).clamp(-_EXTREME, _EXTREME)
 
     def run(self, study: Study, method: Method) -> Row:
         def compute() -> Tensors:
             arguments = method.model, method.space
+            options = dict(self.options)
+            if method.trained_lr:
+                options["rates"] = [method.trained_lr * 10 ** (i / 3) for i in range(-3, 5)]
             with warnings.catch_warnings():
                 warnings.filterwarnings("ignore", ".* tasks diverged")  # the row counts them
                 best = sg.tune(
@@ -56,7 +62,7 @@ class Trial:
                     self.tuning,
                     self.loss_fn,
                     optimizer=method.optimizer,
-                    **self.options,
+                    **options,
                 )
                 supports = [support for support, _ in self.test]
                 fleet = sg.adapt(
@@ -68,7 +74,8 @@ class Trial:
                     optimizer=method.optimizer,
                 )
             settings = torch.tensor([best.lr, best.steps, len(fleet.diverged)], dtype=torch.float64)
-            return {"scores": self.scores_of(fleet, self.test), "settings": settings}
+            scores = self.scores_of(fleet, self.test)
+            return {"scores": scores, "settings": settings, "tuning": torch.tensor(best.loss)}
 
         result = study.stage(f"{self.table}: {method.name} from {self.shots} samples", compute)
         lr, steps, diverged = result["settings"].tolist()
@@ -80,6 +87,7 @@ class Trial:
             int(steps),
             int(diverged),
             table=self.table,
+            tuning_loss=float(result["tuning"]),
         )
 
 

@@ -1,5 +1,6 @@
 """What a suite found, and the statistics behind it."""
 
+import math
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -24,6 +25,7 @@ class Row:
     paper_mean: float | None = None
     paper_median: float | None = None
     table: str = "main"
+    tuning_loss: float = math.inf
 
     @property
     def mean(self) -> float:

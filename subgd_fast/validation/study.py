@@ -22,7 +22,7 @@ Tensors = dict[str, Tensor]
 
 
 class Study:
-    """A stage is kept in `out`/stages, under a digest of everything that it depends on."""
+    """A stage is kept in `out`/stages, under a digest of the code, the seed and its inputs."""
 
     def __init__(
         self,
@@ -33,7 +33,9 @@ class Study:
         announce: Callable[[str], None],
     ) -> None:
         self.out, self.seed, self.quick, self.data, self.announce = out, seed, quick, data, announce
-        self._digest = hashlib.sha256(repr((sg.__version__, seed, quick)).encode())
+        self._digest = hashlib.sha256(repr((seed, quick, torch.__version__)).encode())
+        for source in sorted(Path(sg.__file__).parent.rglob("*.py")):
+            self._digest.update(source.read_bytes())
 
     def depends_on(self, *things: object) -> None:
         """Every later stage does."""

@@ -29,7 +29,7 @@ class Size(NamedTuple):
     bound_runs: int
 
 
-FULL = Size(30_000, 1761, 256, 1200, (1, 2, 4, 8, 16, 32, 64, 256, 512), 50, 200, 200, 20)
+FULL = Size(30_000, 1761, 256, 1200, (2, 4, 8, 16, 32, 64, 256, 512), 50, 200, 200, 20)
 QUICK = Size(300, 128, 32, 600, (1, 2, 16, 64), 16, 80, 60, 2)
 SHOTS, EPOCH = 5, 4
 FLAT_FROM, FLAT_WITHIN = 16, 1.25
@@ -41,8 +41,9 @@ def run(study: Study) -> Report:
     study.depends_on(size)
     report = Report("Ablations on sinusoids (figures 3 to 5, bounds 7 and 15)", "MSE")
     report.departures.append(
-        f"MAML runs {size.iterations:,} iterations, not 50,000. Ranks go up to {size.ranks[-1]:,}, "
-        f"not 1,761, and are tuned on {size.tuning_tasks} tasks, not 100."
+        f"MAML runs {size.iterations:,} iterations, not 50,000. Ranks go from "
+        f"{size.ranks[0]} to {size.ranks[-1]:,}, "
+        f"not from 2 to 1,761, and are tuned on {size.tuning_tasks} tasks, not 100."
     )
     model = setting.meta_learned(study, "MAML", sg.maml, iterations=size.iterations)[0]
     starts = {**setting.plain_starts(study), "MAML": model}
@@ -109,12 +110,16 @@ def _sweep(
             sweeps.setdefault(kind, []).append(
                 trial.run(study, Method(f"{kind}, rank {rank}", model, directions))
             )
+    whole_diagonal = Method("diagonal, all", model, sg.Diagonal.from_deltas(deltas, model))
+    sweeps["diagonal"].append(trial.run(study, whole_diagonal))
     report.rows += [sgd, *(row for rows in sweeps.values() for row in rows)]
 
     unweighted, weighted = sweeps["unweighted"], sweeps["weighted"]
-    best = min(unweighted[1:-1], key=lambda row: row.mean)
+    best = min(unweighted[1:-1], key=lambda row: row.tuning_loss)
     report.check_beats(
-        f"Unweighted SubGD has a best rank ({best.method})", best, [unweighted[0], unweighted[-1]]
+        f"Unweighted SubGD has a best rank ({best.method} by the tuning tasks; the paper's is 8)",
+        best,
+        [unweighted[0], unweighted[-1]],
     )
     means = [row.mean for rank, row in zip(size.ranks, weighted, strict=True) if rank >= FLAT_FROM]
     report.check(
@@ -132,7 +137,10 @@ def _sweep(
         )
     rivals = [sgd, sweeps["diagonal"][-1], sweeps["random"][-1]]
     report.check_beats("Weighted SubGD beats SGD and the other subspaces", weighted[-1], rivals)
-    lines = {kind: (size.ranks, [row.mean for row in rows]) for kind, rows in sweeps.items()}
+    lines = {
+        kind: (size.ranks, [row.mean for row in rows[: len(size.ranks)]])
+        for kind, rows in sweeps.items()
+    }
     lines["SGD"] = size.ranks, [sgd.mean] * len(size.ranks)
     report.figures["figure-4"] = plots.curves(
         lines, xlabel="rank", ylabel="mean MSE", xscale="log", yscale="log"
@@ -192,14 +200,18 @@ def _bounds(
             row.steps or 0,
         )
         runs.append(study.stage(f"Bounds at rank {rank}", measure))
-    distances, limits = (torch.cat([run[name] for run in runs]) for name in ("distance", "bound"))
-    shares = distances / limits.clamp_min(1e-30)
-    report.check(
-        "Bound 15 holds on every run",
-        len(shares) and (shares <= 1).all(),
-        f"{len(shares)} runs, which go at most "
-        f"{float(shares.max()) if len(shares) else 0:.2g} of the way to it",
-    )
+    for claim, name in (
+        ("Bound 15", "bound"),
+        ("Its proof's tighter ‖Δθ‖₂ ≤ η ‖C‖₂ Σ‖g‖", "proof"),
+    ):
+        shares = torch.cat([run[f"share of {name}"] for run in runs])
+        report.check(
+            f"{claim} holds on every run",
+            len(shares) and (shares <= 1 + 1e-4).all(),
+            f"{len(shares)} of {len(runs) * size.bound_runs} runs moved and stayed finite; "
+            "they reach "
+            f"{max(shares.tolist(), default=0):.2g} of it at most",
+        )
     gaps, terms = ([float(run[name].mean()) for run in runs] for name in ("gap", "complexity"))
     report.measurements["bound 7, unweighted"] = {
         "rank": size.ranks,

@@ -128,6 +128,9 @@ def run(study: Study) -> Report:
         "{} training, {} tuning and {} test basins, not 400, 50 and 225.".format(
             *map(len, found.splits.values())
         ),
+        "HBV-EDU's parameters were not published. Ours are "
+        + ("fitted to the home basin." if study.data else "the middles of their usual ranges."),
+        f"Pre-training takes up to {size.pretraining_steps:,} steps of {BATCH} years.",
         "The LSTM predicts every day of a year after a year of warm-up, not one day from each 365.",
         f"Meta-learning is first-order and runs {size.iterations} iterations, with other "
         "rates, from "
@@ -148,7 +151,9 @@ def run(study: Study) -> Report:
             [series.episode(b, shots) for b in found.splits[s]] for s in ("gridsearch", "test")
         )
         options = {"max_steps": size.max_steps, "score_every": 2}
-        trial = Trial(shots, tuning, test, weighted_error, efficiency, options)
+        trial = Trial(
+            shots, tuning, test, weighted_error, efficiency, options, higher_is_better=True
+        )
         for name, (label, figures) in PAPER.items():
             report.rows.append(row := trial.run(study, methods[name]))
             row.paper_mean, row.paper_median = map(

@@ -28,8 +28,28 @@ class Size(NamedTuple):
     max_steps: int
 
 
-FULL = Size(32, 1000, 256, 10, 10, 100, 18)
+FULL = Size(32, 1000, 256, 10, 10, 100, 12)
 QUICK = Size(16, 100, 64, 5, 4, 20, 5)
+
+
+class FreeHead(sg.Preconditioner):
+    """A subspace for the body, and plain steps for the head, whose rows follow a task's labels."""
+
+    V: Tensor
+    w: Tensor
+
+    def __init__(self, model: nn.Module, deltas: Tensor) -> None:
+        super().__init__(model)
+        body = next(model.children())
+        space = learned_subspace(
+            deltas[:, : sum(p.numel() for p in body.parameters())], body, scaling="max"
+        )
+        self.register_buffer("V", space.basis())
+        self.register_buffer("w", space.weights)
+
+    def forward(self, g: Tensor) -> Tensor:
+        body, head = g.tensor_split([len(self.V)], dim=1)
+        return torch.cat([(body @ self.V * self.w) @ self.V.T, head], dim=1)
 
 
 def run(study: Study) -> Report:
@@ -78,9 +98,15 @@ def run(study: Study) -> Report:
         _episodes(study, splits, "val", size.tuning_tasks),
         _episodes(study, splits, "test", size.test_tasks),
     )
+    random, gain = (
+        sg.Subspace.random(model, space.rank, seed=study.seed),
+        float(space.weights.max()),
+    )
     methods = [
         (Method("Adam", model, None, "adam"), 1e-3, 0.558),
-        (Method("SubGD", model, space), 1 / float(space.weights.max()), 0.539),
+        (Method("SubGD", model, space), 1 / gain, 0.539),
+        (Method("SubGD, free head", model, FreeHead(model, deltas)), 0.1, None),
+        (Method("Random subspace", model, random), space.rank, None),
     ]
     for method, rate, paper in methods:
         options = {
@@ -89,14 +115,22 @@ def run(study: Study) -> Report:
             "score_every": 3,
         }
         report.rows.append(
-            Trial(SHOTS, tuning, test, cross_entropy, _accuracy, options).run(study, method)
+            Trial(
+                SHOTS, tuning, test, cross_entropy, _accuracy, options, higher_is_better=True
+            ).run(study, method)
         )
         report.rows[-1].paper_mean = paper
 
-    adam, subgd = report.rows
+    adam, subgd, *_ = report.rows
     evidence = f"{subgd.mean:.3f} against {adam.mean:.3f}, p = {wilcoxon(subgd, adam)[0]:.1g}"
     report.check(
         "SubGD is not significantly better than Adam", not report.beats(subgd, adam), evidence
+    )
+    low = subgd.mean_interval[0]
+    report.check(
+        "SubGD still learns: it is above chance",
+        low > 1 / WAYS,
+        f"its interval starts at {low:.3f}",
     )
     return report
 

@@ -80,7 +80,9 @@ def run(study: Study) -> Report:
         "start, with clipping and Reptile's outer rate at 1. The paper runs 50,000.",
         f"Trajectories are {size.finetuning_steps} steps at {FINETUNING_LR:g}, not whole "
         "epochs at 5e-06 until they stop improving.",
-        f"Tuning uses {size.tuning_tasks} further circuits, and scores every fifth step.",
+        "SubGD keeps at most 64 directions.",
+        f"Tuning uses {size.tuning_tasks} further circuits, with queries of 8 × "
+        f"{tuning.shape[2]} steps, and scores every fifth step.",
     ]
 
     methods = _methods(study, size, nominal, training)
@@ -89,7 +91,7 @@ def run(study: Study) -> Report:
         trial = Trial(
             shots, _episodes(tuning, shots), _episodes(test, shots), mse_loss, mse_loss, options
         )
-        rows = [_regression(study, trial, methods["Supervised+SGD"].model)]
+        rows = [_regression(study, report, trial, methods["Supervised+SGD"].model)]
         for name, paper in PAPER_MEDIANS.items():
             if name != "JFR":
                 rows.append(trial.run(study, methods[name]))
@@ -199,19 +201,21 @@ def _methods(study: Study, size: Size, nominal: Tensor, training: Tensor) -> dic
     return methods
 
 
-def _regression(study: Study, trial: Trial, model: nn.Module) -> Row:
+def _regression(study: Study, report: Report, trial: Trial, model: nn.Module) -> Row:
     def scores(episodes: Any, ridge: float) -> Tensor:
         fitted = sg.jacobian_regression(model, [support for support, _ in episodes], ridge)
         return trial.scores_of(fitted, episodes)
 
     def compute() -> dict[str, Tensor]:
-        ridges = torch.logspace(-2, 5, 8).tolist()
-        ridge = min(ridges, key=lambda ridge: float(scores(trial.tuning, ridge).median()))
-        return {"scores": scores(trial.test, ridge)}
+        ridges = torch.logspace(-2, 5, 8 if study.quick else 22).tolist()
+        ridge = min(ridges, key=lambda ridge: float(scores(trial.tuning, ridge).quantile(0.5)))
+        return {"scores": scores(trial.test, ridge), "ridge": torch.tensor(ridge)}
 
-    return Row(
-        "JFR", trial.shots, study.stage(f"JFR from {trial.shots} samples", compute)["scores"]
-    )
+    result = study.stage(f"Jacobian regression from {trial.shots} samples", compute)
+    chosen = report.measurements.setdefault("JFR", {"shots": [], "ridge": []})
+    chosen["shots"].append(trial.shots)
+    chosen["ridge"].append(float(result["ridge"]))
+    return Row("JFR", trial.shots, result["scores"])
 
 
 def _check(report: Report, size: Size, quick: bool) -> None:

@@ -64,6 +64,9 @@ def run(study: Study) -> Report:
         f"Each method is meta-learned once, on 5-shot episodes, for {size.iterations:,} "
         "iterations. "
         "The paper does so for each support size, for 50,000 to 70,000.",
+        "Episodes are drawn from a fixed pool of tasks, not afresh.",
+        f"SubGD has rank {RANK}, from {size.training_tasks} tasks of "
+        f"{size.finetuning_steps:,} steps. There are {size.test_tasks} test tasks, not 100.",
         "MT-net adapts with its masks' probabilities in place of drawn masks.",
     ]
 
@@ -89,12 +92,10 @@ def run(study: Study) -> Report:
 
 
 def _methods(study: Study, size: Size) -> list[Method]:
-    methods = [
-        Method(
-            name, *setting.meta_learned(study, name, learn, iterations=size.iterations, **options)
-        )
-        for name, (learn, options) in LEARNERS.items()
-    ]
+    methods = []
+    for name, (learn, options) in LEARNERS.items():
+        learned = setting.meta_learned(study, name, learn, iterations=size.iterations, **options)
+        methods.append(Method(name, *learned, trained_lr=options.get("inner_lr", 0.01)))
     for start, model in {"MAML": methods[0].model, **setting.plain_starts(study)}.items():
         deltas = setting.differences(
             study, start, model, size.training_tasks, size.finetuning_steps
