@@ -65,6 +65,10 @@ else()
 endif()
 
 if(SUBGD_PYTHON)
+  if(SUBGD_SANITIZE)  # optimizing instrumented pybind11 code takes minutes
+    set_source_files_properties(csrc/python/module.cpp csrc/python/networks.cpp csrc/python/specs.cpp
+                                csrc/python/tensors.cpp PROPERTIES COMPILE_OPTIONS -O0)
+  endif()
   find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
   find_package(pybind11 CONFIG REQUIRED)
   pybind11_add_module(_cpu NO_EXTRAS csrc/python/module.cpp csrc/python/networks.cpp

@@ -37,7 +37,8 @@ def run_sanitized(folder, module, runtime, *selection):
         *(sys.executable, "-m", "pytest", "-q", "-s", "-p", "no:cacheprovider"),
         *(f"--extension={extension}", *selection),
         LD_PRELOAD=" ".join(runtimes),
-        ASAN_OPTIONS="detect_leaks=0",  # Python keeps much until it exits
+        # Python keeps much until it exits, and allocates too often to record each call stack.
+        ASAN_OPTIONS="detect_leaks=0:malloc_context_size=0:quarantine_size_mb=16",
         CUDA_VISIBLE_DEVICES="",
         TSAN_OPTIONS="halt_on_error=1",
         OMP_NUM_THREADS="1" if "tsan" in runtime else "2",  # it cannot follow OpenMP's barriers

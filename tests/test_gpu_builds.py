@@ -48,7 +48,11 @@ def test_the_cuda_kernels_keep_everything_in_registers(source, architecture, tmp
 @pytest.mark.parametrize(
     ("sanitizers", "runtime", "chosen"),
     [
-        ("address,undefined", "libasan.so", "not test_ops or slivers or (convolutions and int8)"),
+        (
+            "address,undefined",
+            "libasan.so",
+            "not (test_ops or resume) or (slivers and not float64) or (high and int8)",
+        ),
         (
             "thread",
             "libtsan.so",

@@ -24,12 +24,12 @@ def test_kernels_under_the_sanitizers(sanitized):
 
 
 def test_extension_under_the_sanitizers(sanitized):
-    files = "ops", "extension", "network_ops", "fleet_descent"
-    unwanted = "reference", "triton", "cuda", "allocates", "interrupt", "test_losses", "no_other"
-    chosen = " and ".join(f"not {word}" for word in unwanted)
-    run_sanitized(
-        sanitized, "_cpu", "libasan.so", *(f"tests/test_{f}.py" for f in files), "-k", chosen
+    files = (
+        f"tests/test_{name}.py" for name in ("ops", "extension", "network_ops", "fleet_descent")
     )
+    ops = "not (fleet_descent or reference or triton or cuda or allocates or further)"
+    loops = "fleet_descent and (minibatches or (int8 and stack) or (tune and stack) or entropy)"
+    run_sanitized(sanitized, "_cpu", "libasan.so", *files, "-k", f"({ops}) or ({loops})")
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="NEON runs natively")

@@ -46,8 +46,9 @@ CHECKS = [check_fleet_forward, check_fleet_backward, check_fleet_loss]
 @pytest.mark.parametrize("family", FAMILIES)
 @pytest.mark.parametrize("check", CHECKS)
 @every_variant
-def test_op_on_random_networks(check, family, variant):
-    for seed in range(40):
+@pytest.mark.parametrize("seeds", [range(8), range(8, 40)], ids=["some", "further"])
+def test_op_on_random_networks(check, family, variant, seeds):
+    for seed in seeds:
         case = RandomNetwork(family, seed, tasks=2)
         check(case, backend_for(variant).network(case.network))
 

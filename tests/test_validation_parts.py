@@ -10,6 +10,7 @@ from subgd_fast.validation import basins, circuits, hbv, image_classes
 from subgd_fast.validation.report import Report, Row
 from subgd_fast.validation.study import Study
 from subgd_fast.validation.suites import hydrology, rlc
+from subgd_fast.validation.tables import read_table
 
 from .test_rivers import SHARED, write_basin
 
@@ -104,11 +105,14 @@ def test_camels_files_of_another_period_are_refused(tmp_path):
 def test_a_table_as_a_spreadsheet_saves_it(tmp_path):
     file = tmp_path / "split.csv"
     file.write_bytes("\ufeffGauge_ID, split\r\n1031500, Train\r\n,\r\n".encode())
-    assert basins.read_table(file, gauge_id=basins.gauge_id, split=str.lower) == [
+    assert read_table(file, gauge_id=basins.gauge_id, split=basins.split_name) == [
         (basins.HOME, "train")
     ]
     with pytest.raises(sg.InputError, match="with the columns nse"):
-        basins.read_table(file, nse=float)
+        read_table(file, nse=float)
+    file.write_text("split\ntesting")
+    with pytest.raises(sg.InputError, match="'testing' is none of"):
+        read_table(file, split=basins.split_name)
 
 
 def test_a_folder_per_class(tmp_path):

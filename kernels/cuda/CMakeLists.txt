@@ -4,6 +4,7 @@ set(kernel_sources descent.cu step.cu)
 if(SUBGD_CUDA_SHIM)
   set_source_files_properties(${kernel_sources} PROPERTIES LANGUAGE CXX COMPILE_OPTIONS
                                                            "-xc++;-Wno-unknown-pragmas")
+  set_source_files_properties(module.cpp PROPERTIES COMPILE_OPTIONS -O0)  # for the time it takes
   include_directories(${SUBGD_CUDA_SHIM})
 else()
   if(NOT SUBGD_CUDA OR SUBGD_SANITIZE)

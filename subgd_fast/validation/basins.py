@@ -1,10 +1,8 @@
 """The basins of the hydrology suite: real or generated weather, and HBV-EDU's runoff from it."""
 
-import csv
-from collections.abc import Callable
 from datetime import date
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -12,6 +10,7 @@ import torch
 from ..errors import InputError
 from . import camels, hbv
 from .study import Study
+from .tables import read_table
 
 HOME = "01031500"  # the basin that HBV-EDU is fitted to, and that supervised training sees
 FIRST_DAY, END_DAY = date(1980, 10, 1).toordinal(), date(1999, 10, 1).toordinal()
@@ -32,22 +31,10 @@ class Basins(NamedTuple):
     fit: float | None  # HBV-EDU's NSE on the home basin's observed discharge
 
 
-def read_table(file: Path, **columns: Callable[[str], Any]) -> list[tuple[Any, ...]]:
-    try:
-        with file.open(encoding="utf-8-sig", newline="") as text:
-            rows = [
-                {str(k).strip().lower(): v for k, v in row.items()} for row in csv.DictReader(text)
-            ]
-        return [
-            tuple(read(row[name].strip()) for name, read in columns.items())
-            for row in rows
-            if any(row.values())
-        ]
-    except (KeyError, ValueError, AttributeError, csv.Error) as error:
-        raise InputError(
-            f"{file} must be comma-separated UTF-8 with the columns {', '.join(columns)} "
-            f"({type(error).__name__}: {error}). Correct it, or move it away."
-        ) from error
+def split_name(text: str) -> str:
+    if text.lower() not in _SPLITS:
+        raise ValueError(f"{text!r} is none of {', '.join(_SPLITS)}")
+    return text.lower()
 
 
 def gauge_id(text: str) -> str:
@@ -151,7 +138,7 @@ def _home_climate(study: Study, weather: np.ndarray, temperature: np.ndarray) ->
 
 def _split(study: Study, gauges: list[str], random: np.random.Generator) -> dict[str, list[int]]:
     if file := study.find("paper_split.csv"):
-        role = dict(read_table(file, gauge_id=gauge_id, split=str.lower))
+        role = dict(read_table(file, gauge_id=gauge_id, split=split_name))
         # The home basin is trained on, so it may not be tested.
         splits = {
             name: [

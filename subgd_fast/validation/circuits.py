@@ -13,6 +13,7 @@ from scipy.integrate import solve_ivp
 from scipy.signal import lfilter
 
 from ..errors import InputError
+from .tables import read_table
 
 STEP = 1e-6  # s
 INPUT_VOLTS, OUTPUT_VOLTS = 80.0, 90.0
@@ -85,16 +86,10 @@ def error_against_rk45(random: np.random.Generator, steps: int = 150) -> float:
 
 
 def error_against_trace(file: Path) -> float:
-    """The RMS, in units of 90 V. The file's columns are time, v / 90, i / 3 and v_in / 80."""
-    try:
-        _, v, _, v_in = np.loadtxt(
-            file, delimiter=",", skiprows=1, usecols=range(4), ndmin=2, encoding="utf-8-sig"
-        ).T
-        if len(v) < 2 or not np.isfinite([v, v_in]).all():
-            raise ValueError("it has no rows, or values that are not finite")
-    except ValueError as error:
-        raise InputError(
-            f"{file} is not the published RLC trace ({error}). Fetch it again."
-        ) from error
+    """The RMS, in units of 90 V. The file holds v / 90 and v_in / 80."""
+    table = np.array(read_table(file, v_c=float, v_in=float))
+    if len(table) < 2 or not np.isfinite(table).all():
+        raise InputError(f"{file} has no rows, or values that are not finite. Fetch it again.")
+    v, v_in = table.T
     ours = NOMINAL.simulate(INPUT_VOLTS * v_in[None, None, :-1])[0, 0] / OUTPUT_VOLTS
     return float(np.sqrt(np.mean((ours - v[1:]) ** 2)))

@@ -18,6 +18,7 @@ from .. import basins, plots
 from ..comparison import Episode, Method, Task, Trial, learned_subspace
 from ..report import Report
 from ..study import Study
+from ..tables import read_table
 
 
 class Size(NamedTuple):
@@ -183,9 +184,7 @@ def _authors_scores(study: Study, gauges: list[str]) -> dict[tuple[str, int], Te
     """Empty unless their file has all of these basins."""
     if (file := study.find("paper_per_basin_nse.csv")) is None:
         return {}
-    table = basins.read_table(
-        file, gauge_id=basins.gauge_id, support=int, method=str.lower, nse=float
-    )
+    table = read_table(file, gauge_id=basins.gauge_id, support=int, method=str.lower, nse=float)
     known = {(gauge, shots, method): nse for gauge, shots, method, nse in table}
     try:
         return {
