@@ -21,7 +21,7 @@ class Size(NamedTuple):
     shots: tuple[int, ...]
 
 
-FULL = Size(30_000, 256, 1200, 100, 200, 200, (5, 10, 20))
+FULL = Size(30_000, 256, 4800, 100, 200, 200, (5, 10, 20))
 QUICK = Size(100, 64, 600, 12, 60, 60, (10,))
 RANK = 64
 
