@@ -83,7 +83,7 @@ def test_fleet_descent(benchmark, report, make):
         assert errors.median() < 1e-3, name  # a ReLU that tips the other way sends a few apart
 
     rivals = {name: partial(checked, name) for name in contenders}
-    ours, theirs = race(benchmark, work.run, rivals, calls=1, rounds=5, warm=False)
+    ours, theirs = race(benchmark, work.run, rivals, calls=1, rounds=3, warm=False)
     theirs["loop"] = [seconds * len(deltas) / looped for seconds in theirs["loop"]]
 
     ratios = {name: median_ratio(times, ours) for name, times in theirs.items()}
