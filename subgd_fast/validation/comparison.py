@@ -55,7 +55,8 @@ class Trial:
             options = dict(self.options)
             if method.trained_lr:
                 options["rates"] = [method.trained_lr * 10 ** (i / 3) for i in range(-3, 5)]
-            with warnings.catch_warnings():
+            with warnings.catch_warnings(record=True) as caught:
+                warnings.simplefilter("always", sg.SubGDWarning)
                 warnings.filterwarnings("ignore", ".* tasks diverged")  # the row counts them
                 best = sg.tune(
                     *arguments,
@@ -73,6 +74,8 @@ class Trial:
                     best.steps,
                     optimizer=method.optimizer,
                 )
+            for warning in caught:  # beside the method that it is about
+                study.announce(f"{method.name}: {warning.message}")
             settings = torch.tensor([best.lr, best.steps, len(fleet.diverged)], dtype=torch.float64)
             scores = self.scores_of(fleet, self.test)
             return {"scores": scores, "settings": settings, "tuning": torch.tensor(best.loss)}

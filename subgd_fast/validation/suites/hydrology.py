@@ -31,7 +31,7 @@ class Size(NamedTuple):
 
 
 FULL = Size(160, 2000, 400, 200, 40, (14, 30, 60, 180, 365))
-QUICK = Size(40, 300, 2, 20, 6, (30,))
+QUICK = Size(40, 400, 2, 50, 10, (30,))
 YEAR, NOISE, BATCH, META_SHOTS = 365, 0.2, 8, 60
 # Each start's row with plain SGD, and the rate of its trajectories.
 STARTS = {
