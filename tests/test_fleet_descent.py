@@ -181,9 +181,14 @@ def test_an_interrupt_ends_an_endless_call(tasks):
     model, data = family("stack", [5, 5])
     # A task that diverges at once leaves its thread waiting for the other.
     data = [(data[0][0], 1e30 * data[0][1]), data[1]][-tasks:]
-    threading.Timer(0.5, os.kill, (os.getpid(), signal.SIGINT)).start()
-    with pytest.raises(KeyboardInterrupt):
-        sg.finetune(model, data, F.mse_loss, steps=10**15)
+    # A background job inherits a SIGINT that is ignored.
+    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)
+    threading.Timer(1, os.kill, (os.getpid(), signal.SIGINT)).start()
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            sg.finetune(model, data, F.mse_loss, steps=10**15)
+    finally:
+        signal.signal(signal.SIGINT, inherited)
     assert torch.tensor(1e-30) * 1e-10 > 0  # subnormals work again
     assert sg.finetune(model, data[-1:], F.mse_loss, steps=1).steps == 1
 
