@@ -8,6 +8,7 @@ from torch import Tensor
 from ..errors import InputError
 from ..sizes import format_size, parse_size
 from .engines import Engine
+from .stretches import one_of_each
 from .tasks import Task, distinct_batches
 
 DEFAULT_MEMORY = "1GB"
@@ -62,7 +63,8 @@ class Budget:
 
 def _largest(tasks: Sequence[Task]) -> int:
     """Bytes of one task's data: twice while it is stacked, and two indices per sample."""
-    return max((2 * (x.nbytes + y.nbytes) + 16 * x.shape[0] for x, y in tasks), default=0)
+    sizes = (2 * (x.nbytes + y.nbytes) + 16 * x.shape[0] for x, y in one_of_each(tasks))
+    return max(sizes, default=0)
 
 
 def even_chunks(count: int, most: int) -> list[range]:

@@ -1,8 +1,7 @@
 """A recognized network on a back end's own kernels."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import suppress
-from itertools import groupby
 from typing import Any
 
 import torch
@@ -18,6 +17,7 @@ from .engines import Batch, Engine, LoopEngine, hessian_times, one_number, quiet
 from .flat_model import FlatModel
 from .randomness import generator_words, private_generator, task_keys
 from .recognition.recognizer import RecognizedModel, check_plain
+from .stretches import one_of_each, stretches_of
 from .tasks import LossFn, Runs, Task
 from .updates import Update
 
@@ -31,6 +31,19 @@ def _recorded(function: Callable[..., Tensor], arguments: list[Tensor]) -> Calla
     recording.graph.eliminate_dead_code()
     recording.recompile()
     return recording
+
+
+def _stacked(tasks: Sequence[Task]) -> Iterator[Task]:
+    """All the tasks in order, in blocks. Small neighbours of one shape are stacked, to save work on
+    each. The rest are views, so overlapping windows of a series stay that series."""
+    for start, stop, stacked in stretches_of(tasks):
+        if stacked:
+            yield stacked
+        elif sum(part.numel() for part in tasks[start]) <= _STACKED_VALUES:
+            xs, ys = zip(*tasks[start:stop], strict=True)
+            yield torch.stack(xs), torch.stack(ys)
+        else:
+            yield from ((x[None], y[None]) for x, y in tasks[start:stop])
 
 
 class NativeEngine(Engine):
@@ -76,7 +89,7 @@ class NativeEngine(Engine):
     def gradients(
         self, loss_fn: LossFn, theta: Tensor, batch: Batch, step: int
     ) -> tuple[Tensor, Tensor]:
-        keys = mix(batch.keys, step) if self._has_dropout or self.loss is None else batch.keys
+        keys = self._keys(batch, step)
         if self.loss is not None:
             data = self._block(batch.inputs, batch.targets)
             losses, grads = self.plan.fleet_loss(self.loss, theta.contiguous(), *data, keys)
@@ -93,7 +106,7 @@ class NativeEngine(Engine):
         self, loss_fn: LossFn, theta: Tensor, batch: Batch, step: int, vectors: Tensor
     ) -> Tensor:
         """In torch, from the network's description."""
-        keys = mix(batch.keys, step) if self._has_dropout or self.loss is None else batch.keys
+        keys = self._keys(batch, step)
         shape = self.recognized.output_shape(tuple(batch.inputs.shape[1:]))
 
         @torch.enable_grad()
@@ -109,7 +122,7 @@ class NativeEngine(Engine):
         arguments = [t.contiguous() for t in (theta, batch.inputs, batch.targets, keys, vectors)]
         if self.loss is None or self._network.recurrent:
             return products(*arguments)
-        # None of the caller's code is in it, so a recording can stand in, at a third of the cost.
+        # None of the caller's code is in it, so a recording can stand in.
         if (kind := batch.inputs.shape) not in self._hessians:
             self._hessians[kind] = _recorded(products, arguments)
         with torch.no_grad():
@@ -120,7 +133,8 @@ class NativeEngine(Engine):
     ) -> Results:
         assert self.loss is not None
         base = self.model.base
-        sampled = settings.batch_size and any(len(x) > settings.batch_size for x, _ in runs.tasks)
+        size = settings.batch_size
+        sampled = size and any(len(x) > size for x, _ in one_of_each(runs.tasks))
         job = Job(
             *(self.loss, base, update.rule, settings),
             *self._blocks_of(runs.tasks),
@@ -135,30 +149,28 @@ class NativeEngine(Engine):
         if self.loss is None or self.loss.kind != "cross_entropy":
             return
         classes = self._network.layers[-1].outputs
-        for index, (_, labels) in enumerate(tasks):
+        first = 0
+        for _, labels in _stacked(tasks):
             wrong = ((labels < 0) | (labels >= classes)) & (labels != self.loss.ignored)
             if wrong.any():
+                index = first + int(wrong.nonzero()[0, 0])
                 raise InputError(
                     f"The model or loss_fn failed on the data of {what} {index}: the label "
                     f"{int(labels[wrong][0])} is out of bounds. Number the classes from 0 to "
                     f"{classes - 1}."
                 )
+            first += len(labels)
+
+    def _keys(self, batch: Batch, step: int) -> Tensor:
+        may_draw = self._has_dropout or self.loss is None
+        return mix(batch.keys, step) if may_draw else batch.keys
 
     def _as_sequences(self, inputs: Tensor) -> Tensor:
         return inputs.resolve_neg().reshape(*inputs.shape[:2], -1, self._network.layers[0].inputs)
 
     def _blocks_of(self, tasks: Sequence[Task]) -> tuple[list[Tensor], list[Tensor]]:
-        """Each is [tasks, samples, steps, features]. Small neighbours of one shape are stacked, to
-        save work on each. The rest are views, so overlapping windows of a series stay that series.
-        """
-        blocks: list[Task] = []
-        for _, group in groupby(tasks, lambda task: [(part.shape, part.device) for part in task]):
-            xs, ys = zip(*group, strict=True)
-            if xs[0].numel() + ys[0].numel() <= _STACKED_VALUES:
-                blocks.append((torch.stack(xs), torch.stack(ys)))
-            else:
-                blocks += [(x[None], y[None]) for x, y in zip(xs, ys, strict=True)]
-        ready = [self._block(x, y) for x, y in blocks]
+        """Each is [tasks, samples, steps, features]."""
+        ready = [self._block(x, y) for x, y in _stacked(tasks)]
         return [x for x, _ in ready], [y for _, y in ready]
 
     def _block(self, inputs: Tensor, targets: Tensor) -> Task:

@@ -9,12 +9,14 @@ import torch
 from torch import Tensor
 
 from ..errors import InputError, SubGDError, some_of
+from .stretches import CheckedTasks, Stretch, one_of_each, stretches_of
+from .stretches import Task as Task
 
-Task = tuple[Tensor, Tensor]  # inputs and targets, samples on axis 0
 Episode = tuple[Task, Task]  # support and query
 LossFn = Callable[[Any, Tensor], Tensor]
 
 _CHECKED_TOGETHER = 1 << 16  # values
+_STACKED_TASKS, _MOST_STACKED_VALUES = 16, 1 << 20  # the least in a stretch, and in all
 
 
 class Runs(NamedTuple):
@@ -50,7 +52,7 @@ def _pairs(items: Iterable[Any], what: str, form: str) -> list[tuple[Any, Any]]:
     if not pairs:
         raise InputError(f"There is no {what}. Pass a sequence of at least one {form}.")
     for index, pair in enumerate(pairs):
-        if not isinstance(pair, tuple | list) or len(pair) != 2:
+        if not isinstance(pair, (tuple, list)) or len(pair) != 2:
             raise InputError(
                 f"The {what} {index} is not a pair {form}. Pass a sequence of such pairs, even if "
                 "there is only one."
@@ -86,22 +88,51 @@ def check_finite(tensors: Sequence[Tensor], label: Callable[[int], str]) -> None
             )
 
 
-def check_tasks(tasks: Iterable[Task], what: str = "task") -> list[Task]:
-    checked = []
-    for index, (inputs, targets) in enumerate(_pairs(tasks, what, "(inputs, targets)")):
-        inputs = check_samples(inputs, f"The inputs of {what} {index}")
-        targets = check_samples(targets, f"The targets of {what} {index}")
-        if inputs.shape[0] != targets.shape[0]:
-            raise InputError(
-                f"The {what} {index} has {len(inputs)} inputs and {len(targets)} targets. Put the "
-                "samples on axis 0 of both."
-            )
-        if not inputs.shape[0]:
-            raise InputError(f"The {what} {index} is empty. Leave it out, or give it samples.")
-        checked.append((inputs, targets))
-    parts = [part for task in checked for part in task]
-    check_finite(parts, lambda i: f"The {('inputs', 'targets')[i % 2]} of {what} {i // 2}")
+def check_tasks(tasks: Iterable[Task], what: str = "task") -> CheckedTasks:
+    pairs = _pairs(tasks, what, "(inputs, targets)")
+    try:
+        stretches = stretches_of(pairs)
+    except AttributeError:
+        stretches = [Stretch(index, index + 1) for index in range(len(pairs))]
+
+    checked, unstacked, room = CheckedTasks([], []), list[int](), _MOST_STACKED_VALUES
+    for start, stop, _ in stretches:
+        x, y = _check_task(*pairs[start], f"{what} {start}")
+        alike: list[Any] = list(map(tuple, pairs[start:stop]))
+        if x is not alike[0][0] or y is not alike[0][1]:
+            alike = [(inputs.detach(), targets.detach()) for inputs, targets in alike]
+        stacked, values = None, len(alike) * (x.numel() + y.numel())
+        if len(alike) >= _STACKED_TASKS and values <= room:
+            stacked, room = _stacked_if_finite(alike), room - values
+        if stacked is None:
+            unstacked += range(start, stop)
+        checked.extend(alike)
+        checked.stretches.append(Stretch(start, stop, stacked))
+    parts = [part for index in unstacked for part in checked[index]]
+    check_finite(
+        parts, lambda i: f"The {('inputs', 'targets')[i % 2]} of {what} {unstacked[i // 2]}"
+    )
     return checked
+
+
+def _check_task(inputs: object, targets: object, name: str) -> Task:
+    x = check_samples(inputs, f"The inputs of {name}")
+    y = check_samples(targets, f"The targets of {name}")
+    if x.shape[0] != y.shape[0]:
+        raise InputError(
+            f"The {name} has {len(x)} inputs and {len(y)} targets. Put the samples on axis 0 of "
+            "both."
+        )
+    if not x.shape[0]:
+        raise InputError(f"The {name} is empty. Leave it out, or give it samples.")
+    return x, y
+
+
+def _stacked_if_finite(tasks: Sequence[Task]) -> Task | None:
+    if any(type(p) is not Tensor or p.layout != torch.strided or p.itemsize == 1 for p in tasks[0]):
+        return None
+    x, y = torch.stack([x for x, _ in tasks]), torch.stack([y for _, y in tasks])
+    return (x, y) if x.sum().isfinite() and y.sum().isfinite() else None
 
 
 def check_episodes(episodes: Iterable[Episode]) -> tuple[list[Task], list[Task]]:
@@ -115,7 +146,7 @@ def distinct_batches(
     """One batch of each shape and type that training on `tasks` and scoring `evaluated` meet."""
     found: dict[Hashable, Task] = {}
     for some, size in ((tasks, batch_size), (evaluated, None)):
-        for x, y in some:
+        for x, y in one_of_each(some):
             count = min(x.shape[0], size or x.shape[0])
             kind = (
                 count,

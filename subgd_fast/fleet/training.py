@@ -14,6 +14,7 @@ from .descent import descend
 from .engine_choice import Work, choose_engine
 from .flat_model import FlatModel
 from .schedule import Schedule
+from .stretches import CheckedTasks
 from .tasks import LossFn, Runs, Task, check_tasks
 from .updates import Update
 
@@ -48,7 +49,9 @@ class Training:
         self._update, self._loss_fn, self.schedule = update, loss_fn, schedule
         self._tasks = check_tasks(tasks)
         self.count = len(self._tasks)
-        self._validation = [] if validation is None else check_tasks(validation, "validation set")
+        self._validation = CheckedTasks([], [])
+        if validation is not None:
+            self._validation = check_tasks(validation, "validation set")
         if self._validation and len(self._validation) != self.count:
             raise InputError(
                 f"There are {self.count} tasks and {len(self._validation)} validation sets. Give "
@@ -88,8 +91,8 @@ class Training:
 
     def _train(self, ids: range, bar: Any) -> Outcome:
         schedule, base = self.schedule, self.engine.model.base
-        rows, rates = slice(ids.start, ids.stop), [float(schedule.lr)] * len(ids)
-        runs = Runs(self._tasks[rows], self._validation[rows], ids, rates, schedule.seed)
+        tasks, held_out = (t.part(ids.start, ids.stop) for t in (self._tasks, self._validation))
+        runs = Runs(tasks, held_out, ids, [float(schedule.lr)] * len(ids), schedule.seed)
         settings = schedule.settings(validating=bool(self._validation))
         done = descend(self.engine, self._update, self._loss_fn, runs, settings, bar.update)
 
