@@ -13,13 +13,35 @@ FLOAT32, BFLOAT16, FLOAT16, FLOAT64 = (tl.constexpr(i) for i in range(4))
 
 @triton.jit
 def load_basis(
-    values: tl.tensor, scales: tl.tensor, rows: tl.tensor, columns: tl.tensor, wanted: tl.tensor
+    values: tl.tensor,
+    rank: tl.tensor,
+    first_tile: tl.tensor,
+    tiles: tl.tensor,
+    k: tl.tensor,
+    STRIPS: tl.constexpr,
+    WIDTH: tl.constexpr,
 ) -> tl.tensor:
-    """`rows` are tile · rank + direction. Without the basis's unit."""
-    V = tl.load(values + rows * TILE + columns, mask=wanted, other=0).to(tl.float32)
-    if values.dtype.element_ty == tl.int8:
-        V *= tl.load(scales + rows, mask=wanted, other=0)
-    return V
+    """[directions, strips, width], unscaled: directions `k` of the next `tiles` tiles, or zeros."""
+    j = tl.arange(0, STRIPS * WIDTH)[None, :]
+    own = values + first_tile * rank * TILE + (j // TILE * rank * TILE + j % TILE)
+    V = tl.load(own + k[:, None] * TILE, (j // TILE < tiles) & (k < rank)[:, None], 0)
+    return tl.reshape(V, (k.shape[0], STRIPS, WIDTH)).to(tl.float32)
+
+
+@triton.jit
+def load_scales(
+    scales: tl.tensor,
+    rank: tl.tensor,
+    first_tile: tl.tensor,
+    tiles: tl.tensor,
+    k: tl.tensor,
+    STRIPS: tl.constexpr,
+    WIDTH: tl.constexpr,
+) -> tl.tensor:
+    """[directions, strips], of an int8 basis."""
+    tile = tl.arange(0, STRIPS)[None, :] // (TILE // WIDTH)
+    wanted = (tile < tiles) & (k < rank)[:, None]
+    return tl.load(scales + (first_tile + tile) * rank + k[:, None], wanted, 0)
 
 
 @triton.jit
@@ -46,17 +68,28 @@ def tiles_of(
 
 @triton.jit
 def locate(
-    entry: tl.tensor, rows: tl.tensor, wanted: tl.tensor
-) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """Rows of the basis as row-major indices and as offsets, and which of them the tensor has."""
-    index = rows - tl.load(entry + FIRST_ROW)
-    inside = wanted & (index >= 0) & (rows < tl.load(entry + END_ROW))
+    entry: tl.tensor, first_tile: tl.tensor, tiles: tl.tensor, COUNT: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """The next rows of the basis as row-major indices, and which of them the tensor has."""
+    j, first_row = tl.arange(0, COUNT), first_tile * TILE
+    first = tl.load(entry + FIRST_ROW) - first_row
+    end = tl.minimum(tl.load(entry + END_ROW) - first_row, tiles * TILE)
+    return j - first, (j >= tl.maximum(first, 0).to(tl.int32)) & (j < end.to(tl.int32))
+
+
+@triton.jit
+def is_contiguous(entry: tl.tensor) -> tl.tensor:
+    return (tl.load(entry + AXES) == 1) & (tl.load(entry + STRIDES) == 1)
+
+
+@triton.jit
+def offsets_of(entry: tl.tensor, index: tl.tensor) -> tl.tensor:
     rest, offsets = index, tl.zeros_like(index)
     for axis in range(tl.load(entry + AXES) - 1):
         length = tl.load(entry + LENGTHS + axis)
         offsets += rest % length * tl.load(entry + STRIDES + axis)
         rest = rest // length
-    return index, offsets + rest * tl.load(entry + STRIDES + tl.load(entry + AXES) - 1), inside
+    return offsets + rest * tl.load(entry + STRIDES + tl.load(entry + AXES) - 1)
 
 
 @triton.jit

@@ -15,16 +15,19 @@ from .operands import (
     TILE,
     add_to_values,
     find_entry,
+    is_contiguous,
     load_basis,
+    load_scales,
     load_values,
     locate,
+    offsets_of,
     pointer_at,
     tiles_of,
 )
 
-# A program holds TILES × DIRECTIONS × 64 values of the basis at a time.
-TILES, DIRECTIONS, WARPS = 8, 16, 8
-PROGRAMS_PER_PROCESSOR, REGISTERS = 2, 128  # which together fill the register file
+# A thread takes one strip at a time: WIDTH neighbouring rows of DIRECTIONS directions.
+WARPS, DIRECTIONS, STRIP_BYTES = 4, 8, 16
+PROGRAMS_PER_PROCESSOR, REGISTERS = 4, 128  # which together fill the register file
 
 PROJECT, SUBGD, SUBADAM = (tl.constexpr(i) for i in range(3))
 RATE_ADDRESS, RATE, DECAY, BETA1, BETA2, EPS = (tl.constexpr(i) for i in range(6))
@@ -136,28 +139,35 @@ def project_kernel(
     settings: tl.tensor,
     group_count: tl.int64,
     out: tl.tensor,
-    TILES: tl.constexpr,
+    STRIPS: tl.constexpr,
+    WIDTH: tl.constexpr,
     DIRECTIONS: tl.constexpr,
 ) -> None:
     # Neighbouring programs take other directions of the same rows, and share g through the cache.
     program, blocks = tl.program_id(0).to(tl.int64), tl.cdiv(rank, DIRECTIONS)
     part, k = program // blocks, program % blocks * DIRECTIONS + tl.arange(0, DIRECTIONS)
     piece, end_piece = pieces * part // parts, pieces * (part + 1) // parts
-    index, columns = find_entry(table, count, piece), tl.arange(0, TILE)[None, None, :]
+    index, TILES = find_entry(table, count, piece), STRIPS * WIDTH // TILE
 
-    sums = tl.zeros((TILES, DIRECTIONS, TILE), tl.float32)
+    sums = tl.zeros((DIRECTIONS, STRIPS), tl.float32)
     while piece < end_piece:
         entry = table + index * ENTRY_WORDS
         first_tile, end_tile = tiles_of(entry, piece, end_piece)
         for first in range(first_tile, end_tile, TILES):
-            tiles = first + tl.arange(0, TILES).to(tl.int64)[:, None, None]
-            wanted = (tiles < end_tile) & (k < rank)[None, :, None]
-            V = load_basis(values, scales, tiles * rank + k[None, :, None], columns, wanted)
-            _, offsets, inside = locate(entry, tiles * TILE + columns, tiles < end_tile)
-            sums += V * load_values(entry, offsets, inside)
+            tiles = tl.minimum(end_tile - first, TILES).to(tl.int32)
+            places, inside = locate(entry, first, tiles, STRIPS * WIDTH)
+            if is_contiguous(entry):
+                g = load_values(entry, places, inside)
+            else:
+                g = load_values(entry, offsets_of(entry, places), inside)
+            V = load_basis(values, rank, first, tiles, k, STRIPS, WIDTH)
+            dots = tl.sum(V * tl.reshape(g, (1, STRIPS, WIDTH)), 2)
+            if values.dtype.element_ty == tl.int8:
+                dots *= load_scales(scales, rank, first, tiles, k, STRIPS, WIDTH)
+            sums += dots
         piece += end_tile - first_tile
         index += 1
-    tl.store(partials + part * rank + k, tl.sum(tl.sum(sums, 2), 0), k < rank)
+    tl.store(partials + part * rank + k, tl.sum(sums, 1), k < rank)
 
     tl.debug_barrier()  # the ticket must follow every warp's store
     if tl.atomic_add(settings, 1, sem="acq_rel") == tl.num_programs(0) - 1:
@@ -177,38 +187,46 @@ def back_project_kernel(
     pieces: tl.int64,
     out: tl.tensor,
     gated: tl.int32,
-    TILES: tl.constexpr,
+    STRIPS: tl.constexpr,
+    WIDTH: tl.constexpr,
     DIRECTIONS: tl.constexpr,
 ) -> None:
     part, parts = tl.program_id(0).to(tl.int64), tl.num_programs(0)
     piece, end_piece = pieces * part // parts, pieces * (part + 1) // parts
     if gated != 0:
         end_piece = tl.where(tl.load(out + rank) != 0, end_piece, piece)
-    index, columns = find_entry(table, count, piece), tl.arange(0, TILE)
+    index, TILES = find_entry(table, count, piece), STRIPS * WIDTH // TILE
 
     while piece < end_piece:
         entry = table + index * ENTRY_WORDS
         step = out + (1 + tl.load(entry + GROUP)) * (rank + 1)
         first_tile, end_tile = tiles_of(entry, piece, end_piece)
         for first in range(first_tile, end_tile, TILES):
-            tiles = first + tl.arange(0, TILES).to(tl.int64)
-            terms = tl.zeros((TILES, DIRECTIONS, TILE), tl.float32)
+            tiles = tl.minimum(end_tile - first, TILES).to(tl.int32)
+            sums = tl.zeros((STRIPS, WIDTH), tl.float32)
             for first_direction in range(0, rank, DIRECTIONS):
-                k = first_direction + tl.arange(0, DIRECTIONS)[None, :, None]
-                wanted = (tiles < end_tile)[:, None, None] & (k < rank)
-                V = load_basis(
-                    values, scales, tiles[:, None, None] * rank + k, columns[None, None, :], wanted
-                )
-                terms += V * (tl.load(step + k, k < rank, 0) * unit)
-            rows = tiles[:, None] * TILE + columns[None, :]
-            places, offsets, inside = locate(entry, rows, (tiles < end_tile)[:, None])
-            add_to_values(entry, places, offsets, inside, tl.sum(terms, 1))
+                k = first_direction + tl.arange(0, DIRECTIONS)
+                V = load_basis(values, rank, first, tiles, k, STRIPS, WIDTH)
+                factors = tl.load(step + k, k < rank, 0)[:, None] * unit
+                if values.dtype.element_ty == tl.int8:
+                    factors *= load_scales(scales, rank, first, tiles, k, STRIPS, WIDTH)
+                sums += tl.sum(V * factors[:, :, None], 0)
+            change = tl.reshape(sums, (STRIPS * WIDTH,))
+            places, inside = locate(entry, first, tiles, STRIPS * WIDTH)
+            if is_contiguous(entry):
+                add_to_values(entry, places, places, inside, change)
+            else:
+                add_to_values(entry, places, offsets_of(entry, places), inside, change)
         piece += end_tile - first_tile
         index += 1
 
 
-def _parts(pieces: int, most: int) -> int:
-    return max(1, min(triton.cdiv(pieces, TILES), most))
+def _shape(values: Tensor) -> tuple[int, int, int]:
+    return 32 * WARPS, STRIP_BYTES // values.itemsize, DIRECTIONS
+
+
+def _parts(pieces: int, shape: tuple[int, int, int], most: int) -> int:
+    return max(1, min(-(-pieces * TILE.value // (shape[0] * shape[1])), most))
 
 
 def project(
@@ -221,8 +239,8 @@ def project(
     processors: int,
 ) -> None:
     """`basis` is its values, scales, rank and unit; `table` its words, entries and pieces."""
-    blocks = triton.cdiv(basis[2], DIRECTIONS)
-    parts = _parts(table[2], PROGRAMS_PER_PROCESSOR * processors // blocks)
+    shape, blocks = _shape(basis[0]), -(-basis[2] // DIRECTIONS)
+    parts = _parts(table[2], shape, PROGRAMS_PER_PROCESSOR * processors // blocks)
     partials = out.new_empty((parts, basis[2]))
     project_kernel[(parts * blocks,)](
         *basis,
@@ -234,8 +252,7 @@ def project(
         settings,
         len(out) - 1,
         out,
-        TILES,
-        DIRECTIONS,
+        *shape,
         num_warps=WARPS,
         num_stages=1,
         maxnreg=REGISTERS,
@@ -250,6 +267,7 @@ def back_project(
     processors: int,
 ) -> None:
     """If `gated`, it does nothing after a projection that was not finite."""
-    back_project_kernel[(_parts(table[2], PROGRAMS_PER_PROCESSOR * processors),)](
-        *basis, *table, out, int(gated), TILES, DIRECTIONS, num_warps=WARPS, num_stages=1
+    shape = _shape(basis[0])
+    back_project_kernel[(_parts(table[2], shape, PROGRAMS_PER_PROCESSOR * processors),)](
+        *basis, *table, out, int(gated), *shape, num_warps=WARPS, num_stages=1, maxnreg=REGISTERS
     )
