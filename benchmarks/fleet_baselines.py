@@ -39,7 +39,7 @@ class Work:
             return None
         count, length = self.inputs.shape[:2]
         each = [Shuffler(0, t, length, self.batch_size).take(self.steps) for t in range(count)]
-        return torch.from_numpy(np.stack(each, axis=1))
+        return torch.from_numpy(np.stack(each, axis=1)).to(self.inputs.device)
 
     def make_optimizer(self, model):
         if self.space is None:
@@ -58,7 +58,7 @@ class Work:
 def _batch(work, step):
     if work.picks is None:
         return work.inputs, work.targets
-    rows = torch.arange(len(work.inputs))[:, None]
+    rows = torch.arange(len(work.inputs), device=work.inputs.device)[:, None]
     return work.inputs[rows, work.picks[step]], work.targets[rows, work.picks[step]]
 
 

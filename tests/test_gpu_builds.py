@@ -56,7 +56,7 @@ def test_the_cuda_kernels_keep_everything_in_registers(source, architecture, tmp
         (
             "thread",
             "libtsan.so",
-            "descent or (test_ops and high and (int8 or float32-torch.float32))",
+            "descent or (test_ops and (high or convolutions) and (int8 or float32-torch.float32))",
         ),
     ],
     ids=["memory", "races"],

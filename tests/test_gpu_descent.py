@@ -1,6 +1,7 @@
 """The CUDA kernel's whole loop, against the CPU's: on a GPU, or built for the host."""
 
 from functools import partial
+from itertools import pairwise
 
 import pytest
 import torch
@@ -36,6 +37,24 @@ def test_adam_on_minibatches(name, backend):
     inputs = [x for x, _ in tasks]
     for output, wanted in zip(result.predict(inputs), expected.predict(inputs), strict=True):
         assert_near(output.cpu(), wanted, 1e-4)
+
+
+def test_a_shuffle_too_long_for_shared_memory(backend):
+    model, tasks = family("stack", [9000, 6])
+    assert_as_cpu(
+        partial(sg.finetune, model, tasks, F.mse_loss, 2, 0.1, 4, optimizer="sgd"), backend
+    )
+
+
+@pytest.mark.parametrize("samples", [1, 7, 13, 32])
+def test_layers_wider_than_a_block(samples, backend):
+    """Each count of samples deals the products out differently."""
+    widths = [3, 132, 21, 44, 70, 2]
+    model = nn.Sequential(*(nn.Linear(*pair) for pair in pairwise(widths)))
+    tasks = [(torch.randn(samples, 3), torch.randn(samples, 2))]
+    assert_as_cpu(
+        partial(sg.adapt, model, random_space(model, 19, 19), tasks, F.mse_loss, 9, 1), backend
+    )
 
 
 @pytest.mark.parametrize("storage", ["float32", "bfloat16", "float16", "int8"])

@@ -130,6 +130,39 @@ def test_a_step_uploads_nothing_while_its_tensors_stay_in_place(name, monkeypatc
     assert torch.equal(flat(model), before)
 
 
+@every_backend
+@pytest.mark.parametrize("groups", [1, 8, 9])
+def test_repeated_steps_notice_every_change(name, groups):
+    """The CUDA module skips Python while the tensors lie as before, for up to eight groups."""
+
+    def run(device, **options):
+        torch.manual_seed(1)
+        model = torch.nn.ParameterList(torch.randn(3, 3) for _ in range(9))
+        space, grads = random_space(model), torch.randn(9, 3, 3).to(device)
+        params, before = list(model.to(device).named_parameters()), flat(model)
+        dealt = [{"params": params[i::groups], "lr": 0.1 + i} for i in range(groups)]
+        optimizer = sg.SubGD(dealt, space, momentum=0.5, **options)
+        for param, grad in zip(model, grads, strict=True):
+            param.grad = grad
+        last = optimizer.param_groups[-1]
+        for change in (
+            lambda: None,
+            lambda: last.update(lr=2, momentum=0.8, weight_decay=0.3, nesterov=True),
+            lambda: last.update(lr=torch.tensor(0.7, device=device)),
+            lambda: last.update(lr=torch.tensor(0.3, dtype=torch.float64, device=device)),
+            lambda: last.update(lr=0.4),
+            lambda: setattr(model[1], "grad", grads[1].T),  # the same address
+            lambda: setattr(model[2], "data", model[2].data.clone()),
+            lambda: model[3].requires_grad_(False),
+            lambda: optimizer.load_state_dict(copy.deepcopy(optimizer.state_dict())),
+        ):
+            change()
+            optimizer.step()
+        return (flat(model.requires_grad_()) - before).cpu()
+
+    assert_near(run(GPU, backend=name), run("cpu"), 1e-5)
+
+
 @with_triton
 def test_a_triton_step_is_two_launches(monkeypatch):
     from subgd_fast.triton import step

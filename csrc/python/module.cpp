@@ -283,11 +283,11 @@ py::dict instruction_sets() {
 
 PYBIND11_MODULE(_cpu, module) {
   using namespace subgd;
-  TensorReader::initialize(true);
+  look_up_torch(true);
   py::register_local_exception_translator(translate_errors);
   module.attr("THREADED") = kThreaded;
   module.def("instruction_sets", instruction_sets);
-  module.def("use_exchange_api", TensorReader::initialize);
+  module.def("use_exchange_api", look_up_torch);
   module.def("fleet_adam_step", run_fleet_adam_step);
   module.def("gram", run_gram);
   module.def("combine", run_combine);

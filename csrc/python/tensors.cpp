@@ -5,21 +5,7 @@
 namespace subgd {
 namespace {
 
-// Never released: they must outlive the interpreter's shutdown.
-struct {
-  py::handle tensor_type, parameter_type, strided, to_dlpack, plain_dispatch;
-  py::handle is_neg, untyped_storage, storage_offset, nbytes, increment_version;
-  py::handle grad_name, requires_grad_name;
-  const dlpack::ExchangeApi* exchange_api;
-} torch;
-
 constexpr char kFreed[] = "has had its memory freed. Gather or reallocate it before the step.";
-
-py::object call(py::handle function, py::handle argument) {
-  PyObject* result = PyObject_CallOneArg(function.ptr(), argument.ptr());
-  if (!result) throw py::error_already_set();
-  return py::reinterpret_steal<py::object>(result);
-}
 
 int64_t to_integer(const py::object& number) {
   const int64_t value = PyLong_AsLongLong(number.ptr());
@@ -118,61 +104,11 @@ void Label::refuse(const std::string& problem) const {
   throw InputError(role + (name ? " '" + std::string(name) + "' " : " ") + problem);
 }
 
-std::pair<py::list, py::list> operands(const py::list& params) {
-  const size_t count = params.size();
-  py::list grads(count), targets(count);
-  for (size_t i = 0; i < count; ++i) {
-    py::object param = params[i];
-    if (!py::getattr(param, torch.requires_grad_name).is(py::handle(Py_True))) param = py::none();
-    py::object grad = param.is_none() ? param : py::getattr(param, torch.grad_name);
-    PyList_SET_ITEM(grads.ptr(), i, grad.release().ptr());
-    PyList_SET_ITEM(targets.ptr(), i, param.release().ptr());
-  }
-  return {std::move(grads), std::move(targets)};
-}
-
-void TensorReader::initialize(bool exchange_api) {
-  const py::module_ module = py::module_::import("torch");
-  const auto keep = [](py::object object) { return object.release(); };
-  torch.tensor_type = keep(module.attr("Tensor"));
-  torch.parameter_type = keep(module.attr("nn").attr("Parameter"));
-  torch.strided = keep(module.attr("strided"));
-  torch.to_dlpack = keep(py::module_::import("torch.utils.dlpack").attr("to_dlpack"));
-  torch.plain_dispatch = keep(torch.tensor_type.attr("__torch_dispatch__"));
-  torch.is_neg = keep(torch.tensor_type.attr("is_neg"));
-  torch.untyped_storage = keep(torch.tensor_type.attr("untyped_storage"));
-  torch.storage_offset = keep(torch.tensor_type.attr("storage_offset"));
-  torch.increment_version = keep(module.attr("autograd").attr("graph").attr("increment_version"));
-  torch.nbytes = keep(module.attr("UntypedStorage").attr("nbytes"));
-  torch.grad_name = PyUnicode_InternFromString("grad");
-  torch.requires_grad_name = PyUnicode_InternFromString("requires_grad");
-
-  torch.exchange_api = nullptr;
-  const py::object capsule =
-      py::getattr(torch.tensor_type, "__dlpack_c_exchange_api__", py::none());
-  if (exchange_api && PyCapsule_IsValid(capsule.ptr(), "dlpack_exchange_api")) {
-    const auto* api = static_cast<const dlpack::ExchangeApi*>(
-        PyCapsule_GetPointer(capsule.ptr(), "dlpack_exchange_api"));
-    if (api->major == 1 && api->describe) torch.exchange_api = api;
-  }
-}
-
 dlpack::Tensor TensorReader::describe(py::handle tensor, Label label) {
   check_type(tensor, label);
   dlpack::Tensor description;
-  bool described;
-  if (torch.exchange_api) {
-    described = torch.exchange_api->describe(tensor.ptr(), &description) == 0;
-    held_.push_back(py::reinterpret_borrow<py::object>(tensor));
-  } else {
-    PyObject* capsule = PyObject_CallOneArg(torch.to_dlpack.ptr(), tensor.ptr());
-    held_.push_back(py::reinterpret_steal<py::object>(capsule));
-    const void* managed = capsule ? PyCapsule_GetPointer(capsule, "dltensor") : nullptr;
-    described = managed != nullptr;
-    if (described) description = *static_cast<const dlpack::Tensor*>(managed);
-  }
-  if (!described) PyErr_Clear();
-  if (!described ||
+  held_.push_back(try_describe(tensor, description));
+  if (!held_.back() ||
       (description.device_type != dlpack::kCpu && description.device_type != dlpack::kPinnedCpu)) {
     refuse_unreadable(tensor, label);
   }

@@ -8,12 +8,10 @@
 #include <vector>
 
 #include "cpu/sweep.h"
-#include "python/dlpack.h"
 #include "python/errors.h"
+#include "python/torch_api.h"
 
 namespace subgd {
-
-namespace py = pybind11;
 
 // Names a tensor in a message. The text is put together only when there is an error.
 struct Label {
@@ -23,9 +21,6 @@ struct Label {
   [[noreturn]] void refuse(const std::string& problem) const;
 };
 
-// The gradients of `params` and the parameters themselves, with None for the frozen ones.
-std::pair<py::list, py::list> operands(const py::list& params);
-
 // The memory [address, address + bytes) of each tensor of the previous call, in reading order.
 // Resizing a storage moves it, so a tensor that is still there needs no second look at its storage.
 using Spans = std::vector<std::pair<const void*, int64_t>>;
@@ -33,9 +28,6 @@ using Spans = std::vector<std::pair<const void*, int64_t>>;
 // Reads tensors for one call, and keeps them alive while that call runs without the GIL.
 class TensorReader {
  public:
-  // Looks up what is needed of torch. `exchange_api` false takes the slower route of older torch.
-  static void initialize(bool exchange_api);
-
   explicit TensorReader(Spans& verified) : verified_(verified) { held_.reserve(verified.size()); }
 
   // A tensor of any floating dtype and any strides, as rows that start at `first_row`.

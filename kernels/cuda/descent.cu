@@ -3,13 +3,18 @@
 // csrc/cpu/descent.cpp is the same loop.
 #include <algorithm>
 #include <cfloat>
+#include <utility>
 
-#include "common/random.h"
 #include "cuda/passes.cuh"
 
 namespace subgd::cuda {
 namespace {
 
+constexpr int64_t kMostSharedOrder = 8192;  // samples
+
+#ifndef DB
+#define DB 4
+#endif
 struct Arguments {
   Descent descent;
   Program program;
@@ -17,60 +22,88 @@ struct Arguments {
 
 // Each epoch is a new shuffle, less the samples that fill no batch.
 struct Minibatches {
-  int64_t used;  // every thread's; the generator is that of the first
+  int used;
 
-  __device__ __forceinline__ Batch next(const Descent& d, const Task& task, Pcg64& generator) {
+  __device__ __forceinline__ Batch next(const Descent& d, const Program& p, const Task& task) {
     const int64_t count = task.inputs.count, size = d.schedule.batch_size;
-    if (size == 0 || size >= count) return {&task, nullptr, count};
-    uint32_t* order = d.order + blockIdx.x * d.most_samples;
+    if (size == 0 || size >= count) return {&task, nullptr, int(count)};
+    uint32_t* order =
+        d.order ? d.order + blockIdx.x * d.most_samples : reinterpret_cast<uint32_t*>(at(p.floats));
     if (used + size > count) {
-      together(1, [&](int) { generator.permute(order, uint32_t(count)); });
+      together(1, [&](int) { Passes::scratch().generator.permute(order, uint32_t(count)); });
       used = 0;
     }
-    used += size;
-    return {&task, order + used - size, size};
+    used += int(size);
+    return {&task, order + used - size, int(size)};
   }
 };
 
+// The basis comes through the cache, which the blocks of a processor share.
 template <class Value>
 __device__ __forceinline__ void subgd_step(const Basis& basis, const Program& p, float rate) {
-  const Value* V = static_cast<const Value*>(basis.values);
-  const int rank = int(basis.rank), lane = threadIdx.x % kWarp;
-  float* step = Passes::at(p.step);
-  for (int k = threadIdx.x / kWarp; k < rank; k += kDescentThreads / kWarp) {
-    float sum = 0;
-#pragma unroll 4
-    for (int i = lane; i < p.size; i += kWarp) {
-      const int64_t row = int64_t(i / kTile) * rank + k;
-      sum += widen(V[row * kTile + i % kTile]) * block_scale<Value>(basis, row) *
-             Passes::at(p.gradient)[i];
+  constexpr int kPerTile = kTile / 4, kTogether = 4;  // directions that share a load of g
+  using Values = Packet<Value, 4>;
+  const Values* V = static_cast<const Values*>(basis.values);
+  const int rank = int(basis.rank), fours = (p.size + 3) / 4, lane = threadIdx.x % kWarp;
+
+  for (int first = threadIdx.x / kWarp * kTogether; first < rank;
+       first += kDescentThreads / kWarp * kTogether) {
+    float sums[kTogether] = {};
+#pragma unroll 2
+    for (unsigned i = lane; i < unsigned(fours); i += kWarp) {
+      const Four g = four_at(p.gradient + 4 * i);
+#pragma unroll
+      for (int j = 0; j < kTogether; ++j) {
+        const unsigned row = i / kPerTile * rank + min(first + j, rank - 1);
+        const Values v = V[row * kPerTile + i % kPerTile];
+        float dot = sizeof(Value) == 1 ? 0 : sums[j];
+#pragma unroll
+        for (int c = 0; c < 4; ++c) dot += v[c] * g.values[c];
+        sums[j] = sizeof(Value) == 1 ? sums[j] + dot * basis.scales[row] : dot;
+      }
     }
-    const float change = -rate * basis.weights[k] * (basis.unit * sum_lanes(sum));
-    if (lane == 0) Passes::at(p.coefficients)[k] += change, step[k] = change * basis.unit;
+    float own = 0;
+#pragma unroll
+    for (int j = 0; j < kTogether; ++j) {
+      const float sum = sum_lanes(sums[j]);
+      if (j == lane) own = sum;
+    }
+    if (const int k = first + lane; lane < kTogether && k < rank) {
+      const float change = -rate * basis.weights[k] * (basis.unit * own);
+      at(p.coefficients)[k] += change, at(p.step)[k] = change * basis.unit;
+    }
   }
   __syncthreads();
-  together(p.size, [&](int i) {
-    float change = 0;
-#pragma unroll 4
+
+  together(fours, [&](unsigned i) {
+    const unsigned row = i / kPerTile * rank;
+    const Values* column = V + row * kPerTile + i % kPerTile;
+    Four change = {}, theta = four_at(p.weights + 4 * i);
+#pragma unroll 8
     for (int k = 0; k < rank; ++k) {
-      const int64_t row = int64_t(i / kTile) * rank + k;
-      change += widen(V[row * kTile + i % kTile]) * block_scale<Value>(basis, row) * step[k];
+      const Values v = column[k * kPerTile];
+      const float factor = at(p.step)[k] * block_scale<Value>(basis, int64_t(row) + k);
+      add_product(change, factor, {v[0], v[1], v[2], v[3]});
     }
-    Passes::at(p.weights)[i] += change;
+#pragma unroll
+    for (int c = 0; c < 4; ++c) {
+      if (int(4 * i) + c < p.size) theta.values[c] += change.values[c];  // frozen values follow
+    }
+    four_at(p.weights + 4 * i) = theta;
   });
 }
 
 // `step` counts from 1.
 __device__ __forceinline__ void update(const Descent& d, const Program& p, float rate,
                                        int64_t step) {
-  float *theta = Passes::at(p.weights), *g = Passes::at(p.gradient);
+  float *theta = at(p.weights), *g = at(p.gradient);
   if (d.rule == Rule::kSgd) return together(p.size, [&](int i) { theta[i] -= rate * g[i]; });
   if (d.rule == Rule::kAdam) {
     const float rest1 = float(1 - d.schedule.beta1), rest2 = float(1 - d.schedule.beta2);
     const float step_size = rate / -expm1f(step * log1pf(-rest1));
     const float root_scale = 1 / sqrtf(-expm1f(step * log1pf(-rest2)));
     return together(p.size, [&](int i) {
-      float &m = Passes::at(p.mean)[i], &v = Passes::at(p.square)[i];
+      float &m = at(p.mean)[i], &v = at(p.square)[i];
       m = float(d.schedule.beta1) * m + rest1 * g[i];
       v = float(d.schedule.beta2) * v + rest2 * g[i] * g[i];
       theta[i] -= step_size * m / (sqrtf(v) * root_scale + float(d.schedule.eps));
@@ -86,10 +119,9 @@ __device__ __forceinline__ void update(const Descent& d, const Program& p, float
 __device__ __forceinline__ void keep(const Descent& d, const Program& p, int64_t run,
                                      int64_t step) {
   if (threadIdx.x == 0) d.runs.steps[run] = step;
-  together(p.size, [&](int i) { d.runs.theta[run * p.size + i] = Passes::at(p.weights)[i]; });
-  together(int(d.basis.rank), [&](int k) {
-    d.runs.coefficients[run * d.basis.rank + k] = Passes::at(p.coefficients)[k];
-  });
+  together(p.size, [&](int i) { d.runs.theta[run * p.size + i] = at(p.weights)[i]; });
+  together(int(d.basis.rank),
+           [&](int k) { d.runs.coefficients[run * d.basis.rank + k] = at(p.coefficients)[k]; });
 }
 
 __device__ __forceinline__ void start(const Descent& d, const Program& p, int64_t run) {
@@ -98,9 +130,9 @@ __device__ __forceinline__ void start(const Descent& d, const Program& p, int64_
   }
   together(p.floats - p.weights, [&](int i) {
     const int frozen = i - p.size;
-    Passes::at(p.weights)[i] = frozen < 0                ? d.base[i]
-                               : frozen < d.frozen_count ? d.network.frozen[frozen]
-                                                         : 0;
+    at(p.weights)[i] = frozen < 0                ? d.base[i]
+                       : frozen < d.frozen_count ? d.network.frozen[frozen]
+                                                 : 0;
   });
   keep(d, p, run, 0);
 }
@@ -109,31 +141,30 @@ __device__ __forceinline__ void start(const Descent& d, const Program& p, int64_
 __device__ __forceinline__ bool descend(const Descent& d, const Program& p, int64_t run) {
   const Schedule& s = d.schedule;
   Passes passes(p, d.loss, d.states + blockIdx.x * (d.most_steps + 1) * p.states * p.rows);
-  Minibatches batches = {d.runs.tasks[run].inputs.count};
-  Pcg64 generator = {};
-  if (d.runs.shuffles) generator.start(d.runs.shuffles + 4 * run);
+  Minibatches batches = {int(d.runs.tasks[run].inputs.count)};
+  if (d.runs.shuffles && threadIdx.x == 0)
+    Passes::scratch().generator.start(d.runs.shuffles + 4 * run);
   float limit = FLT_MAX, lowest = INFINITY;
-  int64_t misses = 0, scored = 0, recorded = 0, next_record = s.record_every, next_validation = 0;
+  int misses = 0, scored = 0, recorded = 0;
 
   for (int64_t step = 0;; ++step) {
     const bool last = step == s.steps;
-    if (s.record_every && step > 0 && (step == next_record || last)) {
+    if (s.record_every && step > 0 && (step == (recorded + 1) * s.record_every || last)) {
       float* record = d.runs.path + (run * d.runs.records + recorded++) * p.size;
-      together(p.size, [&](int i) { record[i] = Passes::at(p.weights)[i]; });
-      next_record += s.record_every;
+      together(p.size, [&](int i) { record[i] = at(p.weights)[i]; });
     }
 
     // The held-out loss if it is due, then the next batch's: one call, so one copy of its code.
-    const bool validating = s.validate_every && (step == next_validation || last);
+    const bool validating = s.validate_every && (step == scored * s.validate_every || last);
     float score = 0, loss = 0;
     for (bool held_out = validating;; held_out = false) {
       const Batch batch =
-          held_out ? Batch{d.runs.held_out + run, nullptr, d.runs.held_out[run].inputs.count}
-                   : batches.next(d, d.runs.tasks[run], generator);
+          held_out ? Batch{d.runs.held_out + run, nullptr, int(d.runs.held_out[run].inputs.count)}
+                   : batches.next(d, p, d.runs.tasks[run]);
       loss = passes.loss(batch, !held_out && !last);
       if (!held_out) break;
       score = loss;
-      next_validation += s.validate_every;
+      ++scored;
       if (s.patience && score < lowest) {
         lowest = score, misses = 0;
         keep(d, p, run, step);
@@ -145,12 +176,12 @@ __device__ __forceinline__ bool descend(const Descent& d, const Program& p, int6
     if (step == 0 && !last) limit = fminf(limit, s.divergence_factor * (1 + fabsf(loss)));
     bool broken = !(fabsf(loss) <= limit);
     if (last) {
-      together(p.size, [&](int i) { broken |= !(fabsf(Passes::at(p.weights)[i]) < INFINITY); });
+      together(p.size, [&](int i) { broken |= !(fabsf(at(p.weights)[i]) < INFINITY); });
       broken = __syncthreads_or(broken);
     }
     if (broken) return true;
     if (validating && !s.patience && threadIdx.x == 0) {
-      d.runs.scores[run * d.runs.score_count + scored++] =
+      d.runs.scores[run * d.runs.score_count + scored - 1] =
           fabsf(score) < INFINITY ? score : INFINITY;
     }
     if (last) break;
@@ -160,7 +191,7 @@ __device__ __forceinline__ bool descend(const Descent& d, const Program& p, int6
   return false;
 }
 
-__global__ void __launch_bounds__(kDescentThreads, 3)
+__global__ void __launch_bounds__(kDescentThreads, DB)
     descent_kernel(const __grid_constant__ Arguments a) {
   for (int64_t run = blockIdx.x; run < a.descent.runs.count; run += gridDim.x) {
     start(a.descent, a.program, run);
@@ -174,14 +205,17 @@ Program make_program(const Descent& d, int rows) {
   const LayerSpec& first = network.layers[0];
   const bool euler = first.kind == LayerKind::kEuler;
   Program p = {};
-  p.rows = rows, p.pitch = rows | 1, p.outputs = int(network.outputs), p.size = int(network.size);
+  p.rows = (rows + 3) / 4 * 4, p.pitch = p.rows | 4, p.outputs = int(network.outputs),
+  p.size = int(network.size);
   if (euler) {
     p.states = int(first.states), p.dt = first.dt, p.initial_state = first.initial_state;
     p.controls = int(first.inputs) - (first.initial_state ? p.states : 0);
   }
 
   int64_t used = sizeof(Scratch) / sizeof(float);
-  const auto take = [&](int64_t floats) { return int((used += floats) - floats); };
+  const auto take = [&](int64_t floats) {
+    return int(std::exchange(used, used + (floats + 3) / 4 * 4));
+  };
   p.weights = take(network.size + d.frozen_count);
   p.gradient = take(network.size);
   p.mean = take(d.rule == Rule::kAdam ? network.size : 0);
@@ -193,16 +227,15 @@ Program make_program(const Descent& d, int rows) {
   for (int64_t i = euler; i < network.count; ++i) {
     const LayerSpec& s = network.layers[i];
     const bool linear = s.kind == LayerKind::kLinear;
-    const int y = take(s.outputs * p.pitch);
-    p.stages[p.count++] = {int(s.inputs),
-                           int(s.outputs),
-                           int(linear ? s.weight : kAbsent),
-                           int(s.bias),
-                           s.activation,
-                           x,
-                           y};
+    if (linear || p.count == 0 || p.stages[p.count - 1].slope != kAbsent) {
+      const int y = take(s.outputs * p.pitch), weight = int(linear ? s.weight : kAbsent);
+      p.stages[p.count++] = {int(s.inputs), int(s.outputs), weight, int(s.bias), {}, x, y, kAbsent};
+      x = y;
+    }
+    if (Stage& stage = p.stages[p.count - 1]; !linear) {
+      stage.activation = s.activation, stage.slope = take(s.outputs * p.pitch);
+    }
     widest = std::max(widest, s.outputs);
-    x = y;
   }
   for (int& place : p.deltas) place = take(widest * p.pitch);
   p.adjoint = take(int64_t(p.states) * p.pitch);
@@ -229,14 +262,18 @@ DescentShape descent_shape(int device, const Descent& d) {
   const auto bytes = [&](int rows) { return make_program(d, rows).floats * sizeof(float); };
   int rows = kMostRows;
   while (rows > 0 && bytes(rows) > limit) rows /= 2;
-  if (rows == 0) return {0, 0};
+  if (rows == 0) return {};
   // Less room than a chunk changes no task's sums, and lets more blocks share a processor.
-  rows = int(std::clamp<int64_t>(d.most_rows, 1, rows));
+  rows = make_program(d, int(std::clamp<int64_t>(d.most_rows, 1, rows))).rows;
   check(
       cudaFuncSetAttribute(descent_kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, int(limit)),
       "reserve shared memory");
-  return {rows, std::min(d.runs.count,
-                         resident_blocks(descent_kernel, device, kDescentThreads, bytes(rows)))};
+  // One thread shuffles, and waits for each swap. That takes far longer in global memory.
+  const size_t with_order = bytes(rows) + d.most_samples * sizeof(uint32_t);
+  const bool shares_order = d.most_samples <= kMostSharedOrder && with_order <= limit;
+  const size_t needed = shares_order ? with_order : bytes(rows);
+  const int64_t blocks = resident_blocks(descent_kernel, device, kDescentThreads, needed);
+  return {rows, std::min(d.runs.count, blocks), needed, shares_order};
 }
 
 void fleet_descent(const Queue& queue, const Descent& descent, DescentShape shape) {
@@ -244,8 +281,7 @@ void fleet_descent(const Queue& queue, const Descent& descent, DescentShape shap
   Arguments a = {descent, make_program(descent, int(shape.rows))};
   void* arguments[] = {&a};
   check(cudaLaunchKernel(descent_kernel, dim3(unsigned(shape.blocks)), dim3(kDescentThreads),
-                         arguments, a.program.floats * sizeof(float),
-                         static_cast<cudaStream_t>(queue.stream)),
+                         arguments, shape.bytes, static_cast<cudaStream_t>(queue.stream)),
         "launch fleet_descent");
 }
 

@@ -8,6 +8,7 @@
 
 #include <stdexcept>
 #include <string>
+#include <type_traits>
 
 #include "cuda/ops.h"
 
@@ -28,9 +29,46 @@ enum class Float16 : uint16_t {};
 
 __device__ inline float widen(float x) { return x; }
 __device__ inline float widen(double x) { return float(x); }
-__device__ inline float widen(int8_t x) { return x; }
 __device__ inline float widen(BFloat16 x) { return __uint_as_float(uint32_t(x) << 16); }
 __device__ inline float widen(Float16 x) { return __half2float(__ushort_as_half(uint16_t(x))); }
+
+// To the nearest, and ties to even.
+template <class Number>
+__device__ inline Number narrow(float x) {
+  if constexpr (std::is_same_v<Number, BFloat16>) {
+    const uint32_t word = __float_as_uint(x);
+    return BFloat16(x == x ? (word + 0x7fff + (word >> 16 & 1)) >> 16 : 0x7fc0);
+  } else if constexpr (std::is_same_v<Number, Float16>) {
+    return Float16(__half_as_ushort(__float2half_rn(x)));
+  } else {
+    return x;
+  }
+}
+
+template <class Number>
+struct alignas(4 * sizeof(Number)) Quad {
+  Number values[4];
+};
+
+// Neighbouring values of one direction of the basis, which a thread gets in one load.
+template <class Value, int kCount>
+struct alignas(kCount * sizeof(Value)) Packet {
+  static constexpr int kPerWord = 4 / sizeof(Value);
+
+  uint32_t words[kCount / kPerWord];
+
+  __device__ float operator[](int i) const {
+    const uint32_t word = words[i / kPerWord];
+    if constexpr (std::is_same_v<Value, float>) {
+      return __uint_as_float(word);
+    } else if constexpr (std::is_same_v<Value, int8_t>) {
+      // The float 2^23 + 128 + x has x + 128 as its lowest byte. Converting is four times slower.
+      return __uint_as_float(__byte_perm(word ^ 0x80808080, 0x4b000000, 0x7440 + i % 4)) - 8388736;
+    } else {
+      return widen(Value(i % 2 ? word >> 16 : word & 0xffff));
+    }
+  }
+};
 
 // The scale of row `row` of the tiles, which is tile * rank + direction.
 template <class Value>

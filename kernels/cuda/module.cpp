@@ -2,9 +2,7 @@
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
-#include <tuple>
-
-#include "cuda/ops.h"
+#include "cuda/stepper.h"
 #include "python/specs.h"
 
 namespace subgd::cuda {
@@ -12,33 +10,6 @@ namespace {
 
 // A row of the tables that Python builds is these many int64 words.
 static_assert(sizeof(Entry) == 24 * 8 && sizeof(Group) == 10 * 8 && sizeof(Task) == 14 * 8);
-
-using Address = uintptr_t;
-using BasisFields = std::tuple<Address, Address, Address, int, float, int64_t>;
-using TableFields = std::tuple<Address, int64_t, int64_t>;
-
-template <class Value>
-Value* at(Address address) {
-  return reinterpret_cast<Value*>(address);
-}
-
-Basis basis_of(const BasisFields& fields) {
-  const auto& [values, scales, weights, storage, unit, rank] = fields;
-  return {at<void>(values), at<float>(scales), at<float>(weights), Storage(storage), unit, rank};
-}
-
-Table table_of(const TableFields& fields) {
-  return {at<Entry>(std::get<0>(fields)), std::get<1>(fields), std::get<2>(fields)};
-}
-
-void run_step(int device, Address stream, int kind, const BasisFields& basis,
-              const TableFields& sources, const TableFields& targets, Address groups,
-              int64_t group_count, Address out, Address partials, int64_t blocks) {
-  step({device, at<void>(stream)},
-       {StepKind(kind), basis_of(basis), table_of(sources), table_of(targets), at<Group>(groups),
-        group_count, at<float>(out), at<float>(partials)},
-       blocks);
-}
 
 class NetworkPlan {
  public:
@@ -87,11 +58,16 @@ class NetworkPlan {
     runs.steps = at<int64_t>(address("steps"));
     runs.diverged = at<int64_t>(address("diverged"));
 
+    if (std::max({d.most_rows, d.most_steps, d.most_samples}) > kMostCount) {
+      throw InputError(
+          "The CUDA kernel takes at most 2^30 samples to a task. Use fewer, or engine='vmap'.");
+    }
     const DescentShape shape = descent_shape(device, d);
     if (!shape.rows) throw InputError("The network and this rank do not fit in shared memory");
     const int64_t states = (d.most_steps + 1) * d.network.layers[0].states * shape.rows;
     d.states = at<float>(allocate(shape.blocks * states).cast<Address>());
-    d.order = at<uint32_t>(allocate(shape.blocks * d.most_samples).cast<Address>());
+    if (!shape.shares_order)
+      d.order = at<uint32_t>(allocate(shape.blocks * d.most_samples).cast<Address>());
     cuda::fleet_descent({device, at<void>(stream)}, d, shape);
   }
 
@@ -122,11 +98,14 @@ class NetworkPlan {
 
 PYBIND11_MODULE(_cuda, module) {
   using namespace subgd::cuda;
+  subgd::look_up_torch(true);
   pybind11::register_local_exception_translator(subgd::translate_errors);
   module.attr("DEVICE_TYPE") = device_type();
-  module.def("most_step_blocks",
-             [](int device, int storage) { return most_step_blocks(device, Storage(storage)); });
-  module.def("step", run_step);
+  pybind11::class_<Stepper>(module, "Stepper", pybind11::module_local())
+      .def(pybind11::init<pybind11::handle, const BasisFields&, pybind11::object>())
+      .def_property_readonly("most_blocks", &Stepper::most_blocks)
+      .def("launch", &Stepper::launch)
+      .def("step", &Stepper::step);
   pybind11::class_<NetworkPlan>(module, "NetworkPlan", pybind11::module_local())
       .def(pybind11::init<const pybind11::list&, int64_t, int64_t>())
       .def("unsupported", &NetworkPlan::unsupported)

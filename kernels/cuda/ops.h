@@ -2,6 +2,7 @@
 // here allocates or waits, so every launch can be captured in a graph.
 #pragma once
 
+#include <cstddef>
 #include <cstdint>
 
 #include "common/descent.h"
@@ -52,25 +53,38 @@ struct Group {
 
 enum class StepKind : int32_t { kProject, kSubgd, kSubadam, kBackProject };
 
+constexpr int kFewGroups = 8;
+
 struct Step {
   StepKind kind;
   Basis basis;
   Table sources, targets;
-  const Group* groups;
+  const Group* groups;  // null for `few_groups`, which need no upload
   int64_t group_count;
   // [1 + groups][rank + 1]: V^T g and whether it is finite, then each group's change of c.
   float* out;
-  float* partials;  // [blocks][rank]
+  float* partials;  // [rank][blocks]
+  Group few_groups[kFewGroups];
 };
 
-// The most blocks that a step on this device may have.
-int64_t most_step_blocks(int device, Storage storage);
-void step(const Queue& queue, const Step& step, int64_t blocks);
+// The most threads of a block, and blocks of a grid, that a step may have on a device.
+struct StepLimits {
+  int threads;
+  int64_t blocks;
+};
+
+StepLimits step_limits(int device, const Basis& basis);
+void step(const Queue& queue, const Step& step, StepLimits limits);
+
+// Of a task's samples and their steps, which fleet_descent counts in 32 bits to save registers.
+constexpr int64_t kMostCount = 1 << 30;
 
 // How fleet_descent lays one task out.
 struct DescentShape {
   int64_t rows;    // of a chunk; 0 if the network does not fit in shared memory
   int64_t blocks;  // that the device holds at once
+  size_t bytes;    // of shared memory
+  bool shares_order;
 };
 
 struct Descent {
@@ -84,7 +98,7 @@ struct Descent {
   Runs runs;
   int64_t most_rows, most_steps, most_samples;  // of any batch, sequence and shuffled task
   float* states;    // [blocks][most_steps + 1][states][rows], for an Euler network
-  uint32_t* order;  // [blocks][most_samples]
+  uint32_t* order;  // [blocks][most_samples], or null to keep it at the end of shared memory
 };
 
 // Null if the kernel knows this network, and otherwise why it does not.
@@ -92,6 +106,8 @@ const char* why_unsupported(const Network& network);
 DescentShape descent_shape(int device, const Descent& descent);
 void fleet_descent(const Queue& queue, const Descent& descent, DescentShape shape);
 
+bool is_current(int device);
+bool is_capturing(void* stream);
 const char* device_type();
 
 }  // namespace subgd::cuda

@@ -4,14 +4,14 @@
 
 #include <cmath>
 
-#include "cuda/device.cuh"
-#include "cuda/program.h"
+#include "cuda/tiles.cuh"
 
 namespace subgd::cuda {
 
 // Calls body(i) for i < count, a thread to each, and waits for all.
 template <class Body>
 __device__ __forceinline__ void together(int count, Body body) {
+#pragma unroll 1
   for (int i = threadIdx.x; i < count; i += kDescentThreads) body(i);
   __syncthreads();
 }
@@ -41,13 +41,28 @@ __device__ __forceinline__ ValueAndSlope activate(Activation kind, float x) {
   return {x * gate, gate + x * (gate * (1 - gate)) * du};
 }
 
+// Each kind has a branch of its own, so that its four values are worked on side by side.
+__device__ __forceinline__ void activate(Activation kind, Four& y, Four& slope) {
+  const auto apply = [&](Activation known) {
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const ValueAndSlope result = activate(known, y.values[i]);
+      y.values[i] = result.value, slope.values[i] = result.slope;
+    }
+  };
+  if (kind == Activation::kRelu) return apply(Activation::kRelu);
+  if (kind == Activation::kTanh) return apply(Activation::kTanh);
+  if (kind == Activation::kGelu) return apply(Activation::kGelu);
+  apply(kind);
+}
+
 // `count` samples of a task: those that `picks` lists, or the first ones if it is null.
 struct Batch {
   const Task* task;
   const uint32_t* picks;
-  int64_t count;
+  int count;
 
-  __device__ int64_t sample(int64_t i) const { return picks ? picks[i] : i; }
+  __device__ int64_t sample(int i) const { return picks ? picks[i] : i; }
 };
 
 class Passes {
@@ -57,7 +72,6 @@ class Passes {
       : p_(program), loss_(loss), states_(states) {}
 
   __device__ static Scratch& scratch() { return *static_cast<Scratch*>(shared_memory()); }
-  __device__ static float* at(int place) { return static_cast<float*>(shared_memory()) + place; }
 
   // Every thread gets the same sum.
   __device__ static float sum_threads(float x) {
@@ -72,24 +86,27 @@ class Passes {
 
   __device__ __forceinline__ float loss(const Batch& batch, bool with_gradient) {
     const Task& task = *batch.task;
-    const int64_t per_sample = p_.states ? 1 : task.inputs.steps, rows = batch.count * per_sample;
-    const int64_t steps = p_.states ? task.inputs.steps : 1;
+    const int per_sample = p_.states ? 1 : int(task.inputs.steps), rows = batch.count * per_sample;
+    const int steps = p_.states ? int(task.inputs.steps) : 1;
     factor_ = loss_.scale / count_terms(batch);
-    if (with_gradient) together(p_.size, [&](int i) { at(p_.gradient)[i] = 0; });
+    if (with_gradient)
+      together((p_.size + 3) / 4, [&](int i) { four_at(p_.gradient + 4 * i) = {}; });
 
     float sum = 0;
-    for (int64_t first = 0; first < rows; first += p_.rows) {
-      rows_ = int(rows - first < p_.rows ? rows - first : p_.rows);
-      together(rows_, [&](int row) {
-        const int64_t index = per_sample == 1 ? first + row : (first + row) / per_sample;
-        const int64_t sample = batch.sample(index), step = first + row - index * per_sample;
+    for (int first = 0; first < rows; first += p_.rows) {
+      rows_ = min(rows - first, p_.rows);
+      // The last row stands in for the padding, which is then finite wherever the batch is.
+      together(tiles().padded_rows(), [&](int row) {
+        const int real = first + min(row, rows_ - 1);
+        const int index = per_sample == 1 ? real : real / per_sample;
+        const int64_t sample = batch.sample(index), step = real - index * per_sample;
         const Samples &x = task.inputs, &y = task.targets;
         scratch().input_offsets[row] = sample * x.sample_stride + step * x.step_stride;
         scratch().target_offsets[row] = sample * y.sample_stride + step * y.step_stride;
       });
       if (p_.states) integrate(task.inputs);
       // An Euler network keeps only its states, and evaluates each step again on the way back.
-      for (int64_t t = steps - 1; t >= 0; --t) {
+      for (int t = steps - 1; t >= 0; --t) {
         if (p_.states) load_states(t + 1);
         if (!p_.states) gather(task.inputs, 0, 0, p_.stages[0].inputs, p_.stages[0].x), forward();
         sum += sum_terms(task.targets, t, p_.states ? p_.stages[0].x : p_.stages[p_.count - 1].y);
@@ -100,20 +117,19 @@ class Passes {
   }
 
  private:
-  // Calls body(feature, row, place within a layer's values).
+  __device__ Tiles tiles() const { return {rows_, p_.pitch}; }
+
   template <class Body>
   __device__ __forceinline__ void for_each_value(int features, Body body) const {
-    together(features * rows_, [&](int i) {
-      const int feature = i / rows_, row = i - feature * rows_;
-      body(feature, row, feature * p_.pitch + row);
-    });
+    tiles().for_each_value(features, body);
+    __syncthreads();
   }
 
   __device__ __forceinline__ float count_terms(const Batch& batch) const {
     const Samples& y = batch.task->targets;
     if (loss_.kind != LossKind::kCrossEntropy) return float(batch.count * y.steps * y.features);
     float count = 0;
-    for (int64_t i = threadIdx.x; i < batch.count; i += kDescentThreads) {
+    for (int i = threadIdx.x; i < batch.count; i += kDescentThreads) {
       const int64_t* labels = static_cast<int64_t*>(y.data) + batch.sample(i) * y.sample_stride;
       for (int64_t t = 0; t < y.steps; ++t) count += labels[t * y.step_stride] != loss_.ignored;
     }
@@ -131,58 +147,60 @@ class Passes {
   __device__ __forceinline__ void forward() const {
     for (int index = 0; index < p_.count; ++index) {
       const Stage& s = p_.stages[index];
-      for_each_value(s.outputs, [&](int output, int row, int place) {
-        if (s.weight == kAbsent)
-          return void(at(s.y)[place] = activate(s.activation, at(s.x)[place]).value);
-        const float *W = at(p_.weights + s.weight) + output * s.inputs, *x = at(s.x) + row;
-        float sum = s.bias == kAbsent ? 0 : at(p_.weights + s.bias)[output];
-        for (int i = 0; i < s.inputs; ++i) sum += W[i] * x[i * p_.pitch];
-        at(s.y)[place] = sum;
+      const bool linear = s.weight != kAbsent;
+      const Matrix W = {p_.weights + s.weight, s.outputs, s.inputs, s.inputs, 1};
+      if (linear && (s.weight | s.inputs) % 4 == 0) {
+        tiles().multiply<true>(W, s.x, s.y);
+      } else if (linear) {
+        tiles().multiply<false>(W, s.x, s.y);
+      }
+      tiles().for_each_four(s.outputs, [&](int output, int place) {
+        Four y = four_at((linear ? s.y : s.x) + place), slope;
+        if (s.bias != kAbsent) add_product(y, at(p_.weights + s.bias)[output], {1, 1, 1, 1});
+        if (s.slope != kAbsent) activate(s.activation, y, slope), four_at(s.slope + place) = slope;
+        four_at(s.y + place) = y;
       });
+      __syncthreads();
     }
+  }
+
+  // Takes `delta` back through the stage's activation. It does not wait.
+  __device__ __forceinline__ void apply_slope(const Stage& s, int delta) const {
+    if (s.slope == kAbsent) return;
+    tiles().for_each_four(s.outputs, [&](int, int place) {
+      Four d = four_at(delta + place);
+      const Four slope = four_at(s.slope + place);
+#pragma unroll
+      for (int i = 0; i < 4; ++i) d.values[i] *= slope.values[i];
+      four_at(delta + place) = d;
+    });
   }
 
   // From the outputs' delta in deltas[0]. Returns where the inputs' is, if there are states.
   __device__ __forceinline__ int backward() const {
-    int delta = p_.deltas[0], spare = p_.deltas[1];
+    int delta = p_.deltas[0];
+    if (const Stage& last = p_.stages[p_.count - 1]; last.slope != kAbsent) {
+      apply_slope(last, delta);
+      __syncthreads();
+    }
     for (int index = p_.count - 1; index >= 0; --index) {
       const Stage& s = p_.stages[index];
-      if (s.weight == kAbsent) {
-        for_each_value(s.outputs, [&](int, int, int place) {
-          at(delta)[place] *= activate(s.activation, at(s.x)[place]).slope;
-        });
-        continue;
+      if (s.weight != kAbsent) {
+        if (s.weight < p_.size) {
+          tiles().add_outer(p_.gradient + s.weight, s.outputs, s.inputs, delta, s.x);
+        }
+        if (s.bias != kAbsent && s.bias < p_.size) {
+          tiles().add_row_sums(p_.gradient + s.bias, s.outputs, delta);
+        }
+        const int inputs = index ? s.inputs : p_.states, spare = p_.deltas[delta == p_.deltas[0]];
+        tiles().multiply<false>({p_.weights + s.weight, inputs, s.outputs, 1, s.inputs}, delta,
+                                spare);
+        delta = spare;
       }
-      accumulate(s, at(delta));
-      for_each_value(index ? s.inputs : p_.states, [&](int input, int row, int place) {
-        const float *W = at(p_.weights + s.weight) + input, *d = at(delta) + row;
-        float sum = 0;
-        for (int o = 0; o < s.outputs; ++o) sum += W[o * s.inputs] * d[o * p_.pitch];
-        at(spare)[place] = sum;
-      });
-      const int next = spare;
-      spare = delta;
-      delta = next;
+      if (index) apply_slope(p_.stages[index - 1], delta);
+      __syncthreads();
     }
     return delta;
-  }
-
-  // It does not wait: only the gradient changes, and each entry by one thread.
-  __device__ __forceinline__ void accumulate(const Stage& s, const float* delta) const {
-    const int weights = s.weight < p_.size ? s.outputs * s.inputs : 0;
-    for (int i = threadIdx.x; i < weights; i += kDescentThreads) {
-      const int output = i / s.inputs;
-      const float *d = delta + output * p_.pitch, *x = at(s.x) + (i - output * s.inputs) * p_.pitch;
-      float sum = 0;
-      for (int row = 0; row < rows_; ++row) sum += d[row] * x[row];
-      at(p_.gradient + s.weight)[i] += sum;
-    }
-    const int biases = s.bias != kAbsent && s.bias < p_.size ? s.outputs : 0;
-    for (int output = threadIdx.x; output < biases; output += kDescentThreads) {
-      float sum = 0;
-      for (int row = 0; row < rows_; ++row) sum += delta[output * p_.pitch + row];
-      at(p_.gradient + s.bias)[output] += sum;
-    }
   }
 
   // This thread's part of the terms at step t. Leaves their slopes in deltas[0].
@@ -199,15 +217,15 @@ class Passes {
         if (loss_.kind == LossKind::kHuber) {
           slope = fminf(fmaxf(r, -loss_.delta), loss_.delta), term = slope * (r - slope / 2);
         }
-        delta[place] = factor_ * slope;
-        sum += term;
+        delta[place] = row < rows_ ? factor_ * slope : 0;
+        if (row < rows_) sum += term;
       });
       return sum;
     }
-    together(rows_, [&](int row) {
+    together(tiles().padded_rows(), [&](int row) {
       const int64_t label =
           static_cast<int64_t*>(y.data)[scratch().target_offsets[row] + t * y.step_stride];
-      const bool counts = label != loss_.ignored;
+      const bool counts = label != loss_.ignored && row < rows_;
       float top = out[row], total = 0, chosen = NAN;
       for (int k = 1; k < p_.outputs; ++k) top = fmaxf(top, out[k * p_.pitch + row]);
       for (int k = 0; k < p_.outputs; ++k) total += expf(out[k * p_.pitch + row] - top);
@@ -243,7 +261,7 @@ class Passes {
       state(0, feature, row) = x[place] = p_.initial_state ? x[place] : 0;
       at(p_.adjoint)[place] = 0;
     });
-    for (int64_t t = 0; t < inputs.steps; ++t) {
+    for (int t = 0; t < inputs.steps; ++t) {
       evaluate_dynamics(inputs, t);
       for_each_value(p_.states, [&](int feature, int row, int place) {
         state(t + 1, feature, row) = x[place] += p_.dt * at(p_.stages[p_.count - 1].y)[place];

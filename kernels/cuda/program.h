@@ -2,6 +2,7 @@
 // memory.
 #pragma once
 
+#include "common/random.h"
 #include "cuda/ops.h"
 
 namespace subgd::cuda {
@@ -10,18 +11,20 @@ constexpr int kDescentThreads = 128;
 constexpr int kMostStages = 32;
 constexpr int kMostRows = 32;
 
-// Places are in floats. Values are [feature][pitch], with a sample to a column.
+// A linear layer, an activation, or the one and then the other.
+// Places are in floats, and multiples of 4. Values are [feature][pitch], a sample to a column.
 struct Stage {
   int inputs, outputs;
-  int weight, bias;  // within the weights; `weight` is kAbsent for an activation
+  int weight, bias;  // within the weights, or kAbsent
   Activation activation;
-  int x, y;
+  int x, y, slope;  // `slope` is kAbsent without an activation
 };
 
 struct Program {
   Stage stages[kMostStages];
   int count;
-  int rows, pitch;  // the pitch is odd, so that a column's values lie in different banks
+  int rows;   // a multiple of 4
+  int pitch;  // an odd multiple of 4, so that the features of four samples lie in different banks
 
   int states, controls, outputs;  // `states` is 0 unless the stack is an Euler network's dynamics
   float dt;
@@ -33,8 +36,9 @@ struct Program {
 };
 
 // At the start of shared memory.
-struct Scratch {
+struct alignas(16) Scratch {
   int64_t input_offsets[kMostRows], target_offsets[kMostRows];
+  Pcg64 generator;  // of the minibatches, for the first thread
   float warp_sums[kDescentThreads / 32];
 };
 

@@ -1,183 +1,140 @@
-// project, back_project, subgd_step and subadam_step: the whole step in one cooperative launch.
-// A warp takes one piece at a time, 16 bytes of the basis to a lane and load.
+// project, back_project, subgd_step and subadam_step: the whole step in one launch, which is
+// cooperative unless one block does it all. A thread takes a strip of the basis at a time: 16 bytes
+// of each direction, all for the same few values of one tensor.
 #include <cooperative_groups.h>
 
+#include <algorithm>
 #include <cmath>
 
-#include "cuda/device.cuh"
+#include "cuda/tensors.cuh"
 
 namespace subgd::cuda {
 namespace {
 
-constexpr int kThreads = 256, kWarps = kThreads / kWarp;
-constexpr int kLoads = 8;                // that a lane has in flight
-constexpr int kStageFloats = 8 * kTile;  // of shared memory, for each warp
-constexpr size_t kSharedBytes = kWarps * kStageFloats * sizeof(float);
+#ifndef I8T
+#define I8T 768
+#define I8L 4
+#define OT 1024
+#define OL 8
+#endif
+constexpr int kThreads = 256;                   // of a block among many
+constexpr int64_t kMostBytesAlone = 256 << 10;  // past this, more blocks repay their barriers
+constexpr int kMostSums = 32;                   // that a thread keeps in shared memory
+constexpr int kMostSharedFloats = 12 << 10;     // without asking the driver for more
 
 template <class Value>
-struct alignas(16) Packet {
-  static constexpr int kValues = 16 / sizeof(Value);
-  static constexpr int kPerRow = kTile / kValues;     // lanes that share a direction
-  static constexpr int kRows = kWarp / kPerRow;       // directions in one load of a warp
-  static constexpr int kDirections = kRows * kLoads;  // in one round of loads
+struct Strip {
+  static constexpr int kValues = 16 / sizeof(Value), kPerTile = kTile / kValues;
+  // The loads that a thread has in flight, and the threads whose registers then fill a processor.
+  static constexpr int kLoads = kValues <= 8 ? OL : I8L, kMostThreads = kValues <= 8 ? OT : I8T;
+  using Values = Packet<Value, kValues>;
 
-  Value values[kValues];
+  __device__ Strip(const Basis& basis, const Table& table, int64_t strip) {
+    const int64_t piece = uint64_t(strip) / kPerTile;
+    const int column = int(uint64_t(strip) % kPerTile) * kValues;
+    const Entry* entry = table.entries;
+    for (int count = int(table.count); count > 1; count -= count / 2) {
+      if (entry[count / 2].first_piece <= piece) entry += count / 2;
+    }
+    const int64_t tile = uint64_t(entry->first_row) / kTile + piece - entry->first_piece;
+    const int64_t row = tile * kTile + column, index = row - entry->first_row;
+    const int64_t left = entry->end_row - row;
+    window = {entry, index, index < 0 ? int(-index) : 0, left < kValues ? int(left) : kValues};
+    packets =
+        static_cast<const Values*>(basis.values) + tile * basis.rank * kPerTile + column / kValues;
+    scales = sizeof(Value) == 1 ? basis.scales + tile * basis.rank : nullptr;
+  }
+
+  // Calls use(k, packet, scale) for the kLoads directions from `first` on that are below `end`.
+  template <class Use>
+  __device__ void for_each_packet(int first, int end, Use use) const {
+    if (first + kLoads <= end) return take<kLoads>(first, use);
+    if (kLoads > 4 && first + 4 <= end) take<4>(first, use), first += 4;
+    if (first + 2 <= end) take<2>(first, use), first += 2;
+    if (first < end) take<1>(first, use);
+  }
+
+  template <int kCount, class Use>
+  __device__ void take(int first, Use use) const {
+    Values loaded[kCount];
+    float factors[kCount];
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) {
+      loaded[i] = (packets + int64_t(first) * kPerTile)[i * kPerTile];
+      factors[i] = sizeof(Value) == 1 ? (scales + first)[i] : 1;
+    }
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) use(first + i, loaded[i], factors[i]);
+  }
+
+  Window window;
+  const Values* packets;
+  const float* scales;
 };
 
-// This lane's packets of the directions from `first` on, and zeros past the rank.
+__device__ inline int64_t thread_in_grid() {
+  return int64_t(blockIdx.x) * blockDim.x + threadIdx.x;
+}
+__device__ inline int64_t threads_in_grid() { return int64_t(gridDim.x) * blockDim.x; }
+
+// Fills this block's column of the partial sums, `sweep` directions at a time.
 template <class Value>
-__device__ inline void load_packets(const Basis& basis, int64_t tile, int64_t first,
-                                    Packet<Value> (&packets)[kLoads], float (&scales)[kLoads]) {
-  using P = Packet<Value>;
-  const int lane = threadIdx.x % kWarp;
-#pragma unroll
-  for (int load = 0; load < kLoads; ++load) {
-    const int64_t k = first + load * P::kRows + lane / P::kPerRow, row = tile * basis.rank + k;
-    uint4 bits = {};
-    scales[load] = 0;
-    if (k < basis.rank) {
-      bits = static_cast<const uint4*>(basis.values)[row * P::kPerRow + lane % P::kPerRow];
-      scales[load] = block_scale<Value>(basis, row);
-    }
-    memcpy(&packets[load], &bits, sizeof bits);
-  }
-}
-
-// Calls visit(entry, tile) for this warp's pieces. A block has one range, and deals it out in turn.
-template <class Visit>
-__device__ inline void for_each_piece(const Table& table, Visit visit) {
-  const int64_t end = table.pieces * (blockIdx.x + 1) / gridDim.x;
-  int64_t piece = table.pieces * blockIdx.x / gridDim.x + threadIdx.x / kWarp, index = 0;
-  for (int64_t high = table.count; high - index > 1;) {
-    const int64_t middle = (index + high) / 2;
-    if (table.entries[middle].first_piece <= piece) {
-      index = middle;
-    } else {
-      high = middle;
-    }
-  }
-  for (; piece < end; piece += kWarps) {
-    while (index + 1 < table.count && table.entries[index + 1].first_piece <= piece) ++index;
-    const Entry& entry = table.entries[index];
-    visit(entry, entry.first_row / kTile + piece - entry.first_piece);
-  }
-}
-
-__device__ inline int64_t offset_of(const Entry& entry, int64_t index) {
-  int64_t offset = 0, axis = 0;
+__device__ inline void project(const Step& s, int sweep) {
+  using S = Strip<Value>;
+  float* sums = static_cast<float*>(shared_memory());  // [sweep][threads]
+  const int rank = int(s.basis.rank), threads = blockDim.x;
+  for (int first = 0; first < rank; first += sweep) {
+    const int end = first + sweep < rank ? first + sweep : rank;
+    for (int k = first; k < end; ++k) sums[(k - first) * threads + threadIdx.x] = 0;
+    for (int64_t i = thread_in_grid(); i < s.sources.pieces * S::kPerTile; i += threads_in_grid()) {
+      const S strip(s.basis, s.sources, i);
+      if (strip.window.first >= strip.window.end) continue;
+      float g[S::kValues];
+      read(strip.window, g);
 #pragma unroll 1
-  for (; axis < entry.axes - 1; ++axis) {
-    offset += index % entry.lengths[axis] * entry.strides[axis];
-    index /= entry.lengths[axis];
-  }
-  return offset + index * entry.strides[axis];
-}
-
-__device__ inline float value_at(const Entry& entry, int64_t offset) {
-  if (entry.dtype == EntryType::kFloat32) return static_cast<float*>(entry.data)[offset];
-  if (entry.dtype == EntryType::kFloat64) return widen(static_cast<double*>(entry.data)[offset]);
-  const uint16_t bits = static_cast<uint16_t*>(entry.data)[offset];
-  return entry.dtype == EntryType::kBFloat16 ? widen(BFloat16(bits)) : widen(Float16(bits));
-}
-
-__device__ inline void add_at(const Entry& entry, int64_t index, float change) {
-  const int64_t offset = offset_of(entry, index);
-  if (entry.dtype == EntryType::kFloat32) {
-    static_cast<float*>(entry.data)[offset] += change;
-  } else if (entry.dtype == EntryType::kFloat64) {
-    static_cast<double*>(entry.data)[offset] += change;
-  } else {
-    const float before = value_at(entry, offset), wanted = change + entry.residual[index];
-    const float exact = before + wanted;
-    const uint32_t word = __float_as_uint(exact);
-    uint16_t bits = __half_as_ushort(__float2half_rn(exact));
-    if (entry.dtype == EntryType::kBFloat16) {
-      bits = exact == exact ? (word + 0x7fff + (word >> 16 & 1)) >> 16 : 0x7fc0;
+      for (int next = first; next < end; next += S::kLoads) {
+        strip.for_each_packet(next, end, [&](int k, const typename S::Values& V, float scale) {
+          float dot = 0;
+#pragma unroll
+          for (int j = 0; j < S::kValues; ++j) dot += V[j] * g[j];
+          sums[(k - first) * threads + threadIdx.x] += scale * dot;
+        });
+      }
     }
-    static_cast<uint16_t*>(entry.data)[offset] = bits;
-    entry.residual[index] = wanted - (value_at(entry, offset) - before);
-  }
-}
 
-template <class Value>
-__device__ inline void project(const Step& s, float* shared) {
-  using P = Packet<Value>;
-  const int lane = threadIdx.x % kWarp;
-  float* stage = shared + threadIdx.x / kWarp * kStageFloats;
-  for (int64_t first = 0; first < s.basis.rank; first += P::kDirections) {
-    float sums[kLoads] = {};
-    for_each_piece(s.sources, [&](const Entry& entry, int64_t tile) {
-      P packets[kLoads];
-      float scales[kLoads], x[P::kValues];
-      load_packets(s.basis, tile, first, packets, scales);
-      for (int column = lane; column < kTile; column += kWarp) {
-        const int64_t row = tile * kTile + column;
-        const bool inside = entry.first_row <= row && row < entry.end_row;
-        stage[column] = inside ? value_at(entry, offset_of(entry, row - entry.first_row)) : 0;
-      }
-      __syncwarp();
-#pragma unroll
-      for (int i = 0; i < P::kValues; ++i) x[i] = stage[lane % P::kPerRow * P::kValues + i];
-      __syncwarp();
-#pragma unroll
-      for (int load = 0; load < kLoads; ++load) {
-        float dot = 0;
-#pragma unroll
-        for (int i = 0; i < P::kValues; ++i) dot += widen(packets[load].values[i]) * x[i];
-        sums[load] += scales[load] * dot;
-      }
-    });
-
-#pragma unroll
-    for (int load = 0; load < kLoads; ++load) stage[load * kWarp + lane] = sums[load];
     __syncthreads();
-    const int k = threadIdx.x;
-    if (k < P::kDirections && first + k < s.basis.rank) {
+    for (int k = first + threadIdx.x / kWarp; k < end; k += threads / kWarp) {
       float sum = 0;
-      for (int warp = 0; warp < kWarps; ++warp) {
-        const float* lanes = shared + warp * kStageFloats + k * P::kPerRow;
-        for (int i = 0; i < P::kPerRow; ++i) sum += lanes[i];
-      }
-      s.partials[blockIdx.x * s.basis.rank + first + k] = sum;
+      for (int i = threadIdx.x % kWarp; i < threads; i += kWarp)
+        sum += sums[(k - first) * threads + i];
+      sum = sum_lanes(sum);
+      if (threadIdx.x % kWarp == 0) s.partials[int64_t(k) * gridDim.x + blockIdx.x] = sum;
     }
     __syncthreads();
   }
 }
 
+// It goes backwards, and so starts on what `project` left in the cache.
 template <class Value>
-__device__ inline void back_project(const Step& s, float* shared) {
-  using P = Packet<Value>;
-  const int lane = threadIdx.x % kWarp;
-  const int64_t rank = s.basis.rank;
-  float* stage = shared + threadIdx.x / kWarp * kStageFloats;
-  for_each_piece(s.targets, [&](const Entry& entry, int64_t tile) {
-    const float* step = s.out + (1 + entry.group) * (rank + 1);
-    float changes[P::kValues] = {};
-    for (int64_t first = 0; first < rank; first += P::kDirections) {
-      P packets[kLoads];
-      float scales[kLoads];
-      load_packets(s.basis, tile, first, packets, scales);
+__device__ inline void back_project(const Step& s) {
+  using S = Strip<Value>;
+  const int rank = int(s.basis.rank);
+  for (int64_t i = thread_in_grid(), strips = s.targets.pieces * S::kPerTile; i < strips;
+       i += threads_in_grid()) {
+    const S strip(s.basis, s.targets, strips - 1 - i);
+    if (strip.window.first >= strip.window.end) continue;
+    const float* step = s.out + (1 + strip.window.entry->group) * (rank + 1);
+    float changes[S::kValues] = {};
+#pragma unroll 1
+    for (int next = (rank - 1) / S::kLoads * S::kLoads; next >= 0; next -= S::kLoads) {
+      strip.for_each_packet(next, rank, [&](int k, const typename S::Values& V, float scale) {
+        const float factor = step[k] * s.basis.unit * scale;
 #pragma unroll
-      for (int load = 0; load < kLoads; ++load) {
-        const int64_t k = first + load * P::kRows + lane / P::kPerRow;
-        const float factor = k < rank ? step[k] * s.basis.unit * scales[load] : 0;
-#pragma unroll
-        for (int i = 0; i < P::kValues; ++i) changes[i] += widen(packets[load].values[i]) * factor;
-      }
+        for (int j = 0; j < S::kValues; ++j) changes[j] += V[j] * factor;
+      });
     }
-#pragma unroll
-    for (int i = 0; i < P::kValues; ++i) stage[lane * P::kValues + i] = changes[i];
-    __syncwarp();
-    for (int column = lane; column < kTile; column += kWarp) {
-      const int64_t row = tile * kTile + column;
-      float change = 0;
-#pragma unroll
-      for (int part = 0; part < P::kRows; ++part) change += stage[part * kTile + column];
-      if (entry.first_row <= row && row < entry.end_row)
-        add_at(entry, row - entry.first_row, change);
-    }
-    __syncwarp();
-  });
+    add(strip.window, changes);
+  }
 }
 
 // 1 - beta^count, without cancelling.
@@ -208,78 +165,108 @@ __device__ inline float apply_rule(StepKind kind, const Group& g, int64_t k, flo
   return step;
 }
 
-// One block adds the partial sums, in their order, and applies the rule to the r numbers.
-__device__ inline void finish(const Step& s, float* shared) {
-  const int64_t rank = s.basis.rank;
-  const int lane = threadIdx.x % kWarp, warp = threadIdx.x / kWarp;
+// One block adds the partial sums, in a fixed order, and applies the rule to the r numbers.
+// Returns whether they are finite.
+__device__ inline bool finish(const Step& s) {
+  const int rank = int(s.basis.rank), lane = threadIdx.x % kWarp;
   bool broken = false;
-  for (int64_t k = lane; k - lane < rank; k += kWarp) {
+  for (int k = threadIdx.x / kWarp; k < rank; k += blockDim.x / kWarp) {
+    const float* partials = s.partials + int64_t(k) * gridDim.x;
     double sum = 0;
 #pragma unroll 8
-    for (int64_t block = warp; block < gridDim.x; block += kWarps) {
-      sum += k < rank ? s.partials[block * rank + k] : 0;
-    }
-    shared[threadIdx.x] = float(sum);
-    __syncthreads();
-    if (warp == 0 && k < rank) {
-      sum = 0;
-      for (int other = 0; other < kWarps; ++other) sum += shared[other * kWarp + lane];
-      const float p = s.out[k] = float(sum * s.basis.unit);
-      broken |= !(fabsf(p) < INFINITY);
-    }
-    __syncthreads();
+    for (unsigned block = lane; block < gridDim.x; block += kWarp) sum += partials[block];
+    if (gridDim.x > 1) sum = sum_lanes(sum);
+    if (lane == 0) broken |= !(fabsf(s.out[k] = float(sum * s.basis.unit)) < INFINITY);
   }
   broken = __syncthreads_or(broken);
   if (threadIdx.x == 0) s.out[rank] = !broken;
-  if (broken) return;
+  if (broken) return false;
 
   for (int64_t index = 0; index < s.group_count; ++index) {
-    const Group& group = s.groups[index];
-    for (int64_t k = threadIdx.x; k < rank; k += kThreads) {
+    const Group& group = (s.groups ? s.groups : s.few_groups)[index];
+    for (int k = threadIdx.x; k < rank; k += blockDim.x) {
       s.out[(1 + index) * (rank + 1) + k] =
           apply_rule(s.kind, group, k, s.out[k], s.basis.weights[k]);
     }
     __syncthreads();
     if (threadIdx.x == 0 && s.kind == StepKind::kSubadam) *group.count += 1;
   }
+  return true;
 }
 
+struct Arguments {
+  Step step;
+  int sweep;
+};
+
 template <class Value>
-__global__ void __launch_bounds__(kThreads, 2) step_kernel(const Step s) {
-  float* shared = static_cast<float*>(shared_memory());
+__global__ void __launch_bounds__(Strip<Value>::kMostThreads, 1)
+    step_kernel(const __grid_constant__ Arguments a) {
+  const Step& s = a.step;
   if (s.kind != StepKind::kBackProject) {
-    const cooperative_groups::grid_group grid = cooperative_groups::this_grid();
-    project<Value>(s, shared);
-    grid.sync();
-    if (blockIdx.x == 0) finish(s, shared);
+    project<Value>(s, a.sweep);
+    if (gridDim.x > 1) cooperative_groups::this_grid().sync();
+    bool finite = blockIdx.x == 0 && finish(s);
     if (s.kind == StepKind::kProject) return;
-    grid.sync();
-    if (s.out[s.basis.rank] == 0) return;
+    if (gridDim.x > 1) cooperative_groups::this_grid().sync(), finite = s.out[s.basis.rank] != 0;
+    if (!finite) return;
   }
-  back_project<Value>(s, shared);
+  back_project<Value>(s);
+}
+
+int sweep_of(int64_t rank, int threads) {
+  return int(std::min<int64_t>({rank, kMostSums, kMostSharedFloats / threads / 8 * 8}));
 }
 
 }  // namespace
 
-int64_t most_step_blocks(int device, Storage storage) {
+StepLimits step_limits(int device, const Basis& basis) {
   check(cudaSetDevice(device), "select the device");
   if (!attribute(cudaDevAttrCooperativeLaunch, device)) {
     throw std::runtime_error("This device has no cooperative launches");
   }
-  return with_storage(storage, [&](auto value) {
-    return resident_blocks(step_kernel<decltype(value)>, device, kThreads, kSharedBytes);
+  const int most = attribute(cudaDevAttrMaxThreadsPerBlock, device);
+  const int threads = std::min(kThreads, most);
+  const size_t bytes = sweep_of(basis.rank, threads) * threads * sizeof(float);
+  return with_storage(basis.storage, [&](auto value) {
+    return StepLimits{std::min(most, Strip<decltype(value)>::kMostThreads),
+                      resident_blocks(step_kernel<decltype(value)>, device, threads, bytes)};
   });
 }
 
-void step(const Queue& queue, const Step& step, int64_t blocks) {
+void step(const Queue& queue, const Step& step, StepLimits limits) {
   check(cudaSetDevice(queue.device), "select the device");
-  void* arguments[] = {const_cast<Step*>(&step)};
   with_storage(step.basis.storage, [&](auto value) {
-    check(cudaLaunchCooperativeKernel(step_kernel<decltype(value)>, dim3(unsigned(blocks)),
-                                      dim3(kThreads), arguments, kSharedBytes,
-                                      static_cast<cudaStream_t>(queue.stream)),
+    const auto kernel = step_kernel<decltype(value)>;
+    const int64_t strips = std::max<int64_t>({step.sources.pieces, step.targets.pieces, 1}) *
+                           Strip<decltype(value)>::kPerTile;
+    int threads = std::min(kThreads, limits.threads);
+    int64_t blocks = std::min((strips - 1) / threads + 1, limits.blocks);
+    if (strips <= limits.threads && 16 * strips * step.basis.rank <= kMostBytesAlone) {
+      threads = std::max(threads, int(strips + kWarp - 1) / kWarp * kWarp), blocks = 1;
+    }
+
+    Arguments a = {step, sweep_of(step.basis.rank, threads)};
+    void* arguments[] = {&a};
+    const size_t bytes = a.sweep * threads * sizeof(float);
+    const auto stream = static_cast<cudaStream_t>(queue.stream);
+    check(blocks == 1 ? cudaLaunchKernel(kernel, 1, threads, arguments, bytes, stream)
+                      : cudaLaunchCooperativeKernel(kernel, unsigned(blocks), threads, arguments,
+                                                    bytes, stream),
           "launch the step");
   });
+}
+
+bool is_current(int device) {
+  int current = 0;
+  check(cudaGetDevice(&current), "find the current device");
+  return current == device;
+}
+
+bool is_capturing(void* stream) {
+  cudaStreamCaptureStatus status;
+  check(cudaStreamIsCapturing(static_cast<cudaStream_t>(stream), &status), "describe the stream");
+  return status != cudaStreamCaptureStatusNone;
 }
 
 const char* device_type() {

@@ -9,6 +9,7 @@ from importlib import import_module
 from types import ModuleType
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.func import vmap
@@ -18,13 +19,12 @@ from ..reference.networks import Loss, Network
 from . import triton
 from .basis import STORAGE_TYPES, Basis
 from .checks import check_addressable, check_exactly
-from .interface import Backend, Differences, Plan, Slot
+from .interface import Backend, Differences, Plan, Slot, Tensors
 from .networks import Job, Results, Unsupported, flat_layers, job_fields
-from .queues import current_stream, on_device, upload
+from .queues import current_stream, on_device, stream_getter, upload
 from .tables import Table, TablePlan
 
 _NO_BASIS = 0, 0, 0, 0, 1.0, 0
-_WARPS_PER_BLOCK = 8
 
 
 def _extension() -> ModuleType:
@@ -45,12 +45,12 @@ class CudaPlan(TablePlan):
     def __init__(self, basis: Basis, weights: Tensor, slots: Sequence[Slot], rest: Backend) -> None:
         super().__init__(basis, weights, slots)
         self._rest, self._arguments = rest, (basis, self.weights, slots)
-        self._native, self._index = _extension(), self.device.index or 0
         self._storage = list(STORAGE_TYPES.values()).index(self.values.dtype)
         if self.values.data_ptr() % 16:
             raise InputError("The basis is not aligned to 16 bytes. Copy it with space.to(...).")
         with on_device(self.device):
-            self._most_blocks = self._native.most_step_blocks(self._index, self._storage)
+            stream = stream_getter(self.device)
+            self._stepper = _extension().Stepper(self.weights, self.basis_fields, stream)
 
     @property
     def basis_fields(self) -> tuple[int, int, int, int, float, int]:
@@ -60,13 +60,22 @@ class CudaPlan(TablePlan):
     def launch(
         self, kind: int, sources: Table, targets: Table, settings: Tensor, out: Tensor
     ) -> None:
-        blocks = min(max(sources.pieces, targets.pieces) // _WARPS_PER_BLOCK + 1, self._most_blocks)
-        partials = out.new_empty((blocks, self.rank))
-        self._native.step(
-            *(self._index, current_stream(self.device), kind, self.basis_fields),
-            (sources.words.data_ptr(), sources.entries, sources.pieces),
-            (targets.words.data_ptr(), targets.entries, targets.pieces),
-            *(settings.data_ptr() + 8, len(out) - 1, out.data_ptr(), partials.data_ptr(), blocks),
+        self._stepper.launch(kind, self._fields(sources, targets, settings, out))
+
+    def _step(self, kind: int, params: list[Tensor], residuals: Tensors, groups: list[Any]) -> bool:
+        taken = self._stepper.step(kind, params, residuals, groups, self._fields_of_step)
+        return super()._step(kind, params, residuals, groups) if taken is None else taken
+
+    def _fields_of_step(self, params: list[Tensor], residuals: Tensors, groups: list[Any]) -> Any:
+        return self._fields(*self._operands_of_step(params, residuals, groups))
+
+    def _fields(self, sources: Table, targets: Table, settings: Tensor, out: Tensor) -> Any:
+        """StepFields of kernels/cuda/stepper.h."""
+        partials = out.new_empty((self.rank, self._stepper.most_blocks))
+        return (
+            *((words.data_ptr(), entries, pieces) for words, entries, pieces in (sources, targets)),
+            *(settings.data_ptr() + 8, len(out) - 1, out.data_ptr(), partials.data_ptr()),
+            (sources, targets, out, partials),
         )
 
     def fleet_subgd_step(
@@ -149,15 +158,16 @@ class CudaNetworkPlan:
 
     def _samples(self, blocks: list[Tensor], dtype: torch.dtype) -> Tensor:
         """[tasks, 7] on the host: Samples of csrc/common/network.h."""
-        rows = []
+        rows = [np.empty((0, 7), np.int64)]
         for block in blocks:
             if block.ndim != 4 or (block.dtype, block.device) != (dtype, self._device):
                 raise InputError(f"The data must be blocks of {dtype} on {self._device}.")
             check_addressable(block, "The data")
-            first, step = block.data_ptr(), block.stride(0) * block.itemsize
-            rest = *block.shape[1:], *block.stride()[1:]
-            rows += [(first + task * step, *rest) for task in range(len(block))]
-        return torch.tensor(rows, dtype=torch.int64, device="cpu")
+            rows.append(np.empty((len(block), 7), np.int64))
+            steps = np.arange(len(block)) * (block.stride(0) * block.itemsize)
+            rows[-1][:, 0] = block.data_ptr() + steps
+            rows[-1][:, 1:] = *block.shape[1:], *block.stride()[1:]
+        return torch.from_numpy(np.concatenate(rows))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return CudaNetworkPlan, (self._network,)

@@ -24,9 +24,14 @@ def on_device(device: torch.device) -> AbstractContextManager[object]:
     return torch.cuda.device(device)
 
 
-def current_stream(device: torch.device) -> int:
+def stream_getter(device: torch.device) -> Callable[[int], int]:
+    """From a device's index to the handle of its current stream."""
     # The public current_stream() builds a Python object, which a small step would feel.
-    return torch._C._cuda_getCurrentRawStream(device.index) if device.type == "cuda" else 0
+    return torch._C._cuda_getCurrentRawStream if device.type == "cuda" else lambda _: 0
+
+
+def current_stream(device: torch.device) -> int:
+    return stream_getter(device)(device.index)
 
 
 def is_capturing(device: torch.device) -> bool:

@@ -124,16 +124,23 @@ class TablePlan:
         return self._step(SUBADAM, params, residuals, rows)
 
     def _step(self, kind: int, params: list[Tensor], residuals: Tensors, groups: list[Any]) -> bool:
+        # Converted rates must live until the launch.
+        groups = [(self._readable(rate), *rest) for rate, *rest in groups]
+        with on_device(self.device):
+            sources, targets, settings, out = self._operands_of_step(params, residuals, groups)
+            self.launch(kind, sources, targets, settings, out)
+        increment_version([param for param in params if param.requires_grad])
+        return self.device.type != "cpu" or bool(out[0, -1])
+
+    def _operands_of_step(
+        self, params: list[Tensor], residuals: Tensors, groups: list[Any]
+    ) -> tuple[Table, Table, Tensor, Tensor]:
+        """Checks everything that a step reads or writes."""
         if len(groups) < self._group_count:
             raise InputError("Expected settings for each parameter group.")
         grads, moved = operands(params)
-        groups = [(self._readable(rate), *rest) for rate, *rest in groups]
-        with on_device(self.device):
-            tables = self._source_table(grads), self._target_table(moved, residuals)
-            out = self._workspace(len(groups))
-            self.launch(kind, *tables, self._settings_of(groups), out)
-        increment_version([param for param in moved if param is not None])
-        return self.device.type != "cpu" or bool(out[0, -1])
+        tables = self._source_table(grads), self._target_table(moved, residuals)
+        return *tables, self._settings_of(groups), self._workspace(len(groups))
 
     def _workspace(self, groups: int) -> Tensor:
         return self.weights.new_empty((1 + groups, self.rank + 1))

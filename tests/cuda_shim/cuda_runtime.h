@@ -23,15 +23,12 @@ struct dim3 {
   dim3(unsigned x = 1) : x(x) {}
 };
 
-struct alignas(16) uint4 {
-  uint32_t x, y, z, w;
-};
-
-inline thread_local dim3 threadIdx, blockIdx, gridDim;
+inline thread_local dim3 threadIdx, blockIdx, blockDim, gridDim;
 
 namespace shim {
 
-constexpr int kProcessors = 3, kSharedBytes = 227 << 10;
+// So small that small tests fill several blocks, and each thread takes several turns.
+constexpr int kProcessors = 3, kStepThreads = 64, kSharedBytes = 227 << 10;
 
 class Barrier {
  public:
@@ -73,7 +70,8 @@ void run(void (*kernel)(Arguments), dim3 blocks, dim3 threads, void** arguments,
     Block* state = &states.emplace_back(threads.x, bytes);
     for (unsigned t = 0; t < threads.x; ++t) {
       running.emplace_back([=, &whole] {
-        threadIdx = t, blockIdx = b, gridDim = blocks, block = state, grid = &whole;
+        threadIdx = t, blockIdx = b, blockDim = threads, gridDim = blocks;
+        block = state, grid = &whole;
         kernel(*static_cast<Arguments*>(arguments[0]));
       });
     }
@@ -110,21 +108,41 @@ To shim_bit_cast(From from) {
   return to;
 }
 
+inline int min(int a, int b) { return a < b ? a : b; }
 inline float __uint_as_float(uint32_t bits) { return shim_bit_cast<float>(bits); }
 inline uint32_t __float_as_uint(float x) { return shim_bit_cast<uint32_t>(x); }
 
+inline uint32_t __byte_perm(uint32_t low, uint32_t high, uint32_t picks) {
+  const uint64_t bytes = uint64_t(high) << 32 | low;
+  uint32_t word = 0;
+  for (int i = 0; i < 4; ++i) word |= uint32_t(bytes >> 8 * (picks >> 4 * i & 7) & 0xff) << 8 * i;
+  return word;
+}
+
 using cudaStream_t = void*;
 enum cudaError_t { cudaSuccess, cudaErrorInvalidValue };
+enum cudaStreamCaptureStatus { cudaStreamCaptureStatusNone };
 enum cudaFuncAttribute { cudaFuncAttributeMaxDynamicSharedMemorySize };
 enum cudaDeviceAttr {  // each is its own answer
   cudaDevAttrCooperativeLaunch = 1,
   cudaDevAttrMultiProcessorCount = shim::kProcessors,
+  cudaDevAttrMaxThreadsPerBlock = shim::kStepThreads,
   cudaDevAttrMaxSharedMemoryPerBlockOptin = shim::kSharedBytes
 };
 
 inline cudaError_t cudaSetDevice(int) { return cudaSuccess; }
 inline cudaError_t cudaGetLastError() { return cudaSuccess; }
 inline const char* cudaGetErrorString(cudaError_t) { return "invalid launch"; }
+
+inline cudaError_t cudaGetDevice(int* device) {
+  *device = 0;
+  return cudaSuccess;
+}
+
+inline cudaError_t cudaStreamIsCapturing(cudaStream_t, cudaStreamCaptureStatus* status) {
+  *status = cudaStreamCaptureStatusNone;
+  return cudaSuccess;
+}
 
 inline cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr which, int) {
   *value = which;
