@@ -14,6 +14,7 @@ if os.path.isfile(os.path.join(_ROOT, "kernels", "triton", "operands.py")):
 if TYPE_CHECKING:
     from .errors import BackendError as BackendError
     from .errors import InputError as InputError
+    from .errors import RankError as RankError
     from .errors import SubGDError as SubGDError
     from .errors import SubGDWarning as SubGDWarning
     from .fleet.adaptation import adapt as adapt
@@ -31,6 +32,7 @@ if TYPE_CHECKING:
     from .meta.reptile import reptile as reptile
     from .meta.training import MetaLearned as MetaLearned
     from .models import EulerStateSpace as EulerStateSpace
+    from .optim.functional import precondition_fn as precondition_fn
     from .optim.preconditioned import Preconditioned as Preconditioned
     from .optim.subadam import SubAdam as SubAdam
     from .optim.subgd import SubGD as SubGD
@@ -40,6 +42,7 @@ if TYPE_CHECKING:
     from .preconditioners.per_tensor import PerTensorSubspace as PerTensorSubspace
     from .subspace.extraction import Extraction as Extraction
     from .subspace.sketch import Sketch as Sketch
+    from .subspace.stored import StoredSubspace as StoredSubspace
     from .subspace.subspace import Subspace as Subspace
 
 # Imported on first use, so that the command line answers without waiting for torch.
@@ -55,7 +58,9 @@ _MODULE_OF = {
     "PerTensorSubspace": "preconditioners.per_tensor",
     "Preconditioned": "optim.preconditioned",
     "Preconditioner": "preconditioners.base",
+    "RankError": "errors",
     "Sketch": "subspace.sketch",
+    "StoredSubspace": "subspace.stored",
     "SubAdam": "optim.subadam",
     "SubGD": "optim.subgd",
     "SubGDError": "errors",
@@ -71,6 +76,7 @@ _MODULE_OF = {
     "meta_curvature": "meta.meta_curvature",
     "meta_sgd": "meta.meta_sgd",
     "mt_net": "meta.mt_net",
+    "precondition_fn": "optim.functional",
     "reptile": "meta.reptile",
     "tune": "fleet.tuning",
 }

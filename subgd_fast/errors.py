@@ -20,6 +20,10 @@ class BackendError(SubGDError, RuntimeError):
     """A back end or engine that was asked for by name cannot do the work."""
 
 
+class RankError(SubGDError, RuntimeError):
+    """Another process of a distributed call has failed or died."""
+
+
 class SubGDWarning(UserWarning):
     """The work went on, but not quite as asked."""
 

@@ -11,12 +11,12 @@ from .helpers import ROOT
 PAGES = [
     page
     for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]
-    if "```python" in page.read_text()
+    if "```python" in page.read_text() and page.name != "distributed.md"  # see tests/on_ranks
 ]
 LAYERS = [
-    *("errors", "sizes", "files", "progress", "_cpu", "triton", "reference", "models", "backends"),
-    *("checkpoints", "subspace", "preconditioners", "optim", "fleet", "meta", "validation", "cli"),
-    "__main__",
+    *("errors", "sizes", "files", "progress", "ranks", "_cpu", "triton", "reference", "models"),
+    *("backends", "checkpoints", "subspace", "preconditioners", "optim", "fleet", "meta"),
+    *("validation", "cli", "__main__"),
 ]
 
 

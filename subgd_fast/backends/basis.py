@@ -143,6 +143,12 @@ class Basis:
     def to(self, device: torch.device) -> "Basis":
         return self if device == self.values.device else self._copy(self.rank, device)
 
+    def part(self, rows: slice) -> "Basis":
+        """A view."""
+        tiles = slice(rows.start // TILE, count_tiles(rows.stop))
+        scales = None if self.scales is None else self.scales[tiles]
+        return Basis(rows.stop - rows.start, self.values[tiles], scales)
+
     def truncate(self, rank: int) -> "Basis":
         return self if rank == self.rank else self._copy(rank, self.values.device)
 

@@ -56,8 +56,8 @@ class Differences(NamedTuple):
         return values if self.base is None else values - self.base
 
 
-class Plan(Protocol):
-    """The ops of one basis. Each raises InputError, if at all, before it changes anything."""
+class StepPlan(Protocol):
+    """The ops on one model. Each raises InputError, if at all, before it changes anything."""
 
     def project(self, tensors: Tensors) -> Tensor: ...
 
@@ -76,6 +76,8 @@ class Plan(Protocol):
         self, params: list[Tensor], residuals: Tensors, groups: list[SubAdamGroup]
     ) -> bool: ...
 
+
+class Plan(StepPlan, Protocol):
     def fleet_subgd_step(
         self, rates: Tensor, grads: Tensor, theta: Tensor, coefficients: Tensor
     ) -> None:

@@ -1,8 +1,7 @@
 """Runs reference/ops.py on real tensors, on any device. It holds the basis in float32."""
 
 import math
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -11,8 +10,9 @@ from ..reference import ops
 from ..reference.networks import Network
 from .basis import Basis
 from .checks import check_sources, check_targets
-from .interface import HALF_TYPES, Differences, Slot, SubAdamGroup, SubGDGroup, Tensors, operands
+from .interface import HALF_TYPES, Differences, Slot, Tensors
 from .networks import NetworkPlan, Unsupported
+from .split_step import SplitStep
 
 
 def _exact(device: torch.device) -> torch.autocast:
@@ -20,11 +20,11 @@ def _exact(device: torch.device) -> torch.autocast:
     return torch.autocast("cpu" if device.type == "meta" else device.type, enabled=False)
 
 
-class ReferencePlan:
+class ReferencePlan(SplitStep):
     def __init__(self, basis: Basis, weights: Tensor, slots: Sequence[Slot]) -> None:
         # With each direction contiguous, BLAS is about twice as fast.
         self._V = basis.dense().T.contiguous().T
-        self._w = weights.to(self._V)
+        self.weights = weights.to(self._V)
         self._slots = slots
         self._sizes = [math.prod(slot.shape) for slot in slots]
 
@@ -58,49 +58,14 @@ class ReferencePlan:
             else:
                 param.add_(change.view(slot.shape))
 
-    def subgd_step(
-        self, params: list[Tensor], residuals: Tensors, groups: list[SubGDGroup]
-    ) -> bool:
-        return self._step(ops.subgd_step, params, residuals, groups)
-
-    def subadam_step(
-        self, params: list[Tensor], residuals: Tensors, groups: list[SubAdamGroup]
-    ) -> bool:
-        return self._step(ops.subadam_step, params, residuals, groups)
-
     def fleet_subgd_step(
         self, rates: Tensor, grads: Tensor, theta: Tensor, coefficients: Tensor
     ) -> None:
         grads = grads.where(rates[:, None] != 0, 0)
         with _exact(theta.device):
-            changes = ops.fleet_subgd_step(self._V.to(theta), self._w.to(theta), rates, grads)
+            changes = ops.fleet_subgd_step(self._V.to(theta), self.weights.to(theta), rates, grads)
         theta += changes[0]
         coefficients += changes[1]
-
-    @torch.no_grad()
-    def _step(
-        self,
-        rule: Callable[..., tuple[Tensor, ...]],
-        params: list[Tensor],
-        residuals: Tensors,
-        groups: Sequence[tuple[Any, ...]],
-    ) -> bool:
-        """`rule` returns Δc, then the state that follows c at the end of a group."""
-        grads, targets = operands(params)
-        p = self.project(grads)
-        finite = p.isfinite().all()
-        if p.is_cpu and not finite:
-            return False
-        # Elsewhere the step is masked instead: looking at `finite` would wait for the device.
-        results = [rule(p, self._w, *group) for group in groups]
-        steps = torch.stack([result[0].float().where(finite, 0) for result in results])
-        self.back_project(steps, targets, residuals)
-        for group, step, (_, *new_state) in zip(groups, steps, results, strict=True):
-            c, *state = group[-1 - len(new_state) :]
-            c += step
-            for old, new in zip(state, new_state, strict=True):
-                old.copy_(new.where(finite, old))
-        return True
 
 
 class ReferenceBackend:

@@ -65,25 +65,32 @@ def _first_cut(path: Path) -> str:
         return ""
 
 
+def lay_out(specs: Specs, metadata: dict[str, str]) -> tuple[bytes, dict[str, int], int]:
+    """A file's header, where each tensor starts, and its size."""
+    header: dict[str, object] = {"__metadata__": metadata}
+    offsets, end = {}, 0
+    for name in sorted(specs, key=lambda name: -specs[name][0].itemsize):  # keeps all aligned
+        dtype, shape = specs[name]
+        offsets[name], end = end, end + math.prod(shape) * dtype.itemsize
+        header[name] = {
+            "dtype": _CODES[dtype],
+            "shape": shape,
+            "data_offsets": [offsets[name], end],
+        }
+    text = json.dumps(header).encode()
+    text += b" " * (-len(text) % 8)
+    start = 8 + len(text)
+    starts = {name: start + offset for name, offset in offsets.items()}
+    return len(text).to_bytes(8, "little") + text, starts, start + end
+
+
 class Writer:
     """Fills an empty file whose tensors are declared first, and then written in any order."""
 
     def __init__(self, descriptor: int, specs: Specs, metadata: dict[str, str]) -> None:
         self._descriptor, self._specs, self._unflushed = descriptor, specs, 0
-        header: dict[str, object] = {"__metadata__": metadata}
-        offsets, end = {}, 0
-        for name in sorted(specs, key=lambda name: -specs[name][0].itemsize):  # keeps all aligned
-            dtype, shape = specs[name]
-            offsets[name], end = end, end + math.prod(shape) * dtype.itemsize
-            header[name] = {
-                "dtype": _CODES[dtype],
-                "shape": shape,
-                "data_offsets": [offsets[name], end],
-            }
-        text = json.dumps(header).encode()
-        text += b" " * (-len(text) % 8)
-        self._offsets = {name: 8 + len(text) + offset for name, offset in offsets.items()}
-        self._write_bytes(0, memoryview(len(text).to_bytes(8, "little") + text))
+        header, self._offsets, _ = lay_out(specs, metadata)
+        self._write_bytes(0, memoryview(header))
 
     def write(self, name: str, first_row: int, rows: Tensor) -> None:
         dtype, shape = self._specs[name]

@@ -5,9 +5,11 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import InputError
+from ..ranks import Ranks
 from ..sizes import format_size
 from ..subspace.extraction import Extraction
 from ..subspace.file_format import SubspaceFile
+from .job import joined_job
 from .tables import facts
 
 # Passed on only where they are given, so that the defaults live in one place.
@@ -25,7 +27,14 @@ _OPTIONS = (
 )
 
 
-def run(args: Namespace) -> dict[str, Any]:
+def run(args: Namespace) -> dict[str, Any] | None:
+    """Only rank 0 has a report."""
+    with joined_job(args) as distributed:
+        report = _extract(args, distributed)
+        return None if Ranks.of(distributed).index else report
+
+
+def _extract(args: Namespace, distributed: bool) -> dict[str, Any]:
     if args.out is None and not args.dry_run:
         raise InputError("Name the subspace file with -o, or ask for --dry-run.")
     options = {key: value for key in _OPTIONS if (value := getattr(args, key)) is not None}
@@ -38,13 +47,15 @@ def run(args: Namespace) -> dict[str, Any]:
         include=args.include,
         exclude=args.exclude,
         buffers=args.buffers,
+        distributed=distributed,
         **options,
     )
     plan, source = extraction.plan, extraction.source
     report = {
         "dry_run": args.dry_run,
         "checkpoints": list(map(str, extraction.files)),
-        "parameters": source.size,
+        "parameters": source.layout.size,
+        "ranks": source.share.ranks.count,
         "tensors": len(source.layout.names),
         "method": plan.method,
         "method_reason": plan.reason,
@@ -56,6 +67,8 @@ def run(args: Namespace) -> dict[str, Any]:
     if args.dry_run:
         return report
     extraction.save()
+    if source.share.ranks.index:  # whose view of the new file may lag
+        return report
     file = SubspaceFile(args.out)
     return {
         **report,
@@ -69,7 +82,7 @@ def run(args: Namespace) -> dict[str, Any]:
 
 
 def render(report: dict[str, Any]) -> str:
-    lines = {
+    lines: dict[str, Any] = {
         "checkpoints": len(report["checkpoints"]),
         "parameters": f"{report['parameters']:,} in {report['tensors']} tensors",
         "method": f"{report['method']}, because {report['method_reason']}",
@@ -77,6 +90,8 @@ def render(report: dict[str, Any]) -> str:
         "memory": f"about {format_size(report['memory_bytes'])}",
         "disk": format_size(report["disk_bytes"]),
     }
+    if report["ranks"] > 1:
+        lines["memory"] += f" on each of {report['ranks']} ranks"
     if not report["dry_run"]:
         lines["rank"] = f"{report['rank']}, holding {report['captured_energy']:.1%} of the energy"
         lines["effective rank"] = f"{report['effective_rank']:.2f} of {report['task_count']} tasks"

@@ -89,6 +89,11 @@ def _add_extract_arguments(extract: argparse.ArgumentParser) -> None:
     add("--seed", type=int, help="of the randomized method (default: 0)")
     add("--backend", help="auto (default), cpu, cuda, triton or reference")
     add("--device", help="where to compute, such as cuda (default: cpu)")
+    add(
+        "--distributed",
+        action=argparse.BooleanOptionalAction,
+        help="divide the parameters among the ranks of a job (default: if torchrun started it)",
+    )
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -111,5 +116,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 130
     finally:
         signal.signal(signal.SIGTERM, on_terminate)
+    if report is None:  # another rank reports
+        return 0
     print(json.dumps(report, indent=2) if args.json else command.render(report))
     return 0 if report.get("passed", True) else 1

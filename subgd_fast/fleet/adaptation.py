@@ -9,6 +9,7 @@ from ..backends.selection import select
 from ..backends.self_checks import FleetSteps
 from ..errors import InputError
 from ..preconditioners.base import Preconditioner
+from ..ranks import Distributed, Ranks
 from ..subspace.subspace import Subspace
 from .finetuning import finetuning_update
 from .flat_model import FlatModel
@@ -58,6 +59,7 @@ def adapt(
     engine: str = "auto",
     backend: str = "auto",
     device: torch.device | str | None = None,
+    distributed: Distributed = False,
     progress: bool | None = None,
 ) -> TaskModels:
     """Takes `steps` steps θ ← θ − lr · V diag(w) Vᵀ g on each support set, all at once.
@@ -66,11 +68,22 @@ def adapt(
     stand in for the subspace. `tune` finds `lr` and `steps`. The keyword arguments are
     those of `finetune`. `model` is not changed.
     """
-    schedule = Schedule(steps, lr, batch_size, patience, validate_every, seed)
-    flat = FlatModel(model, device)
-    update = adaptation_update(model, flat, space, optimizer, backend)
-    training = Training(
-        model, flat, update, supports, validation, loss_fn, schedule, engine, memory
-    )
-    basis = update.basis if isinstance(update, SubgdUpdate) else None
-    return TaskModels(training, basis, "adapting", progress)
+    ranks = Ranks.of(distributed)
+    with ranks.together():
+        schedule = Schedule(steps, lr, batch_size, patience, validate_every, seed)
+        flat = FlatModel(model, device)
+        update = adaptation_update(model, flat, space, optimizer, backend)
+        training = Training(
+            model,
+            flat,
+            update,
+            supports,
+            validation,
+            loss_fn,
+            schedule,
+            engine,
+            memory,
+            ranks=ranks,
+        )
+        basis = update.basis if isinstance(update, SubgdUpdate) else None
+        return TaskModels(training, basis, "adapting", progress)

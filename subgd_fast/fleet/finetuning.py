@@ -8,6 +8,7 @@ from torch import nn
 from ..backends.selection import select
 from ..backends.self_checks import FleetSteps
 from ..errors import check_choice
+from ..ranks import Distributed, Ranks
 from .flat_model import FlatModel
 from .schedule import Schedule
 from .task_models import TaskModels
@@ -41,6 +42,7 @@ def finetune(
     engine: str = "auto",
     backend: str = "auto",
     device: torch.device | str | None = None,
+    distributed: Distributed = False,
     progress: bool | None = None,
 ) -> TaskModels:
     """Trains a copy of `model` on each task, all at once. `model` is not changed.
@@ -63,10 +65,16 @@ def finetune(
         backend: "auto", or a back end that must then run. It runs the update and the native engine.
         device: where to train and to keep the results. By default the model's. The data may lie
             anywhere.
+        distributed: True or a process group. Its ranks all make the same call, divide the tasks,
+            and each get the whole result. `memory` is then each rank's.
         progress: whether to show a bar. None shows one on a terminal.
     """
-    schedule = Schedule(steps, lr, batch_size, patience, validate_every, seed, record_every)
-    flat = FlatModel(model, device)
-    update = finetuning_update(optimizer, flat, backend)
-    training = Training(model, flat, update, tasks, validation, loss_fn, schedule, engine, memory)
-    return TaskModels(training, None, "fine-tuning", progress)
+    ranks = Ranks.of(distributed)
+    with ranks.together():
+        schedule = Schedule(steps, lr, batch_size, patience, validate_every, seed, record_every)
+        flat = FlatModel(model, device)
+        update = finetuning_update(optimizer, flat, backend)
+        training = Training(
+            model, flat, update, tasks, validation, loss_fn, schedule, engine, memory, ranks=ranks
+        )
+        return TaskModels(training, None, "fine-tuning", progress)

@@ -67,7 +67,7 @@ class SubgdUpdate:
         self, backend: Backend, space: Subspace, model: nn.Module, flat: FlatModel
     ) -> None:
         check_subspace(space)
-        self.basis = space.for_model(model).storage.to(flat.device)
+        self.space, self.basis = space, space.for_model(model).storage.to(flat.device)
         self._plan = backend.plan(self.basis, space.weights, [Slot("theta", (flat.layout.size,))])
         self.backend = backend
         self.plan: Plan | None = self._plan
@@ -88,9 +88,9 @@ class PreconditionedUpdate(SgdUpdate):
     ) -> None:
         super().__init__(backend)
         preconditioner.check_fits(model)
-        self._preconditioner = copy.deepcopy(preconditioner).to(flat.base).eval()
+        self.preconditioner = copy.deepcopy(preconditioner).to(flat.base).eval()
 
     @torch.no_grad()
     def __call__(self, rates: Tensor, grads: Tensor, theta: Tensor) -> None:
         with torch.autocast(theta.device.type, enabled=False):
-            super().__call__(rates, self._preconditioner(grads), theta)
+            super().__call__(rates, self.preconditioner(grads), theta)

@@ -13,10 +13,10 @@ from torch.optim.optimizer import (
 )
 
 from ..errors import InputError, warn
+from ..ranks import Distributed
 from ..subspace.matching import check_uncovered, warn_if_not_base
-from ..subspace.subspace import Subspace
 from . import saved_state
-from .binding import Binding
+from .binding import AnySubspace, Binding
 from .saved_state import StateDict
 
 Closure = Callable[[], Any]
@@ -38,18 +38,29 @@ class SubspaceOptimizer(Optimizer):
     _binding: Binding
     _kind: str  # names the optimizer in its saved state
 
-    def _bind(self, space: Subspace, backend: str, weights: Tensor | None = None) -> None:
-        self._binding = Binding(self.param_groups, space, backend, weights)
+    def _bind(
+        self,
+        space: AnySubspace,
+        backend: str,
+        weights: Tensor | None = None,
+        distributed: Distributed = False,
+    ) -> None:
+        self._binding = Binding(self.param_groups, space, backend, weights, distributed)
         warn_if_not_base(space.contents.base_digests, self._binding.params)
 
     @property
-    def subspace(self) -> Subspace:
+    def subspace(self) -> Any:
         return self._binding.space
 
     @property
     def backend(self) -> str:
         """The name of the back end that takes the steps."""
         return self._binding.backend
+
+    @property
+    def basis_bytes(self) -> int:
+        """The size of the rows of the basis that this process steps with."""
+        return self._binding.basis_bytes
 
     def step(self, closure: Closure | None = None) -> Any:
         """Takes one step. A closure is called first, and what it returns is returned."""
@@ -62,7 +73,7 @@ class SubspaceOptimizer(Optimizer):
             or self._optimizer_step_post_hooks
             or _global_optimizer_pre_hooks
             or _global_optimizer_post_hooks
-            or _profiler_enabled()
+            or (not torch.compiler.is_compiling() and _profiler_enabled())
         ):
             observed = Optimizer.profile_hook_step(type(self)._step)
             return observed(self) if closure is None else observed(self, closure=closure)

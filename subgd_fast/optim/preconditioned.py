@@ -12,8 +12,9 @@ from torch.optim import Optimizer
 from ..backends.checks import check_dense
 from ..backends.interface import HALF_TYPES, Tensors, operands
 from ..errors import InputError, check_choice
-from ..subspace.subspace import Subspace
+from ..subspace.sharding import local
 from .base import Closure, SubspaceOptimizer, evaluate, warn_skipped
+from .binding import AnySubspace
 from .saved_state import StateDict
 
 
@@ -46,7 +47,7 @@ class Preconditioned(SubspaceOptimizer):
     def __init__(
         self,
         optimizer: Optimizer,
-        space: Subspace,
+        space: AnySubspace,
         *,
         precondition: str = "step",
         backend: str = "auto",
@@ -112,9 +113,13 @@ class Preconditioned(SubspaceOptimizer):
         for name, grad in zip(self.subspace.names, grads, strict=True):
             if grad is not None:
                 check_dense(grad, f"The gradient of {name!r}")
-                sums.append(grad.sum(dtype=torch.float32))
-        # On another device, looking would wait for it.
-        return not sums or not sums[0].is_cpu or bool(torch.stack(sums).isfinite().all())
+                sums.append(local(grad).sum(dtype=torch.float32))
+        if not sums or not sums[0].is_cpu:  # on another device, looking would wait for it
+            return True
+        broken = (~torch.stack(sums).isfinite()).sum()
+        if self._binding.shard_group is not None:
+            torch.distributed.all_reduce(broken, group=self._binding.shard_group)
+        return not broken
 
     def _precondition_step(self, params: Tensors, *closure: Closure) -> Any:
         binding = self._binding
@@ -129,7 +134,9 @@ class Preconditioned(SubspaceOptimizer):
                 param: copy.sub_(param) if param in stand_ins else param.sub_(copy)
                 for param, copy in copies.items()
             }
-            step = binding.weights * binding.plan.project([proposal.get(p) for p in binding.params])
+            step = binding.weights * binding.current_plan().project(
+                [proposal.get(p) for p in binding.params]
+            )
         finally:
             for param, copy in copies.items():
                 if param not in stand_ins:
@@ -137,18 +144,20 @@ class Preconditioned(SubspaceOptimizer):
         if step.is_cpu and not step.isfinite().all():
             warn_skipped()
         else:
-            binding.plan.back_project(self._for_all_groups(step), params, binding.residuals)
+            binding.current_plan().back_project(
+                self._for_all_groups(step), params, binding.residuals
+            )
         return result
 
     def _precondition_gradient(self, grads: Tensors, params: Tensors) -> None:
         binding = self._binding
-        step = self._for_all_groups(binding.weights * binding.plan.project(grads))
+        step = self._for_all_groups(binding.weights * binding.current_plan().project(grads))
         wide = [None if p is None else torch.zeros_like(self._copy_of(p)) for p in params]
-        binding.plan.back_project(step, wide, [None] * len(wide))
+        binding.current_plan().back_project(step, wide, [None] * len(wide))
         shown = {p: g for p, g in zip(params, wide, strict=True) if p is not None and g is not None}
         residuals = {
-            param: residual.view(param.shape)
-            for param, residual in zip(params, binding.residuals, strict=True)
+            param: residual
+            for param, residual in zip(params, binding.shaped_residuals(), strict=True)
             if param is not None and residual is not None
         }
         stand_ins = {

@@ -9,6 +9,7 @@ import torch
 
 from ..backends.interface import Tensors
 from ..errors import InputError
+from ..subspace.sharding import is_dtensor, local, sharding_of
 from .binding import Binding
 
 VERSION = 1
@@ -43,11 +44,12 @@ def stamp(plain: StateDict, kind: str, binding: Binding, groups: Groups) -> Stat
         for saved, names in zip(plain["param_groups"], _tensor_names(binding, groups), strict=True)
     ]
     state = dict(plain["state"])
-    for index, residual in zip(
-        _indices(binding, groups, saved_groups), binding.residuals, strict=True
-    ):
+    residuals = binding.shaped_residuals() if binding.is_sharded else binding.residuals
+    for index, residual in zip(_indices(binding, groups, saved_groups), residuals, strict=True):
         if residual is not None:
             state[index] = {**state.get(index, {}), _RESIDUAL: residual}
+        elif plain["state"]:  # torch.distributed.checkpoint looks for every parameter's entry
+            state.setdefault(index, {})
     return {**plain, "state": state, "param_groups": saved_groups}
 
 
@@ -81,13 +83,27 @@ def unstamp(
     state = {index: dict(entry) for index, entry in saved["state"].items()}
     residuals: Tensors = []
     indices = _indices(binding, groups, saved["param_groups"])
-    for index, current in zip(indices, binding.residuals, strict=True):
+    for index, param, current in zip(indices, binding.params, binding.residuals, strict=True):
         residual = state.get(index, {}).pop(_RESIDUAL, None)
         if current is None:
             residuals.append(None)
         else:
             fresh = torch.zeros_like(current)
-            residuals.append(fresh if residual is None else fresh.copy_(residual))
+            residuals.append(fresh if residual is None else fresh.copy_(_own_part(residual, param)))
     plain_groups = [{k: v for k, v in g.items() if k != _STAMP} for g in saved["param_groups"]]
     state = {index: entry for index, entry in state.items() if entry}
     return {**saved, "state": state, "param_groups": plain_groups}, residuals
+
+
+@torch.no_grad()
+def _own_part(residual: Any, param: Any) -> torch.Tensor:
+    """Flat. A residual may have been saved by one process or by shards, whatever loads it."""
+    if not is_dtensor(residual):
+        (held,), _ = sharding_of([""], [param])
+        return residual.flatten()[held.values.start : held.values.stop]
+    if not is_dtensor(param) or local(residual).shape != local(param).shape:
+        raise InputError(
+            "The optimizer state was saved under another sharding. Save and load it with "
+            "torch.distributed.checkpoint, which shards it anew."
+        )
+    return local(residual).flatten()

@@ -8,7 +8,8 @@ from torch.optim.optimizer import ParamsT
 
 from ..backends.interface import SubAdamGroup
 from ..errors import InputError, check_number
-from ..subspace.subspace import Subspace, check_subspace
+from ..ranks import Distributed
+from .binding import AnySubspace, check_any_subspace
 from .fused import FusedOptimizer
 
 
@@ -25,12 +26,14 @@ class SubAdam(FusedOptimizer):
         weighted: Adam moves every direction at the same pace. If true, its step along each is
             multiplied by the subspace's weight w.
         backend: "auto", or a back end that must then run.
+        distributed: True or a process group, over whose replicas of the model Vᵀg is averaged.
+            That stands in for DDP's all-reduce of the whole gradient. FSDP2 needs no argument.
     """
 
     def __init__(
         self,
         params: ParamsT,
-        space: Subspace,
+        space: AnySubspace,
         lr: float | Tensor = 1e-2,
         betas: tuple[float, float] = (0.9, 0.999),
         eps: float = 1e-8,
@@ -38,13 +41,14 @@ class SubAdam(FusedOptimizer):
         *,
         weighted: bool = False,
         backend: str = "auto",
+        distributed: Distributed = False,
     ) -> None:
-        check_subspace(space)
+        check_any_subspace(space)
         super().__init__(
             params, {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay}
         )
         self._kind = "SubAdam(weighted)" if weighted else "SubAdam"
-        self._bind(space, backend, None if weighted else torch.ones(space.rank))
+        self._bind(space, backend, None if weighted else torch.ones(space.rank), distributed)
 
     def _check_group(self, group: dict[str, Any]) -> None:
         for key in ("lr", "eps", "weight_decay"):
@@ -70,4 +74,4 @@ class SubAdam(FusedOptimizer):
                 moments = state["exp_avg"], state["exp_avg_sq"], state["step"]
                 groups.append((*settings, state["coefficients"], *moments))
         binding = self._binding
-        return binding.plan.subadam_step(binding.params, binding.residuals, groups)
+        return binding.current_plan().subadam_step(binding.params, binding.residuals, groups)

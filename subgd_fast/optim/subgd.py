@@ -7,7 +7,8 @@ from torch.optim.optimizer import ParamsT
 
 from ..backends.interface import SubGDGroup
 from ..errors import InputError, check_number
-from ..subspace.subspace import Subspace
+from ..ranks import Distributed
+from .binding import AnySubspace
 from .fused import FusedOptimizer
 
 
@@ -27,6 +28,8 @@ class SubGD(FusedOptimizer):
         params: `model.named_parameters()`, `model.parameters()`, or groups of either.
         space: gives V and w.
         backend: "auto", or a back end that must then run.
+        distributed: True or a process group, over whose replicas of the model Vᵀg is averaged.
+            That stands in for DDP's all-reduce of the whole gradient. FSDP2 needs no argument.
     """
 
     _kind = "SubGD"
@@ -34,17 +37,18 @@ class SubGD(FusedOptimizer):
     def __init__(
         self,
         params: ParamsT,
-        space: Subspace,
+        space: AnySubspace,
         lr: float | Tensor = 0.1,
         momentum: float = 0.0,
         weight_decay: float = 0.0,
         nesterov: bool = False,
         *,
         backend: str = "auto",
+        distributed: Distributed = False,
     ) -> None:
         defaults = {"lr": lr, "momentum": momentum, "weight_decay": weight_decay}
         super().__init__(params, {**defaults, "nesterov": nesterov})
-        self._bind(space, backend)
+        self._bind(space, backend, None, distributed)
 
     def _check_group(self, group: dict[str, Any]) -> None:
         for key in ("lr", "momentum", "weight_decay"):
@@ -71,4 +75,4 @@ class SubGD(FusedOptimizer):
                     )
                 )
         binding = self._binding
-        return binding.plan.subgd_step(binding.params, binding.residuals, groups)
+        return binding.current_plan().subgd_step(binding.params, binding.residuals, groups)

@@ -13,21 +13,26 @@ from ..backends.interface import Differences
 from ..checkpoints.alignment import Alignment
 from ..checkpoints.entries import Entry
 from ..errors import InputError
+from ..ranks import ALONE, Ranks
 from .layout import Layout, digest_blocks
+from .share import Share
 
 _BYTES_PER_ENTRY = 1000  # of the Python objects that describe one tensor of one checkpoint
 _CHECK_BLOCK = 1 << 18
 
 
 class CheckpointSource:
+    """Of this rank's share of the columns. `layout` and `bytes_per_pass` are those of all."""
+
     device, dtype = CPU, torch.float32
 
-    def __init__(self, alignment: Alignment) -> None:
+    def __init__(self, alignment: Alignment, ranks: Ranks = ALONE) -> None:
         self._aligned = alignment
         shapes = tuple(entry.shape for entry in alignment.base)
         self.layout = Layout(tuple(alignment.names), shapes, alignment.aliases)
-        self.tasks, self.size = len(alignment.tasks), self.layout.size
-        self._starts = [0, *accumulate(self.layout.sizes)]
+        self.share = Share(self.layout.size, ranks)
+        self.tasks, self.size = len(alignment.tasks), self.share.count
+        self._starts = list(accumulate(self.layout.sizes, initial=-self.share.columns.start))
 
         entries = [entry for task in alignment.tasks for entry in task]
         stored = [entry for entry in entries if entry is not None]
@@ -54,7 +59,8 @@ class CheckpointSource:
         return self._fixed_bytes + width * (2 * block + 24)  # and one row being converted
 
     def blocks(self, tasks: range, width: int) -> Iterator[Differences]:
-        width = min(width, self.size)
+        if not (width := min(width, self.size)):
+            return
         buffers = [
             (
                 allocate((len(tasks), width), self._values_dtype),
@@ -80,8 +86,16 @@ class CheckpointSource:
                     raise _not_finite(self._aligned.base_label, name)
                 yield block
 
-        pairs = zip(self.layout.names, self._aligned.base, strict=True)
-        return tuple(digest_blocks(checked(name, entry)) for name, entry in pairs)
+        # Each rank takes the tensors that start among its columns.
+        ranks, last = self.share.ranks, self.layout.size - 1 - self.share.columns.start
+        own = [
+            digest_blocks(checked(name, entry))
+            for name, entry, start in zip(
+                self.layout.names, self._aligned.base, self._starts, strict=False
+            )
+            if 0 <= min(start, last) < self.size
+        ]
+        return tuple(" ".join(ranks.texts(" ".join(own))).split())
 
     def blame(self, tasks: list[int], start: int, stop: int) -> InputError:
         label = self._aligned.labels[tasks[0]]

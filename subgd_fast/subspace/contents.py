@@ -1,15 +1,19 @@
 """Everything that is known about a subspace beside its basis."""
 
 import hashlib
+import json
 from bisect import bisect_right
 from collections.abc import Iterable
 from dataclasses import dataclass
 from itertools import accumulate
 
+import torch
 from torch import Tensor
 
-from .layout import Layout
+from ..backends.basis import TILE, count_tiles
+from .layout import Layout, digest_blocks
 from .spectrum import Growth, effective_rank
+from .weights import direction_weights
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,6 +37,28 @@ class Contents:
     @property
     def base_fingerprint(self) -> str:
         return hashlib.sha256("".join(self.base_digests).encode()).hexdigest()[:16]
+
+    def weights(self, rank: int) -> Tensor:
+        settings = self.trace, self.layout.size, self.weighting, self.scaling
+        return direction_weights(self.spectrum[:rank], *settings).float()
+
+    def sampled_rows(self) -> list[tuple[int, int]]:
+        """A sample of the basis tells signs and rotations apart without reading gigabytes."""
+        size = self.layout.size
+        starts = range(0, size, TILE * -(-count_tiles(size) // 64))
+        return [(start, min(start + TILE, size)) for start in starts]
+
+    def identity(self, rank: int, dtype: torch.dtype, sampled: Iterable[Tensor]) -> str:
+        """Saved optimizer state holds it, so its definition is part of that format."""
+        parts = (
+            self.layout.names,
+            self.layout.shapes,
+            self.base_digests,
+            self.weighting,
+            self.scaling,
+        )
+        text = json.dumps([*parts, rank, str(dtype), digest_blocks([self.spectrum, *sampled])])
+        return hashlib.sha256(text.encode()).hexdigest()[:32]
 
     def captured_energy(self, rank: int) -> float:
         return float(self.spectrum[:rank].sum()) / self.trace

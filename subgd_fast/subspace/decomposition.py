@@ -10,12 +10,14 @@ from torch import Tensor
 from ..backends.basis import Basis, encode
 from ..backends.selection import select
 from ..progress import progress_bar
+from ..ranks import ALONE, Ranks
 from . import exact, randomized
 from .contents import Contents
 from .file_format import Block, gather
 from .layout import Layout
 from .one_pass import RowSketch
 from .planning import Options, Plan, storage_type
+from .share import Share
 from .sources import Reader, Source
 from .spectrum import Factors
 
@@ -60,18 +62,20 @@ class Decomposition:
         return self.factors.mixing.shape[1]
 
     def blocks(self) -> Iterator[Block]:
+        """This rank's."""
         reader, mixing = self.factors.reader, self.factors.mixing.contiguous()
         for start, piece in reader.pieces():
             rows, mean = reader.backend.combine(piece, mixing)
             if self.factors.mean is not None:
                 mean = self.factors.mean[start : start + len(rows)].float()
-            yield Block(start, *encode(rows, self.dtype), mean)
+            yield Block(reader.columns.start + start, *encode(rows, self.dtype), mean)
 
     def in_memory(self) -> Parts:
-        source = self.factors.reader.source
-        return self.contents, *gather(
-            self.blocks(), source.size, self.rank, self.dtype, source.device
-        )
+        reader = self.factors.reader
+        parts = gather(self.blocks(), reader.size, self.rank, self.dtype, reader.source.device)
+        if reader.share is not None:
+            reader.share.complete(*parts)
+        return self.contents, *parts
 
 
 @contextmanager
@@ -83,12 +87,17 @@ def decompose(
     plan: Plan,
     progress: bool | None,
     earlier: Parts | None = None,
+    ranks: Ranks = ALONE,
 ) -> Iterator[Decomposition]:
-    """A context, so that the progress bar lasts through the caller's last pass."""
+    """A context, so that the progress bar lasts through the caller's last pass.
+
+    `source` and `earlier` have this rank's share of the columns.
+    """
+    share, progress = Share(layout.size, ranks), ranks.shows(progress)
     backend = select(options.backend, source.device, source.dtype)
     total = plan.passes * source.tasks * source.size
     with progress_bar(f"decomposing ({plan.method})", total, " values", progress) as bar:
-        reader = Reader(source, backend, plan.width, bar.update)
+        reader = Reader(source, backend, plan.width, bar.update, share)
         if plan.method == "exact":
             factors = exact.factor(reader, options.rank)
         else:
@@ -97,7 +106,7 @@ def decompose(
                 settings = plan.directions, options.iterations, options.seed
                 factors = randomized.factor(reader, options.rank, *settings)
             else:
-                sketch = RowSketch(source.size, plan.directions, backend, source.device, plan.width)
+                sketch = RowSketch(share, plan.directions, backend, source.device, plan.width)
                 if earlier is not None:
                     sketch.start_from(*earlier)
                 sketch.add(reader)

@@ -18,6 +18,7 @@ from ..checkpoints.opening import open_checkpoint
 from ..checkpoints.selection import Selection
 from ..errors import InputError, some_of
 from ..files import PathLike, check_destination
+from ..ranks import Distributed, Ranks
 from ..sizes import format_size
 from . import file_format
 from .checkpoint_source import CheckpointSource
@@ -60,9 +61,20 @@ class Extraction:
         include: str | Sequence[str] | None = None,
         exclude: str | Sequence[str] | None = None,
         buffers: bool = False,
+        distributed: Distributed = False,
         **options: Any,
     ) -> None:
-        self._out = out
+        self._out, self._ranks = out, Ranks.of(distributed)
+        with self._ranks.together():
+            rank, options = self._inherit(update, rank, options)
+            self._options = Options(rank, memory=memory, **options)
+            selection = Selection(_patterns(include), _patterns(exclude), buffers)
+            self.source = CheckpointSource(self._align(base, checkpoints, selection), self._ranks)
+            self._make_plan()
+
+    def _inherit(
+        self, update: PathLike | None, rank: int | None, options: dict[str, Any]
+    ) -> tuple[int | None, dict[str, Any]]:
         self._earlier = earlier = None if update is None else file_format.SubspaceFile(update)
         if earlier is not None:
             if options.setdefault("method", "auto") not in ("auto", "sketch"):
@@ -73,9 +85,15 @@ class Extraction:
             inherited = {"weighting": c.weighting, "scaling": c.scaling, "dtype": earlier.dtype}
             options = {**inherited, **options, "method": "sketch"}
             rank = earlier.rank if rank is None else rank
-        self._options = Options(rank, memory=memory, **options)
+        return rank, options
 
-        selection = Selection(_patterns(include), _patterns(exclude), buffers)
+    def _align(
+        self,
+        base: PathLike | nn.Module,
+        checkpoints: PathLike | Iterable[PathLike],
+        selection: Selection,
+    ) -> Alignment:
+        earlier, out = self._earlier, self._out
         if isinstance(base, nn.Module):
             base_files, (opened, selection) = [], _open_module(base, selection)
         else:
@@ -92,24 +110,45 @@ class Extraction:
         aligned = align(opened, [open_checkpoint(path, opened) for path in self.files], selection)
         if out is not None:
             _check_not_an_input(out, [*base_files, *self.files], aligned)
-        self.source = CheckpointSource(
-            aligned if earlier is None else _in_order_of(earlier.contents, aligned)
-        )
+        return aligned if earlier is None else _in_order_of(earlier.contents, aligned)
 
+    def _make_plan(self) -> None:
+        earlier, share, layout = self._earlier, self.source.share, self.source.layout
         self._streamed = streamed_to(self.source, self._options.target)
         if earlier is None:
-            self.plan = make_plan(self._streamed, self._options)
+            self.plan = make_plan(self._streamed, self._options, share=share)
         else:
-            held = earlier.basis_bytes + 4 * self.source.size
-            plan = make_plan(self._streamed, self._options, earlier.contents.task_count, held)
+            held = (earlier.basis_bytes + 4 * share.size) * share.widest // share.size
+            known = earlier.contents.task_count
+            plan = make_plan(self._streamed, self._options, known, held, share)
             self.plan = replace(plan, reason="tasks are added to a saved subspace")
-        header_bytes = 4096 + sum(len(name) + 80 for name in aligned.names)
+        header_bytes = 4096 + sum(len(name) + 80 for name in layout.names)
         self.disk_bytes = (
-            self.plan.basis_bytes + 4 * self.source.size + 8 * len(self.files) + header_bytes
+            self.plan.basis_bytes + 4 * share.size + 8 * len(self.files) + header_bytes
+        )
+        self._ranks.check_same(
+            {
+                "the checkpoints": self.files,
+                "the tensors": (layout.names, layout.shapes),
+                "the options": replace(self._options, device=None, backend="", memory=None),
+                "the method that their memory allows": self.plan.method,
+                "the subspace to update": earlier and earlier.contents.trace,
+            }
         )
 
     def save(self, progress: bool | None = None) -> None:
         """Writes the basis as it is made, so it may exceed memory. Atomic."""
+        with self._ranks.together():
+            out = self._checked_out()
+            with self._decompose(progress) as result:
+                parts = result.contents, result.rank, result.dtype, result.blocks()
+                file_format.write(out, *parts, self._ranks)
+
+    def in_memory(self, progress: bool | None = None) -> Parts:
+        with self._ranks.together(), self._decompose(progress) as result:
+            return result.in_memory()
+
+    def _checked_out(self) -> PathLike:
         if self._out is None:
             raise InputError("There is no file to save to. Give one as -o (out= in Python).")
         free = shutil.disk_usage(check_destination(self._out).parent).free
@@ -119,14 +158,7 @@ class Extraction:
                 f"{format_size(free)} "
                 "free. Make room, lower the rank, or store the basis in a smaller dtype."
             )
-        with self._decompose(progress) as result:
-            file_format.write(
-                self._out, result.contents, result.rank, result.dtype, result.blocks()
-            )
-
-    def in_memory(self, progress: bool | None = None) -> Parts:
-        with self._decompose(progress) as result:
-            return result.in_memory()
+        return self._out
 
     def _decompose(self, progress: bool | None) -> AbstractContextManager[Decomposition]:
         source, digests, parts = self.source, self.source.base_digests(), None
@@ -136,11 +168,18 @@ class Extraction:
                     "The subspace to update was made from other base weights. Name that base."
                 )
             stored = file_format.gather(
-                earlier.blocks(), source.size, earlier.rank, earlier.dtype, CPU
+                earlier.blocks(source.share.columns), source.size, earlier.rank, earlier.dtype, CPU
             )
             parts = (earlier.contents, *stored)
         return decompose(
-            self._streamed, source.layout, digests, self._options, self.plan, progress, parts
+            self._streamed,
+            source.layout,
+            digests,
+            self._options,
+            self.plan,
+            progress,
+            parts,
+            self._ranks,
         )
 
 

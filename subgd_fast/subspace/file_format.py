@@ -12,9 +12,10 @@ import torch
 from torch import Tensor
 
 from ..backends.basis import STORAGE_TYPES, TILE, Basis, count_tiles, row_blocks, unit_of
-from ..checkpoints.safetensors_file import Specs, Writer, read_header
+from ..checkpoints.safetensors_file import Specs, Writer, lay_out, read_header
 from ..errors import InputError
-from ..files import PathLike, atomic_write
+from ..files import PathLike
+from ..ranks import ALONE, Ranks
 from .contents import Contents
 from .layout import Layout
 from .weights import SCALINGS, WEIGHTINGS
@@ -48,9 +49,14 @@ def _specs(size: int, rank: int, dtype: torch.dtype, eigenvalues: int) -> Specs:
 
 
 def write(
-    path: PathLike, contents: Contents, rank: int, dtype: torch.dtype, blocks: Iterable[Block]
+    path: PathLike,
+    contents: Contents,
+    rank: int,
+    dtype: torch.dtype,
+    blocks: Iterable[Block],
+    ranks: Ranks = ALONE,
 ) -> None:
-    """Writes each block while the next is being made."""
+    """Writes each block while the next is being made. Each rank brings its own blocks."""
     fields = {
         "names": contents.layout.names,
         "shapes": contents.layout.shapes,
@@ -61,11 +67,11 @@ def write(
             key: value for key, value in vars(contents).items() if key not in ("layout", "spectrum")
         },
     }
-    metadata = {"format": FORMAT, "format_version": str(VERSION), "subspace": json.dumps(fields)}
+    text = ranks.texts(json.dumps(fields))[0]  # a last digit more would move every offset
+    metadata = {"format": FORMAT, "format_version": str(VERSION), "subspace": text}
     specs = _specs(contents.layout.size, rank, dtype, len(contents.spectrum))
     with (
-        atomic_write(path) as temporary,
-        temporary.open("wb") as file,
+        ranks.shared_file(path, lay_out(specs, metadata)[2]) as file,
         ThreadPoolExecutor(1) as thread,
     ):
         writer = Writer(file.fileno(), specs, metadata)
@@ -106,19 +112,22 @@ class SubspaceFile:
         specs = (spec for name, spec in self._specs.items() if name.startswith("basis"))
         return sum(math.prod(shape) * dtype.itemsize for dtype, shape in specs)
 
-    def blocks(self) -> Iterator[Block]:
-        for start, stop in row_blocks(self.contents.layout.size, self.rank):
+    def blocks(self, rows: slice = slice(None)) -> Iterator[Block]:
+        """`rows` start at a multiple of TILE, and the blocks count from there."""
+        first, end, _ = rows.indices(self.contents.layout.size)
+        for start, stop in row_blocks(end - first, self.rank):
+            stored = self.read(first + start, first + stop)
             with self._refusing_damage():
-                scales = None
-                if self.dtype == torch.int8:
-                    scales = self._rows("basis_scales", start // TILE, count_tiles(stop))
-                block = Block(
-                    start,
-                    self._rows("basis", start, stop),
-                    scales,
-                    self._rows("mean_delta", start, stop),
-                )
-            yield block
+                mean = self._rows("mean_delta", first + start, first + stop)
+            yield Block(start, *stored, mean)
+
+    def read(self, start: int, stop: int) -> tuple[Tensor, Tensor | None]:
+        """As `Basis.read`."""
+        with self._refusing_damage():
+            scales = None
+            if self.dtype == torch.int8:
+                scales = self._rows("basis_scales", start // TILE, count_tiles(stop))
+            return self._rows("basis", start, stop), scales
 
     @contextmanager
     def _refusing_damage(self) -> Iterator[None]:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from ..errors import InputError
+from .sharding import whole
 
 _DIGEST_BLOCK = 1 << 20
 
@@ -75,4 +76,4 @@ def digest_blocks(blocks: Iterable[Tensor]) -> str:
 
 
 def digest(tensor: Tensor) -> str:
-    return digest_blocks(tensor.detach().reshape(-1).split(_DIGEST_BLOCK))
+    return digest_blocks(whole(tensor.detach()).reshape(-1).split(_DIGEST_BLOCK))

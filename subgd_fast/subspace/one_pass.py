@@ -10,6 +10,7 @@ from torch import Tensor
 from ..backends.basis import Basis, allocate
 from ..backends.interface import Backend
 from .contents import Contents
+from .share import Share
 from .sources import PIECE_VALUES, MatrixSource, Reader
 from .spectrum import Factors, Growth, effective_rank, eigenpairs, growth_of, mixing_for
 
@@ -20,19 +21,21 @@ def sketch_bytes(size: int, directions: int) -> int:
 
 
 class RowSketch:
+    """It holds, and is given, only this rank's share of the columns."""
+
     def __init__(
         self,
-        size: int,
+        share: Share,
         directions: int,
         backend: Backend,
         device: torch.device,
         width: int = PIECE_VALUES,
     ) -> None:
-        self.tasks = 0
+        self.tasks, self._share = 0, share
         self._directions, self._backend, self._width = directions, backend, width
-        self._rows = allocate((2 * directions, size), torch.float32, device)
+        self._rows = allocate((2 * directions, share.count), torch.float32, device)
         self._filled = 0
-        self._sum = torch.zeros(size, dtype=torch.float64, device=device)
+        self._sum = torch.zeros(share.count, dtype=torch.float64, device=device)
         self._dropped_trace = self._dropped_norm = 0.0  # trace(E), and a bound on ‖E‖₂
         self._growth: Growth = ()  # empty for as long as the rows are the differences themselves
 
@@ -70,7 +73,7 @@ class RowSketch:
     def factor(self, rank: int) -> Factors:
         """The sketch itself stays as it is."""
         reader, squares, U, growth = self._analyse()
-        squares = squares[: min(self.tasks, self._rows.shape[1])]
+        squares = squares[: min(self.tasks, self._share.size)]
         mixing = mixing_for(squares, U, rank)
         # The best r directions of D hold at most `missed` more than ours, which hold `captured`.
         captured = float(squares[: mixing.shape[1]].sum())
@@ -82,9 +85,10 @@ class RowSketch:
         )
 
     def _analyse(self) -> tuple[Reader, Tensor, Tensor, Growth]:
-        reader = Reader(MatrixSource(self._rows[: self._filled]), self._backend, self._width)
-        gram, size = reader.gram(), self._rows.shape[1]
-        squares, U = eigenpairs(gram)
+        rows = MatrixSource(self._rows[: self._filled])
+        reader = Reader(rows, self._backend, self._width, share=self._share)
+        gram, size = reader.gram(), self._share.size
+        squares, U = eigenpairs(gram, reader.ranks)
         if not self._growth:
             return reader, squares, U, growth_of(U * squares.sqrt(), gram.diagonal(), size)
         energy = float(squares.sum()) + self._dropped_trace

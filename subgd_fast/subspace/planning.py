@@ -9,6 +9,7 @@ from ..backends.selection import checked_device
 from ..errors import InputError, check_choice, check_count, check_seed
 from ..sizes import format_size, parse_size
 from .one_pass import sketch_bytes
+from .share import Share
 from .sources import PIECE_VALUES, Source
 from .weights import check_weighting
 
@@ -86,15 +87,20 @@ class Plan:
     passes: int  # over the differences
     width: int  # columns per block
     directions: int
-    memory_bytes: int  # estimated working memory
-    basis_bytes: int
+    memory_bytes: int  # estimated working memory of one rank
+    basis_bytes: int  # of all ranks
 
 
 def make_plan(
-    source: Source, options: Options, earlier_tasks: int = 0, held_bytes: int = 0
+    source: Source,
+    options: Options,
+    earlier_tasks: int = 0,
+    held_bytes: int = 0,
+    share: Share | None = None,
 ) -> Plan:
     """`earlier_tasks` and `held_bytes` are those of a subspace that is being added to."""
-    tasks, size = source.tasks, source.size
+    share = share or Share(source.size)
+    tasks, size = source.tasks, share.size
     options.check_rank(tasks + earlier_tasks, size)
     rank = int(options.rank or min(tasks, size))
     directions = min(options.directions if options.rank else rank, tasks + earlier_tasks, size)
@@ -107,12 +113,14 @@ def make_plan(
             (min(directions, tasks), 2 * directions) if method == "sketch" else (tasks, tasks)
         )
         temporaries = _BYTES_PER_PIECE_VALUE * min(worked * width, max(PIECE_VALUES, worked * TILE))
-        own = _method_bytes(method, tasks, size, directions)
+        own = _method_bytes(method, tasks, share, directions)
         return held_bytes + own + temporaries + source.buffer_bytes(read, width)
 
     candidates = _candidates(options, tasks, size, directions)
     for method, reason in candidates.items():
-        width = TILE * count_tiles(min(size, max(_BLOCK_VALUES // max(tasks, 32), _LONG_READ)))
+        width = TILE * count_tiles(
+            min(share.widest, max(_BLOCK_VALUES // max(tasks, 32), _LONG_READ))
+        )
         while width > TILE and not _fits(needs(method, width), options.memory):
             width = TILE * (width * 3 // 4 // TILE or 1)
         if _fits(needs(method, width), options.memory):
@@ -151,8 +159,8 @@ def _candidates(options: Options, tasks: int, size: int, directions: int) -> dic
     }
 
 
-def _method_bytes(method: str, tasks: int, size: int, directions: int) -> int:
-    threads = torch.get_num_threads()
+def _method_bytes(method: str, tasks: int, share: Share, directions: int) -> int:
+    threads, size = torch.get_num_threads(), share.size
 
     def gram_bytes(side: int) -> int:  # each thread's sums and packed rows, or LAPACK's work space
         return 8 * (side + 24) * (max(threads + 1, 6) * (side + 24) + 96 * threads)
@@ -161,7 +169,7 @@ def _method_bytes(method: str, tasks: int, size: int, directions: int) -> int:
         return gram_bytes(tasks) if tasks <= size else gram_bytes(size) + 16 * tasks * size
     if method == "randomized":
         return gram_bytes(directions) + 8 * tasks * (7 * directions + 96 * threads)
-    return gram_bytes(2 * directions) + sketch_bytes(size, directions) + 4 * size
+    return gram_bytes(2 * directions) + sketch_bytes(share.widest, directions) + 4 * share.widest
 
 
 def _with_reserve(needed: int) -> int:

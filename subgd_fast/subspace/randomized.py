@@ -12,7 +12,7 @@ from .spectrum import Factors, eigenpairs, growth_of, mixing_for
 
 def factor(reader: Reader, rank: int, directions: int, iterations: int, seed: int) -> Factors:
     """`iterations` + 1 passes, with k = `directions`."""
-    source = reader.source
+    source, ranks = reader.source, reader.ranks
     generator = torch.Generator().manual_seed(seed)
     Q = torch.randn(source.tasks, directions, dtype=torch.float64, generator=generator).to(
         source.device
@@ -27,15 +27,16 @@ def factor(reader: Reader, rank: int, directions: int, iterations: int, seed: in
             if iteration == 0:
                 energies += squared_lengths
                 reader.check_finite(energies, start, piece)
-        Q = torch.linalg.qr(product).Q
+        Q = ranks.spread(torch.linalg.qr(ranks.total(product)).Q)
+    energies = ranks.total(energies)
 
     # The exact decomposition of QᵀD, in float64, so that the basis is orthonormal whatever Q is.
     gram = Q.new_zeros(directions, directions)
     for _, piece in reader.pieces():
         reader.backend.gram(Differences(reader.backend.combine(piece, Q)[0].T), gram)
-    squares, W = eigenpairs(gram)
+    squares, W = eigenpairs(ranks.total(gram), ranks)
     U = Q @ W
     U = torch.where(U.sum(dim=0) < 0, -U, U)
     energy = max(float(energies.sum()), float(squares.sum()))
-    growth = growth_of(U * squares.sqrt(), energies, source.size)
+    growth = growth_of(U * squares.sqrt(), energies, reader.size)
     return Factors(reader, mixing_for(squares, U, rank), squares, energy, source.tasks, growth)

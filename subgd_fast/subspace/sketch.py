@@ -8,10 +8,12 @@ from torch import Tensor
 
 from ..backends.selection import select
 from ..errors import InputError
+from ..ranks import Distributed, Ranks
 from .decomposition import Decomposition
 from .layout import Layout, common_device, digest, trainable
 from .one_pass import RowSketch, sketch_bytes
 from .planning import Options
+from .share import Share
 from .sources import PIECE_VALUES, MatrixSource, Reader
 from .subspace import Subspace, check_subspace, checked_deltas
 
@@ -24,12 +26,20 @@ class Sketch:
     Args:
         model: the base model.
         oversampling: spare directions, for accuracy. By default rank / 2, and at least 16.
+        distributed: True or a process group. Its ranks make the same calls with the same
+            differences, and each holds its share of the columns.
         options: `weighting`, `scaling`, `dtype`, `backend` and `device`, as in
             `Subspace.from_deltas`.
     """
 
     def __init__(
-        self, model: torch.nn.Module, rank: int, *, oversampling: int | None = None, **options: Any
+        self,
+        model: torch.nn.Module,
+        rank: int,
+        *,
+        oversampling: int | None = None,
+        distributed: Distributed = False,
+        **options: Any,
     ) -> None:
         self._options = Options(rank, "sketch", None, oversampling, **options)
         base = trainable(model)
@@ -38,7 +48,8 @@ class Sketch:
         self._device = self._options.target or common_device(base.values())
         self._backend = select(self._options.backend, self._device)
         self._directions = min(self._options.directions, self._layout.size)
-        self._rows = RowSketch(self._layout.size, self._directions, self._backend, self._device)
+        self._share = Share(self._layout.size, Ranks.of(distributed))
+        self._rows = RowSketch(self._share, self._directions, self._backend, self._device)
         self._rank = rank
 
     @classmethod
@@ -52,7 +63,8 @@ class Sketch:
             raise InputError("The subspace covers layers that are frozen now. Unfreeze them first.")
         inherited = {"weighting": c.weighting, "scaling": c.scaling, "dtype": space.dtype}
         sketch = cls(model, space.rank if rank is None else rank, **{**inherited, **options})
-        sketch._rows.start_from(c, ordered.storage, ordered.mean_delta)
+        own = sketch._share.columns
+        sketch._rows.start_from(c, ordered.storage.part(own), ordered.mean_delta[own])
         return sketch
 
     @property
@@ -61,7 +73,7 @@ class Sketch:
 
     @property
     def nbytes(self) -> int:
-        return sketch_bytes(self._layout.size, self._directions)
+        return sketch_bytes(self._share.widest, self._directions)
 
     @property
     def error_bound(self) -> float:
@@ -72,24 +84,24 @@ class Sketch:
 
     def update(self, deltas: Tensor) -> None:
         """Adds differences [..., n], laid out as `finetune` gives them. Bad ones add nothing."""
-        D = checked_deltas(
-            deltas[None] if isinstance(deltas, Tensor) else deltas, self._layout.size
-        )
-        if not len(D):
-            return
-        source = MatrixSource(D.to(self._device))
-        reader = Reader(source, self._backend, PIECE_VALUES)
-        for start, piece in reader.pieces():
-            reader.check_finite(piece.dense().float().sum(dim=1), start, piece)
-        self._rows.add(reader)
+        rows = deltas[None] if isinstance(deltas, Tensor) else deltas
+        with self._share.ranks.together():
+            D = checked_deltas(rows, self._layout.size)
+            self._share.ranks.check_same({"the number of differences": len(D)})
+            if not len(D):
+                return
+            source = MatrixSource(D[:, self._share.columns].to(self._device))
+            reader = Reader(source, self._backend, PIECE_VALUES)
+            with self._share.ranks.together():
+                for start, piece in reader.pieces():
+                    reader.check_finite(piece.dense().float().sum(dim=1), start, piece)
+            self._rows.add(reader)
 
     def subspace(self) -> Subspace:
         """Of the differences so far. More may follow."""
         self._options.check_rank(self.task_count, self._layout.size)
         origin = "sketch", "the differences were seen only once"
-        factors = self._rows.factor(self._rank)
-        return Subspace(
-            *Decomposition.of(
-                factors, self._layout, self._digests, self._options, *origin
-            ).in_memory()
-        )
+        with self._share.ranks.together():
+            factors = self._rows.factor(self._rank)
+            result = Decomposition.of(factors, self._layout, self._digests, self._options, *origin)
+            return Subspace(*result.in_memory())

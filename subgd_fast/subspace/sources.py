@@ -10,6 +10,8 @@ from torch import Tensor
 from ..backends.basis import TILE
 from ..backends.interface import Backend, Differences
 from ..errors import InputError, some_of
+from ..ranks import ALONE, Ranks
+from .share import Share
 
 # Arithmetic is done on pieces of at most this many values, which bounds its temporaries.
 PIECE_VALUES = 1 << 22
@@ -56,12 +58,26 @@ class MatrixSource:
 
 @dataclass(frozen=True)
 class Reader:
-    """Makes passes over a source."""
+    """Makes passes over a source, which has this rank's share of the columns."""
 
     source: Source
     backend: Backend
     width: int  # of a block; a multiple of TILE
     advance: Callable[[int], object] = lambda values: None
+    share: Share | None = None  # None for all of them
+
+    @property
+    def ranks(self) -> Ranks:
+        return ALONE if self.share is None else self.share.ranks
+
+    @property
+    def size(self) -> int:
+        """The columns of all ranks."""
+        return self.source.size if self.share is None else self.share.size
+
+    @property
+    def columns(self) -> slice:
+        return slice(0, self.size) if self.share is None else self.share.columns
 
     def pieces(self, tasks: range | None = None) -> Iterator[tuple[int, Differences]]:
         """One pass: each piece with its first column, a multiple of TILE."""
@@ -89,4 +105,4 @@ class Reader:
         for start, piece in self.pieces():
             self.backend.gram(piece, sums)
             self.check_finite(sums.diagonal(), start, piece)
-        return sums
+        return self.ranks.total(sums)

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from ..errors import InputError, warn
+from ..ranks import ALONE, Ranks
 from .sources import Reader
 
 # Directions with σ/σ₁ below this are rounding noise of float32 differences, and the Gram matrix,
@@ -26,13 +27,14 @@ class Factors:
     energy: float  # ‖D‖²
     tasks: int
     growth: Growth
-    mean: Tensor | None = None  # of D, if B is a stand-in
+    mean: Tensor | None = None  # of this rank's columns of D, if B is a stand-in
     error_bound: float | None = None
 
 
-def eigenpairs(gram: Tensor) -> tuple[Tensor, Tensor]:
+def eigenpairs(gram: Tensor, ranks: Ranks = ALONE) -> tuple[Tensor, Tensor]:
     """Descending. Of a vector's two signs, the one that points with the mean row."""
-    squares, vectors = torch.linalg.eigh(gram)
+    # Another processor may turn the vectors of close eigenvalues differently, so rank 0's count.
+    squares, vectors = map(ranks.spread, torch.linalg.eigh(gram))
     squares, vectors = squares.flip(0).clamp_min(0), vectors.flip(1)
     return squares, torch.where(vectors.sum(dim=0) < 0, -vectors, vectors)
 

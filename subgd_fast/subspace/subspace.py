@@ -1,7 +1,5 @@
 """The public face of a subspace."""
 
-import hashlib
-import json
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import cached_property
@@ -10,22 +8,26 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..backends.basis import CPU, STORAGE_TYPES, TILE, Basis, count_tiles
+from ..backends.basis import CPU, STORAGE_TYPES, Basis
 from ..errors import InputError, check_count, check_seed
 from ..files import PathLike
+from ..ranks import Distributed
 from . import file_format
 from .contents import Contents
 from .decomposition import decompose
 from .extraction import DEFAULT_MEMORY, Extraction
-from .layout import Layout, digest, digest_blocks, trainable
+from .layout import Layout, digest, trainable
 from .matching import match_named, warn_if_not_base
 from .planning import Options, make_plan, storage_type
 from .sources import MatrixSource
+from .stored import StoredSubspace
 from .transfer import streamed_to
-from .weights import check_weighting, direction_weights
+from .weights import check_weighting
 
 
 def check_subspace(space: object) -> None:
+    if isinstance(space, StoredSubspace):
+        raise InputError("Subspace.open is for the optimizers. Read this one with Subspace.load.")
     if not isinstance(space, Subspace):
         raise InputError(
             f"Expected a Subspace, not a {type(space).__name__}. Make one with "
@@ -102,6 +104,7 @@ class Subspace:
         include: str | Sequence[str] | None = None,
         exclude: str | Sequence[str] | None = None,
         buffers: bool = False,
+        distributed: Distributed = False,
         progress: bool | None = None,
         **options: Any,
     ) -> "Subspace":
@@ -114,6 +117,8 @@ class Subspace:
                 not fit either, use `Extraction(..., out=path).save()`.
             include, exclude: shell wildcards for the names of tensors or modules.
             buffers: also take floating-point buffers, such as BatchNorm's statistics.
+            distributed: True or a process group, whose ranks all make this call and divide the
+                parameters. `memory` is then each rank's, and each gets the whole result.
             options: those of `from_deltas`.
         """
         extraction = Extraction(
@@ -124,6 +129,7 @@ class Subspace:
             include=include,
             exclude=exclude,
             buffers=buffers,
+            distributed=distributed,
             **options,
         )
         return cls(*extraction.in_memory(progress))
@@ -147,6 +153,12 @@ class Subspace:
         return cls(
             file.contents, *file_format.gather(file.blocks(), size, file.rank, file.dtype, CPU)
         )
+
+    @staticmethod
+    def open(path: PathLike) -> StoredSubspace:
+        """Reads only the header. An optimizer takes the result in place of a subspace, and reads
+        the rows that it needs straight to its device: under FSDP2, only this rank's."""
+        return StoredSubspace(path)
 
     def save(self, path: PathLike) -> None:
         """Writes one safetensors file, atomically."""
@@ -218,9 +230,7 @@ class Subspace:
     @property
     def weights(self) -> Tensor:
         """w in θ ← θ − lr · V diag(w) Vᵀ g."""
-        c = self.contents
-        kept = c.spectrum[: self.rank]
-        return direction_weights(kept, c.trace, self.size, c.weighting, c.scaling).float()
+        return self.contents.weights(self.rank)
 
     @property
     def mean_delta(self) -> Tensor:
@@ -246,18 +256,11 @@ class Subspace:
 
     @cached_property
     def identity(self) -> str:
-        """Identifies this subspace: base, layout, spectrum, rank, weights and storage type.
-
-        Saved optimizer state holds it, so its definition is part of that format.
-        """
-        c = self.contents
-        # A sample of the basis tells signs and rotations apart without reading gigabytes.
-        starts = range(0, self.size, TILE * -(-count_tiles(self.size) // 64))
-        rows = (self.storage.rows(start, min(start + TILE, self.size)) for start in starts)
-        parts = [c.layout.names, c.layout.shapes, c.base_digests, c.weighting, c.scaling]
-        numbers = digest_blocks([c.spectrum, *(() if self.device.type == "meta" else rows)])
-        text = json.dumps([*parts, self.rank, str(self.dtype), numbers])
-        return hashlib.sha256(text.encode()).hexdigest()[:32]
+        """Identifies this subspace: base, layout, spectrum, rank, weights and storage type."""
+        blocks = [] if self.device.type == "meta" else self.contents.sampled_rows()
+        return self.contents.identity(
+            self.rank, self.dtype, (self.storage.rows(*b) for b in blocks)
+        )
 
     def basis(self) -> Tensor:
         """V as a dense [n, r] float32 copy."""

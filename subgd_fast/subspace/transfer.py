@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ..backends.interface import Differences
 from ..errors import InputError
-from .sources import Source
+from .sources import MatrixSource, Source
 
 
 class _Lane:
@@ -78,6 +78,8 @@ class DeviceSource:
 def streamed_to(source: Source, device: torch.device | None) -> Source:
     if device is None or device == source.device:
         return source
+    if not source.size:  # of a rank without a share
+        return MatrixSource(torch.empty(source.tasks, 0, device=device))
     if (source.device.type, device.type) != ("cpu", "cuda"):
         raise InputError(
             f"Differences on {source.device} cannot be streamed to {device}. Leave device= out, "

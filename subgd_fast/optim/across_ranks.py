@@ -1,0 +1,91 @@
+"""A step for which the ranks add up Vᵀg: r numbers."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.autograd.graph import increment_version
+
+from ..backends.interface import Slot, StepPlan, Tensors
+from ..backends.split_step import SplitStep
+from ..errors import InputError
+from ..subspace.sharding import Held, is_dtensor, local
+
+
+def local_slots(
+    slots: Sequence[Slot], held: Sequence[Held], starts: Sequence[int], size: int
+) -> tuple[list[Slot], list[int | None]]:
+    """Slots for a basis of `size` rows in which each parameter's own start at `starts`, and the
+    parameter of each. Those of no parameter fill up the tiles."""
+    placed: list[tuple[Slot, int | None]] = []
+    done = 0
+    for index, (slot, own, start) in enumerate(zip(slots, held, starts, strict=True)):
+        if own.values:
+            if start > done:
+                placed.append((Slot("", (start - done,)), None))
+            placed.append((slot._replace(shape=own.shape), index))
+            done = start + len(own.values)
+    placed.append((Slot("", (size - done,)), None))
+    return [slot for slot, _ in placed], [index for _, index in placed]
+
+
+class ShardedPlan(SplitStep):
+    """Takes whole parameters, and gives this rank's parts to a plan of this rank's rows."""
+
+    def __init__(
+        self,
+        plan: StepPlan,
+        weights: Tensor,
+        owners: list[int | None],
+        held: Sequence[Held],
+        params: Sequence[Any],
+        group: Any,
+    ) -> None:
+        self._plan, self.weights, self._owners, self._group = plan, weights, owners, group
+        self._placements = [param.placements if is_dtensor(param) else None for param in params]
+        # Every rank has the whole gradient of an unsharded parameter, so only one adds it.
+        first = group is None or dist.get_rank(group) == 0
+        self._adders = [
+            i if i is not None and (first or held[i].is_shard) else None for i in owners
+        ]
+
+    def project(self, tensors: Tensors) -> Tensor:
+        projection = self._plan.project(self._parts(tensors, self._adders)).contiguous()
+        if self._group is not None:
+            dist.all_reduce(projection, group=self._group)
+        return projection
+
+    def back_project(self, steps: Tensor, params: Tensors, residuals: Tensors) -> None:
+        own = [None if index is None else residuals[index] for index in self._owners]
+        self._plan.back_project(steps, self._parts(params, self._owners), own)
+        if not torch.compiler.is_compiling():
+            increment_version([param for param in params if param is not None])
+
+    @torch.no_grad()
+    def _parts(self, tensors: Sequence[Any], owners: list[int | None]) -> Tensors:
+        for tensor, expected in zip(tensors, self._placements, strict=True):
+            found = tensor.placements if is_dtensor(tensor) else None
+            if tensor is not None and found != expected:
+                raise InputError(
+                    f"A gradient or a parameter has the placements {found} where {expected} are "
+                    "expected. Make the optimizer after fully_shard, and let it reduce the "
+                    "gradients before the step."
+                )
+        return [None if index is None else local(tensors[index]) for index in owners]
+
+
+class AveragedPlan(SplitStep):
+    """For replicas whose gradients have not been averaged: the mean of Vᵀg is Vᵀ of their mean."""
+
+    def __init__(self, plan: StepPlan, weights: Tensor, group: Any) -> None:
+        self._plan, self.weights, self._group = plan, weights, group
+
+    def project(self, tensors: Tensors) -> Tensor:
+        projection = self._plan.project(tensors) / dist.get_world_size(self._group)
+        dist.all_reduce(projection, group=self._group)
+        return projection
+
+    def back_project(self, steps: Tensor, params: Tensors, residuals: Tensors) -> None:
+        self._plan.back_project(steps, params, residuals)
