@@ -6,7 +6,7 @@ import pickle
 
 import pytest
 import torch
-from torch.optim.lr_scheduler import OneCycleLR
+from torch.optim import lr_scheduler
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 import subgd_fast as sg
@@ -17,6 +17,7 @@ from .helpers import (
     backward,
     every_optimizer,
     flat,
+    flat_grad,
     mlp,
     not_the_base,
     random_space,
@@ -40,7 +41,7 @@ def test_resuming_is_bit_exact(make, backend, dtype):
     def start():
         model = mlp().to(dtype)
         optimizer = make(model.named_parameters(), space, backend=backend)
-        return model, optimizer, OneCycleLR(optimizer, max_lr=0.3, total_steps=9)
+        return model, optimizer, lr_scheduler.OneCycleLR(optimizer, max_lr=0.3, total_steps=9)
 
     def run(model, optimizer, scheduler, seeds):
         for seed in seeds:
@@ -55,6 +56,70 @@ def test_resuming_is_bit_exact(make, backend, dtype):
     ):
         part.load_state_dict(state)
     assert torch.equal(run(*resumed, range(4, 8)), run(*first, range(4, 8)))
+
+
+SCHEDULERS = {
+    "StepLR": (2,),
+    "MultiStepLR": ([1, 3],),
+    "ConstantLR": (),
+    "LinearLR": (),
+    "ExponentialLR": (0.7,),
+    "PolynomialLR": (),
+    "CosineAnnealingLR": (4,),
+    "CosineAnnealingWarmRestarts": (2,),
+    "CyclicLR": (0.01, 0.1, 2),
+    "OneCycleLR": (0.1, 9),
+    "LambdaLR": (lambda step: 1 / (1 + step),),
+    "MultiplicativeLR": (lambda step: 0.8,),
+    "ReduceLROnPlateau": ("min", 0.5, 0),
+}
+
+
+@pytest.mark.parametrize("name", SCHEDULERS)
+@pytest.mark.parametrize(
+    ("ours", "torchs", "settings"),
+    [(sg.SubGD, torch.optim.SGD, {"momentum": 0.5}), (sg.SubAdam, torch.optim.Adam, {})],
+)
+def test_a_scheduler_acts_as_on_torchs_own_optimizer_of_the_coefficients(
+    ours, torchs, settings, name
+):
+    model, c = mlp(), torch.zeros(4, requires_grad=True)
+    space, start = random_space(model, weighting="uniform", scaling="none"), flat(model)
+    V = space.basis()
+    optimizers = (
+        ours(model.named_parameters(), space, 0.1, **settings),
+        torchs([c], 0.1, **settings),
+    )
+    schedulers = [getattr(lr_scheduler, name)(each, *SCHEDULERS[name]) for each in optimizers]
+    for seed in range(5):
+        backward(model, seed)
+        c.grad = flat_grad(model).float() @ V
+        for optimizer, scheduler in zip(optimizers, schedulers, strict=True):
+            optimizer.step()
+            scheduler.step(*[1.0] * (name == "ReduceLROnPlateau"))
+    assert_near(flat(model) - start, V @ c.detach(), 1e-4)
+
+
+@every_optimizer
+def test_accumulating_under_float16_autocast_with_a_scaler(make):
+    space, (x, y), moves = random_space(mlp()), torch.randn(8, 4).split([3, 1], dim=1), []
+    for mixed in (False, True):
+        model = mlp()
+        scaler = torch.amp.GradScaler(
+            "cpu", init_scale=2.0**40, backoff_factor=2.0**-30, enabled=mixed
+        )
+        optimizer = make(model.named_parameters(), space)
+        for _ in range(1 + mixed):  # the first step overflows
+            assert torch.equal(flat(model), flat(mlp()))
+            optimizer.zero_grad()
+            for rows in torch.arange(8).chunk(1 + mixed):
+                with torch.autocast("cpu", torch.float16, enabled=mixed):
+                    loss = torch.nn.functional.mse_loss(model(x[rows]), y[rows]) / (1 + mixed)
+                scaler.scale(loss).backward()
+            scaler.step(optimizer)
+            scaler.update()
+        moves.append(flat(model) - flat(mlp()))
+    assert_near(*moves, 1e-2)
 
 
 @every_optimizer
@@ -196,3 +261,19 @@ def test_a_first_step_in_inference_mode(make, backend):
         optimizer.step()
     expected = train(twin, make(twin.named_parameters(), space, backend=backend), [0, 1])
     assert torch.equal(train(model, optimizer, [1]), expected)
+
+
+@every_optimizer
+@pytest.mark.parametrize("storage", ["float32", "int8"])
+def test_a_subspace_that_stays_in_its_file(storage, make, tmp_path):
+    space, file = random_space(mlp()).to(storage), tmp_path / "space"
+    space.save(file)
+    model, twin, stored = mlp(), mlp(), sg.Subspace.open(file)
+    optimizer, loaded = make(model.named_parameters(), stored), make(twin.named_parameters(), space)
+    assert torch.equal(train(model, optimizer, range(2)), train(twin, loaded, range(2)))
+    optimizer.load_state_dict(loaded.state_dict())
+    file.unlink()
+    copied = pickle.loads(pickle.dumps((model, optimizer)))
+    assert torch.equal(train(*copied, [2]), train(twin, loaded, [2]))
+    with pytest.raises(sg.InputError, match=r"Read this one with Subspace\.load"):
+        sg.precondition_fn(stored, model)
