@@ -12,12 +12,13 @@ namespace subgd {
 namespace py = pybind11;
 
 // Never released: they must outlive the interpreter's shutdown.
-inline struct {
+struct TorchApi {
   py::handle tensor_type, parameter_type, strided, to_dlpack, plain_dispatch;
   py::handle is_neg, untyped_storage, storage_offset, nbytes, increment_version;
   py::handle grad_name, requires_grad_name;
   const dlpack::ExchangeApi* exchange_api;
-} torch;
+};
+inline TorchApi torch;
 
 // `exchange_api` false takes the slower route of older torch.
 inline void look_up_torch(bool exchange_api) {
