@@ -5,10 +5,13 @@ whichever exchange the others have reached, and so they all stop with its messag
 """
 
 import os
+import signal
+import sys
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
+from threading import current_thread, main_thread
 from typing import Any, BinaryIO, TypeAlias
 
 import torch
@@ -46,6 +49,16 @@ class Ranks:
             )
         group = dist.group.WORLD if distributed is True else distributed
         return cls(dist.get_rank(group), dist.get_world_size(group), group)
+
+    @staticmethod
+    def in_a_job() -> bool:
+        return dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
+
+    def device_for(self, own: torch.device) -> torch.device:
+        """Where a tensor from `own` must lie for the group to send it."""
+        if self.count == 1 or f"{own.type}:" in dist.get_backend_config(self.group):
+            return own
+        return torch.device("cuda" if own.type == "cpu" else "cpu")
 
     def part(self, items: range, index: int | None = None) -> range:
         """This rank's even part, or that of rank `index`. It may be empty."""
@@ -109,6 +122,8 @@ class Ranks:
         """A file that all write parts of. It replaces `path` once all have finished."""
         with ExitStack() as stack:
             own = ""
+            if self.count > 1:
+                stack.enter_context(_ending_by_exception())
             if self.index == 0:
                 own = str(stack.enter_context(atomic_write(path)))
                 os.truncate(own, size)  # past its known end, an NFS client may write whole pages
@@ -156,9 +171,8 @@ class Ranks:
     @contextmanager
     def _exchanging(self) -> Iterator[torch.device]:
         """Yields the device whose tensors the group can send."""
-        on_host = "cpu:" in dist.get_backend_config(self.group)
         try:
-            yield torch.device("cpu" if on_host else "cuda")
+            yield self.device_for(torch.device("cpu"))
         except torch.OutOfMemoryError:
             raise
         except RuntimeError as error:
@@ -166,6 +180,27 @@ class Ranks:
                 "Another rank has died or stopped answering. Its own output has the cause; mend "
                 f"that and run the job again. ({str(error).splitlines()[0]})"
             ) from error
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Ranks":
+        return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        if self.group is not None and self.group is not dist.group.WORLD:
+            raise InputError("A process group of your own cannot be pickled. Save a state_dict().")
+        return Ranks.of, (self.group is not None,)
+
+
+@contextmanager
+def _ending_by_exception() -> Iterator[None]:
+    """When a rank dies, torchrun sends the others SIGTERM, which would skip their cleaning up."""
+    ours = current_thread() is main_thread() and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
+    if ours:
+        signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    try:
+        yield
+    finally:
+        if ours:
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)
 
 
 ALONE = Ranks()

@@ -86,7 +86,7 @@ def test_a_compiled_model(make):
 def test_opcheck(dtype, backend):
     model, ops = mlp().to(dtype), torch.ops.subgd_fast
     optimizer = sg.SubGD(model.named_parameters(), random_space(mlp()), backend=backend)
-    traced, slots = optimizer._binding.traced, [0, 1, 3, 7]
+    traced, slots = optimizer._binding.plans().traced, [0, 1, 3, 7]
     tensors = [optimizer._binding.params[slot].detach() for slot in slots]
     halves = slots if dtype == torch.bfloat16 else []
     residuals = [optimizer._binding.residuals[slot] for slot in halves]
@@ -145,6 +145,13 @@ def test_a_meta_gradient_through_the_inner_loop(compiled):
     ours = meta_gradient(sg.precondition_fn(space, model))
     ours = torch.compile(ours, fullgraph=True, backend="aot_eager") if compiled else ours
     torch.testing.assert_close(ours(start), meta_gradient(dense)(start), rtol=1e-4, atol=1e-6)
+
+
+def test_two_functions_compile_in_one_process():
+    model, g = mlp(), torch.randn(len(flat(mlp())))
+    for space in (random_space(model), random_space(model)):
+        P = torch.compile(sg.precondition_fn(space, model), backend="aot_eager", dynamic=True)
+        assert_near(P(g), precondition(space, g.double()))
 
 
 def test_a_graph_keeps_its_basis_alive():

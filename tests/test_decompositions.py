@@ -1,5 +1,6 @@
 """The three methods, the choice among them, and learn_subspace."""
 
+import pickle
 import weakref
 
 import pytest
@@ -178,3 +179,13 @@ def test_learn_subspace_leaves_out_a_diverged_task_and_checks_first():
     least_memory(
         lambda memory: sg.learn_subspace(mlp(), tasks, mse_loss, 10**6, rank=2, memory=memory)
     )
+
+
+def test_a_sketch_that_was_pickled_without_a_share_goes_on():
+    model, deltas = torch.nn.Linear(9, 2), torch.randn(6, 20)
+    sketch = sg.Sketch(model, 2)
+    sketch.update(deltas[:3])
+    del sketch._rows.share
+    sketch = pickle.loads(pickle.dumps(sketch))
+    sketch.update(deltas[3:])
+    assert_near(sketch.subspace().basis(), sg.Subspace.from_deltas(deltas, model, 2).basis())

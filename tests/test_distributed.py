@@ -2,6 +2,7 @@
 
 import json
 import os
+import signal
 import socket
 import subprocess
 import sys
@@ -13,6 +14,7 @@ from torch.nn.functional import mse_loss
 
 import subgd_fast as sg
 from subgd_fast.cli.main import main
+from subgd_fast.ranks import Ranks
 
 from .helpers import ROOT, assert_near, mlp, regression_tasks
 
@@ -63,6 +65,7 @@ DYING = """
 import os, signal, sys
 from subgd_fast.checkpoints.safetensors_file import Writer
 from subgd_fast.cli.main import main
+from subgd_fast.ranks import Ranks
 if os.environ["RANK"] == "0":  # which made the unfinished file
     Writer.write = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
 sys.exit(main())
@@ -92,6 +95,16 @@ def test_a_rank_that_dies_ends_the_job_and_leaves_no_file(extract, tmp_path):
         assert "subgd: error: Another rank has died" in message
         assert "Traceback" not in message
     assert set(tmp_path.iterdir()) == before
+
+
+def test_torchruns_signal_lets_a_rank_clean_up(tmp_path):
+    class Patient(Ranks):  # rank 0 of two, whose partner never fails
+        texts, _check_in = (lambda _, own: [own]), (lambda *_: None)
+
+    with pytest.raises(SystemExit), Patient(0, 2).shared_file(tmp_path / "out", 9):
+        signal.raise_signal(signal.SIGTERM)
+    assert not list(tmp_path.iterdir())
+    assert signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
 
 
 def test_a_command_that_a_rank_runs_works_alone(extract, monkeypatch, capsys):

@@ -277,3 +277,15 @@ def test_a_subspace_that_stays_in_its_file(storage, make, tmp_path):
     assert torch.equal(train(*copied, [2]), train(twin, loaded, [2]))
     with pytest.raises(sg.InputError, match=r"Read this one with Subspace\.load"):
         sg.precondition_fn(stored, model)
+
+
+@every_optimizer
+def test_parameters_that_a_framework_replaces_are_followed_or_refused(make):
+    space, model, twin = random_space(mlp()), mlp(), mlp()
+    optimizer = make(mlp().named_parameters(), space)
+    optimizer.param_groups[0]["params"] = list(model.parameters())
+    expected = train(twin, make(twin.named_parameters(), space), range(2))
+    assert torch.equal(train(model, optimizer, range(2)), expected)
+    optimizer.param_groups[0]["params"][:] = [flat(model).float().requires_grad_()]
+    with pytest.raises(sg.InputError, match="replaced by tensors of other shapes, as DeepSpeed"):
+        optimizer.step()

@@ -11,7 +11,8 @@ from torch.autograd.graph import increment_version
 from ..backends.interface import Slot, StepPlan, Tensors
 from ..backends.split_step import SplitStep
 from ..errors import InputError
-from ..subspace.sharding import Held, is_dtensor, local
+from ..ranks import Ranks
+from ..subspace.sharding import Held, Sharding, is_dtensor, local
 
 
 def local_slots(
@@ -31,31 +32,34 @@ def local_slots(
     return [slot for slot, _ in placed], [index for _, index in placed]
 
 
+class _Sum:
+    """One all-reduce, without the checks of `Ranks.total`, which wait for the device."""
+
+    def __init__(self, ranks: Ranks, like: Tensor) -> None:
+        self._group, self._device = ranks.group, ranks.device_for(like.device)
+
+    def __call__(self, own: Tensor) -> Tensor:
+        sums = own.to(self._device).contiguous()
+        if self._group is not None:
+            dist.all_reduce(sums, group=self._group)
+        return sums.to(own.device)
+
+
 class ShardedPlan(SplitStep):
     """Takes whole parameters, and gives this rank's parts to a plan of this rank's rows."""
 
     def __init__(
-        self,
-        plan: StepPlan,
-        weights: Tensor,
-        owners: list[int | None],
-        held: Sequence[Held],
-        params: Sequence[Any],
-        group: Any,
+        self, plan: StepPlan, weights: Tensor, owners: list[int | None], sharding: Sharding
     ) -> None:
-        self._plan, self.weights, self._owners, self._group = plan, weights, owners, group
-        self._placements = [param.placements if is_dtensor(param) else None for param in params]
+        self._plan, self.weights, self._owners = plan, weights, owners
+        held, ranks = sharding
+        self._add_up, self._placements = _Sum(ranks, weights), [own.placements for own in held]
         # Every rank has the whole gradient of an unsharded parameter, so only one adds it.
-        first = group is None or dist.get_rank(group) == 0
-        self._adders = [
-            i if i is not None and (first or held[i].is_shard) else None for i in owners
-        ]
+        adds = [own.is_shard or ranks.index == 0 for own in held]
+        self._adders = [index if index is not None and adds[index] else None for index in owners]
 
     def project(self, tensors: Tensors) -> Tensor:
-        projection = self._plan.project(self._parts(tensors, self._adders)).contiguous()
-        if self._group is not None:
-            dist.all_reduce(projection, group=self._group)
-        return projection
+        return self._add_up(self._plan.project(self._parts(tensors, self._adders)))
 
     def back_project(self, steps: Tensor, params: Tensors, residuals: Tensors) -> None:
         own = [None if index is None else residuals[index] for index in self._owners]
@@ -79,13 +83,12 @@ class ShardedPlan(SplitStep):
 class AveragedPlan(SplitStep):
     """For replicas whose gradients have not been averaged: the mean of Vᵀg is Vᵀ of their mean."""
 
-    def __init__(self, plan: StepPlan, weights: Tensor, group: Any) -> None:
-        self._plan, self.weights, self._group = plan, weights, group
+    def __init__(self, plan: StepPlan, weights: Tensor, replicas: Ranks) -> None:
+        self._plan, self.weights = plan, weights
+        self._add_up, self._count = _Sum(replicas, weights), replicas.count
 
     def project(self, tensors: Tensors) -> Tensor:
-        projection = self._plan.project(tensors) / dist.get_world_size(self._group)
-        dist.all_reduce(projection, group=self._group)
-        return projection
+        return self._add_up(self._plan.project(tensors) / self._count)
 
     def back_project(self, steps: Tensor, params: Tensors, residuals: Tensors) -> None:
         self._plan.back_project(steps, params, residuals)

@@ -16,7 +16,8 @@ from ..errors import InputError, warn
 from ..ranks import Distributed
 from ..subspace.matching import check_uncovered, warn_if_not_base
 from . import saved_state
-from .binding import AnySubspace, Binding
+from .binding import Binding
+from .plans import AnySubspace
 from .saved_state import StateDict
 
 Closure = Callable[[], Any]
@@ -60,10 +61,13 @@ class SubspaceOptimizer(Optimizer):
     @property
     def basis_bytes(self) -> int:
         """The size of the rows of the basis that this process steps with."""
-        return self._binding.basis_bytes
+        return self._binding.plans().basis_bytes
 
     def step(self, closure: Closure | None = None) -> Any:
         """Takes one step. A closure is called first, and what it returns is returned."""
+        compiling = torch.compiler.is_compiling()
+        if not compiling and self._binding.is_replaced(self.param_groups):
+            self._follow_model()
         if self._binding.uncovered:  # frozen when the optimizer was made, but perhaps no longer
             check_uncovered(self._binding.uncovered)
         # torch's wrapper for hooks and the profiler takes longer than a small model's whole
@@ -73,7 +77,7 @@ class SubspaceOptimizer(Optimizer):
             or self._optimizer_step_post_hooks
             or _global_optimizer_pre_hooks
             or _global_optimizer_post_hooks
-            or (not torch.compiler.is_compiling() and _profiler_enabled())
+            or (not compiling and _profiler_enabled())
         ):
             observed = Optimizer.profile_hook_step(type(self)._step)
             return observed(self) if closure is None else observed(self, closure=closure)
@@ -85,11 +89,18 @@ class SubspaceOptimizer(Optimizer):
         raise NotImplementedError
 
     def _follow_model(self) -> bool:
-        """Catches up with a model that was moved or cast. Returns whether it had been."""
-        stale = self._binding.is_stale()
+        """Catches up with a model that was moved, cast or sharded. Returns whether it had been."""
+        binding, successors = self._binding, {}
+        if not torch.compiler.is_compiling() and binding.is_replaced(self.param_groups):
+            successors = binding.follow(self.param_groups)
+            self._hand_over_state(successors)
+        stale = binding.is_stale()
         if stale:
-            self._binding.prepare()
-        return stale
+            binding.prepare()
+        return stale or bool(successors)
+
+    def _hand_over_state(self, successors: dict[Tensor, Tensor]) -> None:
+        """An inner optimizer's state is left to whoever replaced its parameters."""
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         self._append_group(param_group)

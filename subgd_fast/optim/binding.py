@@ -1,27 +1,24 @@
 """The tie between an optimizer's parameters, a subspace and a back end."""
 
-from dataclasses import replace
-from itertools import accumulate
+from itertools import chain
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..backends.basis import Basis
 from ..backends.interface import HALF_TYPES, Slot, StepPlan, Tensors
 from ..backends.selection import select
 from ..backends.self_checks import OptimizerSteps
-from ..backends.torch_ops import TracedPlan
 from ..errors import InputError
 from ..ranks import Distributed, Ranks
 from ..subspace.layout import common_device
 from ..subspace.matching import match_bare, match_named
-from ..subspace.sharding import check_supported, is_dtensor, local, shaped_like, sharding_of
-from ..subspace.stored import StoredSubspace, take_rows
-from ..subspace.subspace import Subspace, check_subspace
-from .across_ranks import AveragedPlan, ShardedPlan, local_slots
+from ..subspace.sharding import check_supported, local, shaped_like, sharding_of
+from ..subspace.stored import StoredSubspace
+from ..subspace.subspace import check_subspace
+from .plans import AnySubspace, OwnRows, Plans, make_plans
 
-AnySubspace = Subspace | StoredSubspace
+Groups = list[dict[str, Any]]
 
 
 def check_any_subspace(space: object) -> None:
@@ -30,40 +27,28 @@ def check_any_subspace(space: object) -> None:
 
 
 class Binding:
-    """`params` are in the subspace's order. Groups without parameters are not counted.
-
-    `traced` is what `plan` is, in a form that torch.compile can follow.
-    """
-
-    plan: StepPlan
-    traced: StepPlan
-
-    # The defaults are those of optimizers that earlier releases pickled.
-    _distributed: Distributed = False
-    _taken: tuple[list[range], Basis, list[int]] | None = None  # rows, and `take_rows` of them
+    """`params` are in the subspace's order. Groups without parameters are not counted."""
 
     def __init__(
         self,
-        groups: list[dict[str, Any]],
+        groups: Groups,
         space: AnySubspace,
         backend: str,
         weights: Tensor | None,
         distributed: Distributed = False,
     ) -> None:
         check_any_subspace(space)
-        self.space = space
-        self._requested_backend, self._distributed = backend, distributed
+        self.space, self._rows, self._requested_backend = space, OwnRows(space), backend
+        self._replicas = None if distributed is False else Ranks.of(distributed)
         self._weights = space.weights if weights is None else weights
         self.params = self.match(groups)
         self.residuals: Tensors = [None] * len(self.params)
         self.prepare()
-        if distributed is not False or self.shard_group is not None:
-            ranks = Ranks.of(self.shard_group if distributed is False else distributed)
-            ranks.check_same({"the subspace": space.identity})
+        self._check_ranks_agree()
 
     @torch.no_grad()
-    def match(self, groups: list[dict[str, Any]]) -> list[Tensor]:
-        groups = [group for group in groups if group["params"]]
+    def match(self, groups: Groups) -> list[Tensor]:
+        all_groups, groups = groups, [group for group in groups if group["params"]]
         layout, digests = self.space.contents.layout, self.space.contents.base_digests
         given = [param for group in groups for param in group["params"]]
         names = [name for group in groups for name in group.get("param_names", ())]
@@ -89,63 +74,79 @@ class Binding:
         self.group_count = len(groups)
         covered = set(params)
         self.uncovered = [(n, p) for n, p in zip(names, given, strict=True) if p not in covered]
+        self._note(all_groups)
         return params
+
+    def is_replaced(self, groups: Groups) -> bool:
+        """Whether the groups may hold other tensors now. It is asked at every step, so it looks
+        only at each group's list and its first tensor."""
+        for group, (listed, given) in zip(groups, self._given, strict=False):
+            if group["params"] is not listed or (given and listed[0] is not given[0]):
+                return True
+        return False
+
+    def follow(self, groups: Groups) -> dict[Tensor, Tensor]:
+        """Takes over the tensors that were put in the places of ours, as Accelerate and the Trainer
+        do when they shard a model. Returns the successor of each one that was replaced."""
+        old, new = [given for _, given in self._given], [group["params"] for group in groups]
+        if [[p.shape for p in some] for some in old] != [[p.shape for p in some] for some in new]:
+            raise InputError(
+                "The optimizer's parameters were replaced by tensors of other shapes, as DeepSpeed "
+                "and FSDP1 do, which is not supported. Use DDP or FSDP2."
+            )
+        pairs = zip(chain(*old), chain(*new), strict=True)
+        successors = {before: after for before, after in pairs if before is not after}
+        params = [successors.get(param, param) for param in self.params]
+        check_supported(zip(self.space.names, params, strict=True))
+        if successors:
+            kept = zip(self.params, self.residuals, strict=True)
+            self.residuals = [None if p in successors else residual for p, residual in kept]
+            self.uncovered = [(name, successors.get(p, p)) for name, p in self.uncovered]
+            self.params = params
+            self.prepare()
+        self._note(groups)
+        return successors
+
+    def _note(self, groups: Groups) -> None:
+        self._given = [(group["params"], list(group["params"])) for group in groups]
+
+    def _check_ranks_agree(self) -> None:
+        if (ranks := self._replicas or self.sharding.ranks).count > 1:
+            ranks.check_same({"the subspace": self.space.identity})
 
     @torch.no_grad()
     def prepare(self) -> None:
         """Sets up for the device and dtypes that the parameters have now."""
         self.device = common_device(self.params)
-        backend = select(
+        self._backend = select(
             self._requested_backend, self.device, check=OptimizerSteps(self.space.dtype)
         )
-        self.backend = backend.name
-        self.weights = self._weights.to(self.device)
-        held, self.shard_group = sharding_of(self.space.names, self.params)
-        self.is_sharded = any(map(is_dtensor, self.params))
-        slots = self._slots
-        if self.is_sharded or isinstance(self.space, StoredSubspace):
-            basis, starts = self._own_rows([own.values for own in held])
-            if self.is_sharded:
-                slots, owners = local_slots(slots, held, starts, basis.size)
-            else:
-                basis = replace(basis, size=self.space.contents.layout.size)
-        else:
-            basis = self.space.storage.to(self.device)
-        self.basis_bytes = basis.nbytes
-
-        plan = backend.plan(basis, self._weights, slots)
-        plans: list[StepPlan] = [plan, TracedPlan(plan, self.weights, len(slots))]
-        if self.is_sharded:
-            sharding = owners, held, self.params, self.shard_group
-            plans = [ShardedPlan(each, self.weights, *sharding) for each in plans]
-        if self._distributed is not False:
-            if self.is_sharded:
-                raise InputError(
-                    "FSDP2 has averaged these gradients already. Leave distributed= out."
-                )
-            group = Ranks.of(self._distributed).group
-            plans = [AveragedPlan(each, self.weights, group) for each in plans]
-        self.plan, self.traced = plans
+        self.backend, self.weights = self._backend.name, self._weights.to(self.device)
+        self.sharding = sharding_of(self.space.names, self.params)
+        if self.sharding.applies and self._replicas is not None:
+            raise InputError("FSDP2 has averaged these gradients already. Leave distributed= out.")
         self.residuals = [
             self._residual_for(param, old)
             for param, old in zip(self.params, self.residuals, strict=True)
         ]
         self._prepared_for = self._placement()
+        self._plans: Plans | None = None
+        # In a job, a whole model may yet be sharded. Reading all its rows would be a waste.
+        if self.sharding.applies or not (
+            isinstance(self.space, StoredSubspace) and Ranks.in_a_job()
+        ):
+            self.plans()
 
-    def current_plan(self) -> StepPlan:
-        return self.traced if torch.compiler.is_compiling() else self.plan
+    def plans(self) -> Plans:
+        if self._plans is None:
+            parts = self._rows, self.weights, self._slots, self.sharding, self._replicas
+            self._plans = make_plans(self._backend, *parts)
+        return self._plans
 
-    def _own_rows(self, held: list[range]) -> tuple[Basis, list[int]]:
-        """It keeps them, so that a cast of the model does not read the file again."""
-        space, layout = self.space, self.space.contents.layout
-        firsts = accumulate(layout.sizes, initial=0)
-        rows = [range(at + own.start, at + own.stop) for at, own in zip(firsts, held, strict=False)]
-        if self._taken is None or self._taken[0] != rows:
-            read = space.read if isinstance(space, StoredSubspace) else space.storage.read
-            like = Basis.empty(0, space.rank, space.dtype, self.device)
-            self._taken = rows, *take_rows(read, layout.size, rows, like)
-        self._taken = rows, self._taken[1].to(self.device), self._taken[2]
-        return self._taken[1:]
+    @property
+    def plan(self) -> StepPlan:
+        plans = self._plans or self.plans()
+        return plans.traced if torch.compiler.is_compiling() else plans.eager
 
     @torch.no_grad()
     def shaped_residuals(self) -> Tensors:
@@ -170,12 +171,13 @@ class Binding:
         return old.to(self.device)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {
-            key: value
-            for key, value in self.__dict__.items()
-            if key not in ("plan", "traced", "shard_group")
-        }
+        return {k: v for k, v in vars(self).items() if k not in ("_backend", "_plans", "sharding")}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        self.__dict__.update(state)
+        earlier_releases_lack: dict[str, Any] = {
+            "_rows": OwnRows(state["space"]),
+            "_replicas": None,
+            "_given": [],
+        }
+        self.__dict__.update(earlier_releases_lack | state)
         self.prepare()

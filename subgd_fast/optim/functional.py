@@ -41,7 +41,7 @@ class _Precondition(torch.autograd.Function):
 
 @torch.compiler.allow_in_graph  # Dynamo would break its graph at a function with a jvp
 def _precondition(handle: int, grads: Tensor) -> Tensor:
-    return _Precondition.apply(handle, grads)
+    return _Precondition.apply(int(handle), grads)  # which Dynamo may have made symbolic
 
 
 def precondition_fn(

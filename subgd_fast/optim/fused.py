@@ -50,6 +50,10 @@ class FusedOptimizer(SubspaceOptimizer):
                 state.update({key: value.to(self._binding.device) for key, value in state.items()})
         return moved
 
+    def _hand_over_state(self, successors: dict[Tensor, Tensor]) -> None:
+        for old in successors.keys() & self.state.keys():
+            self.state[successors[old]] = self.state.pop(old)
+
     def _append_group(self, group: dict[str, Any]) -> None:
         self._check_group({**self.defaults, **group})
         super()._append_group(group)

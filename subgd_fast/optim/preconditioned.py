@@ -14,7 +14,7 @@ from ..backends.interface import HALF_TYPES, Tensors, operands
 from ..errors import InputError, check_choice
 from ..subspace.sharding import local
 from .base import Closure, SubspaceOptimizer, evaluate, warn_skipped
-from .binding import AnySubspace
+from .plans import AnySubspace
 from .saved_state import StateDict
 
 
@@ -116,10 +116,7 @@ class Preconditioned(SubspaceOptimizer):
                 sums.append(local(grad).sum(dtype=torch.float32))
         if not sums or not sums[0].is_cpu:  # on another device, looking would wait for it
             return True
-        broken = (~torch.stack(sums).isfinite()).sum()
-        if self._binding.shard_group is not None:
-            torch.distributed.all_reduce(broken, group=self._binding.shard_group)
-        return not broken
+        return not self._binding.sharding.ranks.total((~torch.stack(sums).isfinite()).sum())
 
     def _precondition_step(self, params: Tensors, *closure: Closure) -> Any:
         binding = self._binding
@@ -134,9 +131,7 @@ class Preconditioned(SubspaceOptimizer):
                 param: copy.sub_(param) if param in stand_ins else param.sub_(copy)
                 for param, copy in copies.items()
             }
-            step = binding.weights * binding.current_plan().project(
-                [proposal.get(p) for p in binding.params]
-            )
+            step = binding.weights * binding.plan.project([proposal.get(p) for p in binding.params])
         finally:
             for param, copy in copies.items():
                 if param not in stand_ins:
@@ -144,16 +139,14 @@ class Preconditioned(SubspaceOptimizer):
         if step.is_cpu and not step.isfinite().all():
             warn_skipped()
         else:
-            binding.current_plan().back_project(
-                self._for_all_groups(step), params, binding.residuals
-            )
+            binding.plan.back_project(self._for_all_groups(step), params, binding.residuals)
         return result
 
     def _precondition_gradient(self, grads: Tensors, params: Tensors) -> None:
         binding = self._binding
-        step = self._for_all_groups(binding.weights * binding.current_plan().project(grads))
+        step = self._for_all_groups(binding.weights * binding.plan.project(grads))
         wide = [None if p is None else torch.zeros_like(self._copy_of(p)) for p in params]
-        binding.current_plan().back_project(step, wide, [None] * len(wide))
+        binding.plan.back_project(step, wide, [None] * len(wide))
         shown = {p: g for p, g in zip(params, wide, strict=True) if p is not None and g is not None}
         residuals = {
             param: residual

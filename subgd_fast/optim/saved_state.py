@@ -10,7 +10,7 @@ import torch
 from ..backends.interface import Tensors
 from ..errors import InputError
 from ..subspace.sharding import is_dtensor, local, sharding_of
-from .binding import Binding
+from .binding import Binding, Groups
 
 VERSION = 1
 
@@ -18,7 +18,6 @@ _STAMP = "subgd_fast"
 _RESIDUAL = "rounding_residual"
 
 StateDict = dict[str, Any]
-Groups = list[dict[str, Any]]
 
 
 def _tensor_names(binding: Binding, groups: Groups) -> list[list[str]]:
@@ -44,7 +43,7 @@ def stamp(plain: StateDict, kind: str, binding: Binding, groups: Groups) -> Stat
         for saved, names in zip(plain["param_groups"], _tensor_names(binding, groups), strict=True)
     ]
     state = dict(plain["state"])
-    residuals = binding.shaped_residuals() if binding.is_sharded else binding.residuals
+    residuals = binding.shaped_residuals() if binding.sharding.applies else binding.residuals
     for index, residual in zip(_indices(binding, groups, saved_groups), residuals, strict=True):
         if residual is not None:
             state[index] = {**state.get(index, {}), _RESIDUAL: residual}

@@ -9,8 +9,9 @@ from torch.optim.optimizer import ParamsT
 from ..backends.interface import SubAdamGroup
 from ..errors import InputError, check_number
 from ..ranks import Distributed
-from .binding import AnySubspace, check_any_subspace
+from .binding import check_any_subspace
 from .fused import FusedOptimizer
+from .plans import AnySubspace
 
 
 class SubAdam(FusedOptimizer):
@@ -74,4 +75,4 @@ class SubAdam(FusedOptimizer):
                 moments = state["exp_avg"], state["exp_avg_sq"], state["step"]
                 groups.append((*settings, state["coefficients"], *moments))
         binding = self._binding
-        return binding.current_plan().subadam_step(binding.params, binding.residuals, groups)
+        return binding.plan.subadam_step(binding.params, binding.residuals, groups)

@@ -8,8 +8,8 @@ from torch.optim.optimizer import ParamsT
 from ..backends.interface import SubGDGroup
 from ..errors import InputError, check_number
 from ..ranks import Distributed
-from .binding import AnySubspace
 from .fused import FusedOptimizer
+from .plans import AnySubspace
 
 
 class SubGD(FusedOptimizer):
@@ -75,4 +75,4 @@ class SubGD(FusedOptimizer):
                     )
                 )
         binding = self._binding
-        return binding.current_plan().subgd_step(binding.params, binding.residuals, groups)
+        return binding.plan.subgd_step(binding.params, binding.residuals, groups)

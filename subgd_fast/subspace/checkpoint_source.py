@@ -97,6 +97,10 @@ class CheckpointSource:
         ]
         return tuple(" ".join(ranks.texts(" ".join(own))).split())
 
+    def sample_of_base(self) -> str:
+        """A digest of each tensor's first values."""
+        return digest_blocks(entry.read(0, 64) for entry in self._aligned.base if entry.size)
+
     def blame(self, tasks: list[int], start: int, stop: int) -> InputError:
         label = self._aligned.labels[tasks[0]]
         for index, offset, columns in self._spans(start, stop - start):

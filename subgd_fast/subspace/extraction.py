@@ -126,11 +126,17 @@ class Extraction:
         self.disk_bytes = (
             self.plan.basis_bytes + 4 * share.size + 8 * len(self.files) + header_bytes
         )
+        if self._ranks.count > 1:
+            self._check_ranks_agree()
+
+    def _check_ranks_agree(self) -> None:
+        earlier, layout = self._earlier, self.source.layout
         self._ranks.check_same(
             {
+                "the base": self.source.sample_of_base(),
                 "the checkpoints": self.files,
                 "the tensors": (layout.names, layout.shapes),
-                "the options": replace(self._options, device=None, backend="", memory=None),
+                "the options": self._options.shared,
                 "the method that their memory allows": self.plan.method,
                 "the subspace to update": earlier and earlier.contents.trace,
             }

@@ -4,6 +4,8 @@ New rows fill the second half of a buffer; when it is full, it is reduced to its
 What is dropped, E = DᵀD − BᵀB, is positive semi-definite, so its size bounds the error.
 """
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -31,13 +33,17 @@ class RowSketch:
         device: torch.device,
         width: int = PIECE_VALUES,
     ) -> None:
-        self.tasks, self._share = 0, share
+        self.tasks, self.share = 0, share
         self._directions, self._backend, self._width = directions, backend, width
         self._rows = allocate((2 * directions, share.count), torch.float32, device)
         self._filled = 0
         self._sum = torch.zeros(share.count, dtype=torch.float64, device=device)
         self._dropped_trace = self._dropped_norm = 0.0  # trace(E), and a bound on ‖E‖₂
         self._growth: Growth = ()  # empty for as long as the rows are the differences themselves
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Earlier releases had no shares."""
+        self.__dict__.update({"share": Share(len(state["_sum"])), **state})
 
     def start_from(self, contents: Contents, basis: Basis, mean: Tensor) -> None:
         """Takes over a saved subspace, as if its tasks had been added."""
@@ -73,7 +79,7 @@ class RowSketch:
     def factor(self, rank: int) -> Factors:
         """The sketch itself stays as it is."""
         reader, squares, U, growth = self._analyse()
-        squares = squares[: min(self.tasks, self._share.size)]
+        squares = squares[: min(self.tasks, self.share.size)]
         mixing = mixing_for(squares, U, rank)
         # The best r directions of D hold at most `missed` more than ours, which hold `captured`.
         captured = float(squares[: mixing.shape[1]].sum())
@@ -86,8 +92,8 @@ class RowSketch:
 
     def _analyse(self) -> tuple[Reader, Tensor, Tensor, Growth]:
         rows = MatrixSource(self._rows[: self._filled])
-        reader = Reader(rows, self._backend, self._width, share=self._share)
-        gram, size = reader.gram(), self._share.size
+        reader = Reader(rows, self._backend, self._width, share=self.share)
+        gram, size = reader.gram(), self.share.size
         squares, U = eigenpairs(gram, reader.ranks)
         if not self._growth:
             return reader, squares, U, growth_of(U * squares.sqrt(), gram.diagonal(), size)

@@ -1,6 +1,6 @@
 """Which decomposition to use and how wide its blocks may be, from sizes alone."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -59,6 +59,11 @@ class Options:
         storage_type(self.dtype)
         if self.memory is not None:
             parse_size(self.memory)
+
+    @property
+    def shared(self) -> "Options":
+        """Those in which the ranks of a job must agree."""
+        return replace(self, device=None, backend="auto", memory=None)
 
     @property
     def target(self) -> torch.device | None:

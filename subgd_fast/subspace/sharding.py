@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from ..errors import InputError
+from ..ranks import Ranks
 
 _REMEDY = "Shard with torch.distributed.fsdp.fully_shard, along its default axis 0, or use DDP."
 
@@ -42,11 +43,16 @@ class Held(NamedTuple):
     values: range  # in row-major order
     shape: tuple[int, ...]
     is_shard: bool
+    placements: Any  # None for a plain tensor
 
 
 class Sharding(NamedTuple):
     held: list[Held]
-    group: Any  # of the ranks that hold the other shards; None if there are none
+    ranks: Ranks  # which hold the other shards
+
+    @property
+    def applies(self) -> bool:
+        return any(own.placements is not None for own in self.held)
 
 
 def check_supported(named: Iterable[tuple[str, Any]]) -> None:
@@ -69,20 +75,22 @@ def check_supported(named: Iterable[tuple[str, Any]]) -> None:
 def sharding_of(names: Sequence[str], params: Sequence[Any]) -> Sharding:
     held, groups = [], {}
     for name, param in zip(names, params, strict=True):
-        places = param.placements if is_dtensor(param) else ()
-        axis = next((axis for axis, place in enumerate(places) if place.is_shard()), None)
+        places = param.placements if is_dtensor(param) else None
+        axis = next((axis for axis, place in enumerate(places or ()) if place.is_shard()), None)
         if axis is None:
-            held.append(Held(range(param.numel()), tuple(param.shape), False))
+            held.append(Held(range(param.numel()), tuple(param.shape), False, places))
             continue
         mesh, (length, *row) = param.device_mesh, param.shape
         groups[mesh.get_group(axis)] = name
         each, width = -(-length // mesh.size(axis)), math.prod(row)  # as torch.chunk cuts
         rows = range(length)[each * mesh.get_local_rank(axis) :][:each]
-        held.append(Held(range(rows.start * width, rows.stop * width), (len(rows), *row), True))
+        held.append(
+            Held(range(rows.start * width, rows.stop * width), (len(rows), *row), True, places)
+        )
     if len(groups) > 1:
         first, second, *_ = groups.values()
         raise InputError(
             f"Parameters {first!r} and {second!r} are sharded over different process groups, which "
             "is not supported. Give every fully_shard the same mesh."
         )
-    return Sharding(held, next(iter(groups), None))
+    return Sharding(held, Ranks.of(next(iter(groups), False)))

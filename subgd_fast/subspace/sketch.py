@@ -41,16 +41,19 @@ class Sketch:
         distributed: Distributed = False,
         **options: Any,
     ) -> None:
-        self._options = Options(rank, "sketch", None, oversampling, **options)
-        base = trainable(model)
-        self._layout, self._digests = Layout.of(base), tuple(map(digest, base.values()))
-        self._options.check_rank(math.inf, self._layout.size)
-        self._device = self._options.target or common_device(base.values())
-        self._backend = select(self._options.backend, self._device)
-        self._directions = min(self._options.directions, self._layout.size)
-        self._share = Share(self._layout.size, Ranks.of(distributed))
-        self._rows = RowSketch(self._share, self._directions, self._backend, self._device)
-        self._rank = rank
+        ranks = Ranks.of(distributed)
+        with ranks.together():
+            self._options = Options(rank, "sketch", None, oversampling, **options)
+            base = trainable(model)
+            self._layout, self._digests = Layout.of(base), tuple(map(digest, base.values()))
+            self._options.check_rank(math.inf, self._layout.size)
+            self._device = self._options.target or common_device(base.values())
+            self._backend = select(self._options.backend, self._device)
+            self._directions = min(self._options.directions, self._layout.size)
+            share = Share(self._layout.size, ranks)
+            self._rows = RowSketch(share, self._directions, self._backend, self._device)
+            self._rank = rank
+            ranks.check_same({"the model": self._digests, "the options": self._options.shared})
 
     @classmethod
     def from_subspace(
@@ -63,7 +66,8 @@ class Sketch:
             raise InputError("The subspace covers layers that are frozen now. Unfreeze them first.")
         inherited = {"weighting": c.weighting, "scaling": c.scaling, "dtype": space.dtype}
         sketch = cls(model, space.rank if rank is None else rank, **{**inherited, **options})
-        own = sketch._share.columns
+        own = sketch._rows.share.columns
+        sketch._rows.share.ranks.check_same({"the subspace": space.identity})
         sketch._rows.start_from(c, ordered.storage.part(own), ordered.mean_delta[own])
         return sketch
 
@@ -73,7 +77,7 @@ class Sketch:
 
     @property
     def nbytes(self) -> int:
-        return sketch_bytes(self._share.widest, self._directions)
+        return sketch_bytes(self._rows.share.widest, self._directions)
 
     @property
     def error_bound(self) -> float:
@@ -85,14 +89,16 @@ class Sketch:
     def update(self, deltas: Tensor) -> None:
         """Adds differences [..., n], laid out as `finetune` gives them. Bad ones add nothing."""
         rows = deltas[None] if isinstance(deltas, Tensor) else deltas
-        with self._share.ranks.together():
+        share = self._rows.share
+        with share.ranks.together():
             D = checked_deltas(rows, self._layout.size)
-            self._share.ranks.check_same({"the number of differences": len(D)})
+            if share.ranks.count > 1:
+                share.ranks.check_same({"the differences": digest(D[:, :: -(-share.size // 64)])})
             if not len(D):
                 return
-            source = MatrixSource(D[:, self._share.columns].to(self._device))
+            source = MatrixSource(D[:, share.columns].to(self._device))
             reader = Reader(source, self._backend, PIECE_VALUES)
-            with self._share.ranks.together():
+            with share.ranks.together():
                 for start, piece in reader.pieces():
                     reader.check_finite(piece.dense().float().sum(dim=1), start, piece)
             self._rows.add(reader)
@@ -101,7 +107,7 @@ class Sketch:
         """Of the differences so far. More may follow."""
         self._options.check_rank(self.task_count, self._layout.size)
         origin = "sketch", "the differences were seen only once"
-        with self._share.ranks.together():
+        with self._rows.share.ranks.together():
             factors = self._rows.factor(self._rank)
             result = Decomposition.of(factors, self._layout, self._digests, self._options, *origin)
             return Subspace(*result.in_memory())

@@ -83,6 +83,8 @@ def test_a_bad_checkpoint_stops_every_rank(shared):
         sg.Extraction(base, [*files, *[shared / "nowhere"] * is_last()], 3, distributed=True)
     with pytest.raises(sg.InputError, match="and rank 0 differ in the checkpoints"):
         sg.Extraction(base, files[is_last() :], 3, distributed=True)
+    with pytest.raises(sg.InputError, match="and rank 0 differ in the base"):
+        sg.Extraction(files[is_last()], files[2:], 3, distributed=True)
     assert sorted(shared.iterdir()) == [base, *files]
 
 

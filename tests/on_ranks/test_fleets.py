@@ -88,5 +88,9 @@ def test_different_work_is_refused():
     ):
         with pytest.raises(sg.InputError, match=f"and rank 0 differ in {what}"):
             sg.adapt(model, space, some, mse_loss, 0.1, steps, distributed=True)
+    with pytest.raises(sg.InputError, match="differ in the options"):
+        sg.learn_subspace(mlp(), tasks, mse_loss, 1, rank=1 + odd, distributed=True)
+    with pytest.raises(sg.InputError, match="differ in the differences"):
+        sg.Sketch(nn.Linear(9, 9), 2, distributed=True).update(torch.randn(3, 90) + odd)
     with only_the_last_is_at_fault("There is no task"):
         sg.finetune(mlp(), [] if odd else tasks, mse_loss, distributed=True)

@@ -113,6 +113,19 @@ def test_a_rank_reads_its_rows_and_exchanges_r_numbers(shared, exchanges):
     assert exchanges == [space.rank]
 
 
+@every_optimizer
+def test_sharding_after_the_optimizer_is_made(make, shared):
+    """As Accelerate and the Trainer do, though only on GPUs."""
+    space, model = random_space(mlp(13)), mlp(13)
+    once(lambda: space.save(shared / "space"))
+    stored = sg.Subspace.open(shared / "space")
+    read, stored.read = stored.read, None  # no row is needed yet
+    optimizer = make(model.named_parameters(), stored)
+    stored.read, optimizer.param_groups[0]["params"] = read, list(sharded(model).parameters())
+    optimizer.load_state_dict(optimizer.state_dict())
+    assert_as_alone(train(model, optimizer, range(3)), make, space)
+
+
 def test_replicas_of_shards_and_a_parameter_that_is_left_whole():
     make, space, count = OPTIMIZERS["SubGD"], random_space(mlp(13)), dist.get_world_size()
     for shape in ((count, 1), (1, count)):
