@@ -38,6 +38,12 @@ if TYPE_CHECKING:
     from .preconditioners.blend import Blend as Blend
     from .preconditioners.diagonal import Diagonal as Diagonal
     from .preconditioners.per_tensor import PerTensorSubspace as PerTensorSubspace
+    from .representation.heads import fit_heads as fit_heads
+    from .representation.learned import Representation as Representation
+    from .representation.learning import learn_representation as learn_representation
+    from .representation.measures import head_coverage as head_coverage
+    from .representation.measures import head_diversity as head_diversity
+    from .representation.refining import refine as refine
     from .subspace.extraction import Extraction as Extraction
     from .subspace.sketch import Sketch as Sketch
     from .subspace.subspace import Subspace as Subspace
@@ -55,6 +61,7 @@ _MODULE_OF = {
     "PerTensorSubspace": "preconditioners.per_tensor",
     "Preconditioned": "optim.preconditioned",
     "Preconditioner": "preconditioners.base",
+    "Representation": "representation.learned",
     "Sketch": "subspace.sketch",
     "SubAdam": "optim.subadam",
     "SubGD": "optim.subgd",
@@ -65,12 +72,17 @@ _MODULE_OF = {
     "Tuning": "fleet.tuning",
     "adapt": "fleet.adaptation",
     "finetune": "fleet.finetuning",
+    "fit_heads": "representation.heads",
+    "head_coverage": "representation.measures",
+    "head_diversity": "representation.measures",
     "jacobian_regression": "meta.jacobian_regression",
+    "learn_representation": "representation.learning",
     "learn_subspace": "fleet.learning",
     "maml": "meta.maml",
     "meta_curvature": "meta.meta_curvature",
     "meta_sgd": "meta.meta_sgd",
     "mt_net": "meta.mt_net",
+    "refine": "representation.refining",
     "reptile": "meta.reptile",
     "tune": "fleet.tuning",
 }
