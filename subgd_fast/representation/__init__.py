@@ -1,0 +1,1 @@
+"""One body for all tasks, and a linear head for each (Du, Hu, Kakade, Lee and Lei, 2020)."""

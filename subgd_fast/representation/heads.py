@@ -1,0 +1,162 @@
+"""Fitting a linear head for each of many tasks, in closed form."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from ..backends.selection import checked_device, select
+from ..errors import InputError, check_choice, check_number
+from ..fleet.tasks import Task, check_tasks
+from . import least_squares
+from .bodies import TargetForm, copy_of, device_of, features_of, split, target_form, wide, with_head
+from .head_models import HeadModels, check_width
+from .learned import Representation
+from .ragged import Ragged
+
+
+@torch.inference_mode(False)
+@torch.no_grad()
+def fit_heads(
+    representation: Representation | nn.Module,
+    supports: Iterable[Task],
+    ridge: float = 0.0,
+    *,
+    radius: float | None = None,
+    prior: str = "zero",
+    bias: bool | None = None,
+    backend: str = "auto",
+    device: torch.device | str | None = None,
+) -> HeadModels:
+    """For each support set, minimizes ‖y − φ(x) w − b‖² + ridge · ‖w‖² subject to ‖w‖ ≤ radius.
+
+    The defaults give least squares. Where that has many solutions, as with fewer samples than
+    features, it is the one of least norm. Each output is a problem of its own.
+
+    Args:
+        representation: from `learn_representation`, or any module φ that gives features. It runs
+            in eval mode, and is not changed.
+        supports: pairs (inputs, targets) of any lengths, with floating-point targets.
+        ridge: weighs against the sum of squared errors, as scikit-learn's alpha does.
+        prior: from where ‖w‖ is measured. "zero"; "mean", the mean source head; or "sources",
+            from that mean and in units of the source heads' covariance. Only "sources" shrinks b
+            too, and its best ridge is near the variance of the noise.
+        bias: whether to fit b. By default as the representation was trained, and True for a module.
+        backend: is checked as elsewhere. On each of them this is torch's linear algebra in float64.
+        device: where to compute and to keep the heads. By default the body's.
+    """
+    check_number("ridge", ridge)
+    if radius is not None:
+        check_number("radius", radius)
+        if not radius:
+            raise InputError("radius must be above 0. Pass None for no constraint.")
+    check_choice("prior", prior, ("zero", "mean", "sources"))
+    inputs, targets = zip(*check_tasks(supports), strict=True)
+    learned = representation if isinstance(representation, Representation) else None
+    if isinstance(representation, Representation):
+        base = representation.source_models.base
+        base = base if device is None else copy_of(base, device)
+        body, head, scalar = split(base)
+        own = head.out_features, scalar, head.bias is not None
+        where, bias = head.weight.device, own[2] if bias is None else bool(bias)
+    else:
+        body, bias = copy_of(representation, device).eval(), bias is None or bool(bias)
+        where = device_of(body, inputs[0].device if device is None else checked_device(device))
+    problem = _Problem(float(ridge), radius, bias, *_prior(prior, learned, bias, where))
+
+    form: TargetForm | None = None
+    width = None if learned is None else learned.heads.shape[2]
+    order, solutions = [], []
+    for features in features_of(body, inputs, where):
+        tasks, values, ragged = features
+        select(backend, where, wide(values.dtype))
+        check_width(values, width := width or values.shape[-1], tasks[0])
+        kinds = {(targets[t].shape[1:], targets[t].dtype): t for t in reversed(tasks)}
+        for task in sorted(kinds.values()):
+            form = target_form(values, targets[task], task, form)
+        assert form is not None
+        Y = torch.cat([targets[task].to(where) for task in tasks]).reshape(-1, form.outputs)
+        with torch.autocast(where.type, enabled=False):
+            solutions.append(problem.solve(features.rows, Y, ragged).to(wide(values.dtype)))
+        order += tasks
+    solved = torch.cat(solutions)[torch.tensor(order, device=where).argsort()]
+    heads, biases = solved[..., :-1].contiguous(), solved[..., -1].clone() if bias else None
+
+    assert form is not None
+    if learned is None or own != (*form, bias):
+        start = torch.zeros_like(solved[0])
+        base = with_head(
+            body, start[:, :-1], start[:, -1] if bias else None, form.scalar, values.dtype
+        )
+    return HeadModels(base, heads, biases, "only the heads were fitted, in closed form")
+
+
+def _prior(
+    name: str, learned: Representation | None, bias: bool, device: torch.device
+) -> tuple[Tensor | None, Tensor | None]:
+    """The mean [outputs, k + 1] of (w, b), and for each output a root of their covariance."""
+    if name == "zero":
+        return None, None
+    if learned is None or (name == "sources" and len(learned.heads) < 2):
+        raise InputError(
+            f"prior={name!r} needs the heads of source tasks. Pass the result of "
+            "learn_representation, or use prior='zero'."
+        )
+    if bias != (learned.biases is not None):
+        raise InputError(f"With prior={name!r} the heads are like the sources'. Leave bias out.")
+    biases = learned.heads[..., 0] * 0 if learned.biases is None else learned.biases
+    sources = torch.cat([learned.heads, biases[..., None]], dim=2).to(device, torch.float64)
+    mean = sources.mean(dim=0)
+    if name == "mean":
+        return mean, None
+    deviations = (sources - mean).transpose(0, 1) / (len(sources) - 1) ** 0.5
+    return mean, torch.linalg.qr(deviations).R
+
+
+@dataclass(frozen=True)
+class _Problem:
+    ridge: float
+    radius: float | None
+    bias: bool
+    mean: Tensor | None
+    roots: Tensor | None  # [outputs, rank, k + 1]
+
+    def solve(self, features: Tensor, Y: Tensor, ragged: Ragged) -> Tensor:
+        """[T, outputs, k + 1]: w, and then b."""
+        Phi, Y = features.double(), Y.double()
+        precision = min(4 * torch.finfo(features.dtype).eps, 1e-2)
+        if self.mean is None:
+            return self._with_free_bias(Phi, Y, ragged, precision)
+        if len(self.mean) != Y.shape[1]:
+            raise InputError(
+                f"The targets have {Y.shape[1]} outputs, and the source heads {len(self.mean)}. "
+                "Use prior='zero'."
+            )
+        extended = nn.functional.pad(Phi, (0, 1), value=1.0)
+        Y = Y - extended @ self.mean.T
+        if self.roots is None:
+            return self.mean + self._with_free_bias(Phi, Y, ragged, precision)
+        changes = []
+        for root, y in zip(self.roots, Y.T, strict=True):
+            floor = precision * _norms(extended.abs() @ root.abs().T, ragged)
+            changes.append(self._regress(extended @ root.T, y[:, None], floor, ragged) @ root)
+        return self.mean + torch.cat(changes, dim=1)
+
+    def _with_free_bias(self, Phi: Tensor, Y: Tensor, ragged: Ragged, precision: float) -> Tensor:
+        floor = precision * _norms(Phi, ragged)  # before centering, which removes no rounding
+        if not self.bias:
+            return nn.functional.pad(self._regress(Phi, Y, floor, ragged), (0, 1))
+        w = self._regress(ragged.centered(Phi), ragged.centered(Y), floor, ragged)
+        b = ragged.means(Y)[..., None] - w @ ragged.means(Phi)[..., None]
+        return torch.cat([w, b], dim=2)
+
+    def _regress(self, Phi: Tensor, Y: Tensor, floor: Tensor, ragged: Ragged) -> Tensor:
+        def regress(Phi: Tensor, Y: Tensor, floor: Tensor) -> Tensor:
+            return least_squares.solve(Phi, Y, floor, self.ridge, self.radius)
+
+        return ragged.per_task(regress, [Phi, Y], [floor])
+
+
+def _norms(rows: Tensor, ragged: Ragged) -> Tensor:
+    return ragged.per_task(torch.linalg.matrix_norm, [rows])

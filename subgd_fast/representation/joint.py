@@ -1,0 +1,169 @@
+"""Training any body together with a head for each task, by Adam or SGD."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from ..backends.interface import Backend
+from ..errors import InputError
+from ..fleet.batching import group_by
+from ..fleet.engines import one_number
+from ..fleet.randomness import private_generator
+from ..fleet.schedule import DIVERGENCE_FACTOR
+from ..fleet.tasks import LossFn, Task, blaming
+from ..fleet.updates import AdamUpdate, SgdUpdate
+from ..progress import progress_bar
+from .bodies import TargetForm, wide
+from .ragged import Ragged
+
+
+class Trained(NamedTuple):
+    heads: Tensor  # [T, outputs, k]
+    biases: Tensor | None  # [T, outputs]
+    losses: Tensor
+
+
+@dataclass(frozen=True)
+class Settings:
+    optimizer: str
+    steps: int
+    lr: float
+    anneal: bool
+    batch_size: int | None
+    tasks_per_batch: int | None
+    weight_decay: float
+    bias: bool
+    seed: int
+    progress: bool | None
+
+
+class _Batch(NamedTuple):
+    tasks: Tensor
+    inputs: Tensor  # the tasks' samples, one after another
+    targets: Tensor
+    samples: Ragged
+
+
+def _batches(tasks: Sequence[Task], s: Settings, device: torch.device) -> Iterator[_Batch]:
+    """Tasks are drawn without replacement, and their samples with it."""
+    inputs, targets = (torch.cat([t.to(device) for t in part]) for part in zip(*tasks, strict=True))
+    samples = Ragged([x.shape[0] for x, _ in tasks], device)
+    whole = _Batch(torch.arange(len(tasks), device=device), inputs, targets, samples)
+    count = min(s.tasks_per_batch or len(tasks), len(tasks))
+    size = s.batch_size if s.batch_size and s.batch_size < max(samples.lengths) else None
+    drawn = Ragged([size or 1] * count, device)
+    generator = torch.Generator().manual_seed(s.seed)
+    while True:
+        if count == len(tasks) and size is None:
+            yield whole._replace(inputs=inputs.clone())  # the first layer may work in place
+            continue
+        chosen = torch.randperm(len(tasks), generator=generator, device="cpu")[:count].to(device)
+        starts, counts = samples.starts[chosen], samples.counts[chosen]
+        if size is None:
+            drawn = Ragged(counts.tolist(), device)
+            rows = drawn.spread(starts - drawn.starts)
+            rows = rows + torch.arange(len(rows), device=device)
+        else:
+            places = torch.randint(2**62, (count, size), generator=generator, device="cpu")
+            rows = (starts[:, None] + places.to(device) % counts[:, None]).flatten()
+        yield _Batch(chosen, inputs.index_select(0, rows), targets.index_select(0, rows), drawn)
+
+
+def _mean_loss(loss_fn: LossFn | None, outputs: Tensor, batch: _Batch) -> Tensor:
+    """The mean of the tasks' mean losses. Tasks of one length share a call of `loss_fn`."""
+    samples = batch.samples
+    if loss_fn is None:
+        return samples.mean(((outputs - batch.targets) ** 2).reshape(len(outputs), -1))
+    if samples.even:
+        return one_number(loss_fn(outputs, batch.targets))
+    pieces = outputs.split(samples.lengths), batch.targets.split(samples.lengths)
+    losses = [
+        len(alike) * one_number(loss_fn(*(torch.cat([part[t] for t in alike]) for part in pieces)))
+        for alike in group_by(samples.lengths.__getitem__, range(len(samples)))
+    ]
+    return torch.stack(losses).sum() / len(samples)
+
+
+@torch.enable_grad()
+def train_jointly(
+    body: nn.Module,
+    tasks: Sequence[Task],
+    loss_fn: LossFn | None,
+    example: Tensor,
+    form: TargetForm,
+    backend: Backend,
+    s: Settings,
+) -> Trained:
+    """Changes `body`. `example` is some of its features; `loss_fn=None` is the squared error."""
+    device, dtype = example.device, wide(example.dtype)
+    params = [param for param in body.parameters() if param.requires_grad]
+    heads = example.new_zeros((len(tasks), form.outputs, example.shape[-1]), dtype=dtype)
+    biases = heads.new_zeros((len(tasks), form.outputs))
+    if s.bias and loss_fn is None:
+        biases = torch.stack([y.to(heads).reshape(-1, form.outputs).mean(dim=0) for _, y in tasks])
+    # One vector in float32 or wider holds everything, so that small steps add up.
+    parts = [*params, heads.requires_grad_(), biases.requires_grad_(s.bias)]
+    sizes = [part.numel() for part in parts]
+    theta = torch.cat([part.detach().reshape(-1).to(dtype) for part in parts])
+    gradient = torch.empty_like(theta)
+    in_body, decayed = sum(sizes[:-2]), sum(sizes[:-1])
+    update = AdamUpdate(backend) if s.optimizer == "adam" else SgdUpdate(backend)
+    update.start(theta[None])
+
+    def objective(batch: _Batch) -> Tensor:
+        features = body(batch.inputs)
+        rows, steps = features.flatten(0, -2).to(dtype), features.shape[1:-1].numel()
+        ragged = batch.samples
+        ragged = ragged if steps == 1 else Ragged([n * steps for n in ragged.lengths], device)
+        outputs = ragged.times(rows, heads.index_select(0, batch.tasks))
+        if s.bias:
+            outputs = outputs + ragged.spread(biases.index_select(0, batch.tasks))
+        shape = features.shape[:-1] if form.scalar else (*features.shape[:-1], form.outputs)
+        return _mean_loss(loss_fn, outputs.reshape(shape), batch)
+
+    losses: list[float] = []
+    bar = progress_bar("learning the representation", s.steps, " steps", s.progress)
+    with bar, private_generator(device) as seed:
+        seed(s.seed)
+        for step, batch in zip(range(s.steps + 1), _batches(tasks, s, device), strict=False):
+            with blaming(*batch.tasks[:6].tolist()):
+                loss = objective(batch)
+                if not loss.requires_grad:
+                    raise InputError(
+                        "The loss does not depend on the outputs. Look for detach(), item() or "
+                        "argmax() in loss_fn."
+                    )
+                loss.backward()
+            losses.append(float(loss.detach() + s.weight_decay * theta[:decayed].square().sum()))
+            _check_sound(losses, s)
+            if step == s.steps:  # this pass only looked at the last step's result
+                break
+            with torch.no_grad():
+                for part, piece in zip(parts, gradient.split(sizes), strict=True):
+                    piece.zero_() if part.grad is None else piece.copy_(
+                        part.grad.to_dense().flatten()
+                    )
+                gradient[:decayed].add_(theta[:decayed], alpha=2 * s.weight_decay)
+                # A head sees one task's share of the mean loss. This lets one rate suit all parts.
+                gradient[in_body:] *= len(batch.tasks)
+                rate = s.lr * ((1 + math.cos(math.pi * step / s.steps)) / 2 if s.anneal else 1)
+                update(theta.new_full((1,), rate), gradient[None], theta[None])
+                for part, piece in zip(parts, theta.split(sizes), strict=True):
+                    part.copy_(piece.view(part.shape)).grad = None
+            bar.update()
+    body.zero_grad()
+    return Trained(heads.detach(), biases.detach() if s.bias else None, torch.tensor(losses))
+
+
+def _check_sound(losses: list[float], s: Settings) -> None:
+    if not math.isfinite(losses[0]):
+        raise InputError("The loss is not finite even before training. Check loss_fn.")
+    if not abs(losses[-1]) <= DIVERGENCE_FACTOR * (1 + abs(losses[0])):
+        raise InputError(
+            f"Training diverged at step {len(losses) - 1}. Lower lr={s.lr:g}, or scale the inputs "
+            "and targets to about 1."
+        )

@@ -1,0 +1,158 @@
+"""Learning one body from many source tasks."""
+
+from collections.abc import Iterable, Sequence
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import mse_loss
+
+from ..backends.selection import checked_device, select
+from ..backends.self_checks import FleetSteps
+from ..errors import BackendError, InputError, check_choice, check_count, check_number, check_seed
+from ..fleet.tasks import LossFn, Task, check_tasks
+from .alternating import train_linear
+from .bodies import TargetForm, copy_of, device_of, features_of, target_form, wide
+from .joint import Settings, train_jointly
+from .learned import Representation, with_mean_head
+
+
+@torch.inference_mode(False)
+def learn_representation(
+    body: nn.Module,
+    tasks: Iterable[Task],
+    loss_fn: LossFn = mse_loss,
+    steps: int = 1000,
+    lr: float = 1e-2,
+    batch_size: int | None = None,
+    *,
+    weight_decay: float = 0.0,
+    bias: bool = True,
+    outputs: int | None = None,
+    optimizer: str = "auto",
+    anneal: bool = True,
+    tasks_per_batch: int | None = None,
+    tolerance: float = 1e-6,
+    seed: int = 0,
+    backend: str = "auto",
+    device: torch.device | str | None = None,
+    progress: bool | None = None,
+) -> Representation:
+    """Trains a copy of `body` together with a linear head for each task. `body` is not changed.
+
+    It minimizes  (1/T) Σₜ loss_fn(φ(xₜ) wₜ + bₜ, yₜ) + weight_decay · (‖θ‖² + Σₜ ‖wₜ‖²),  where θ
+    is the body's trainable parameters. Every task counts the same, whatever its length.
+
+    Args:
+        body: maps inputs to features [samples, k], or [samples, steps, k]. Dropout and BatchNorm
+            run in the mode that it has, on batches that mix the tasks.
+        tasks: pairs (inputs, targets) of any lengths, with samples on axis 0.
+        loss_fn: (outputs, targets) to their mean loss.
+        steps: for "als", the most rounds.
+        batch_size, tasks_per_batch: samples per task, and tasks, in a step. None is all.
+        bias: whether the heads have one.
+        outputs: of each head, where the targets do not show it: the number of classes.
+        optimizer: "adam", "sgd", or "als", which is for one nn.Linear under the squared error. It
+            starts from the data, not from the layer's weights, and needs neither a rate nor
+            batches. "auto" takes "als" where it can run, and otherwise "adam".
+        anneal: lowers the rate to 0 along a half cosine.
+        tolerance: "als" stops after a round that lowers the loss by less than this share.
+
+    The other arguments are those of `finetune`.
+    """
+    check_choice("optimizer", optimizer, ("auto", "als", "adam", "sgd"))
+    check_count("steps", steps, 0)
+    check_seed(seed)
+    for name, number in (("lr", lr), ("weight_decay", weight_decay), ("tolerance", tolerance)):
+        check_number(name, number)
+    counts = {"batch_size": batch_size, "tasks_per_batch": tasks_per_batch, "outputs": outputs}
+    for name, count in counts.items():
+        if count is not None:
+            check_count(name, count, 1)
+    if not callable(loss_fn):
+        raise InputError(f"loss_fn must be a function such as mse_loss, not {loss_fn!r}.")
+    body, tasks = copy_of(body, device), check_tasks(tasks)
+    _check_alike(tasks)
+    (x, y), squared = tasks[0], _is_squared_error(loss_fn)
+    where = device_of(body, x.device if device is None else checked_device(device))
+    example = next(features_of(copy_of(body).eval(), [x], where)).values
+    form = _form(example, y, outputs, squared)
+    kernels = select(backend, where, wide(example.dtype), FleetSteps())
+
+    layer, obstacle = _linear_layer(body), _obstacle_to_als(body, squared)
+    if optimizer == "als" and obstacle:
+        raise BackendError(f"optimizer='als' cannot run: {obstacle}. Use optimizer='auto'.")
+    reason = "it was asked for"
+    if optimizer == "auto":
+        optimizer = "adam" if obstacle else "als"
+        reason = obstacle or "the body is one linear layer, and the loss is the squared error"
+    settings = Settings(
+        *(optimizer, steps, float(lr), anneal, batch_size, tasks_per_batch),
+        *(float(weight_decay), bool(bias), seed, progress),
+    )
+    if optimizer == "als":
+        assert isinstance(layer, nn.Linear)
+        with torch.autocast(where.type, enabled=False):
+            trained, moments = train_linear(layer, tasks, form.outputs, settings, tolerance)
+    else:
+        loss = None if squared else loss_fn
+        trained = train_jointly(body, tasks, loss, example, form, kernels, settings)
+        moments = _feature_moments(body.eval(), tasks, settings.bias, where)
+    heads, biases, losses = trained
+    network = with_mean_head(body, heads, biases, form.scalar, example.dtype)
+    return Representation(network, heads, biases, moments, losses, optimizer, reason)
+
+
+def _check_alike(tasks: Sequence[Task]) -> None:
+    for side, what in enumerate(("inputs", "targets")):
+        first = tasks[0][side]
+        for index, task in enumerate(tasks):
+            if (part := task[side]).shape[1:] != first.shape[1:] or part.dtype != first.dtype:
+                raise InputError(
+                    f"The {what} of task {index} are {part.dtype} {list(part.shape)}, and those of "
+                    f"task 0 {first.dtype} {list(first.shape)}. Only their lengths may differ."
+                )
+
+
+def _is_squared_error(loss_fn: LossFn) -> bool:
+    return loss_fn is mse_loss or (type(loss_fn) is nn.MSELoss and loss_fn.reduction == "mean")
+
+
+def _form(example: Tensor, targets: Tensor, outputs: int | None, squared: bool) -> TargetForm:
+    if not squared and outputs is not None:
+        return TargetForm(outputs, scalar=False)
+    if not squared and not targets.is_floating_point():
+        raise InputError("Labels do not show how many classes there are. Pass that as outputs=.")
+    form = target_form(example, targets, 0)
+    if outputs not in (None, form.outputs):
+        raise InputError(f"outputs={outputs}, but the targets have {form.outputs}. Leave it out.")
+    return form
+
+
+def _linear_layer(body: nn.Module) -> nn.Module:
+    while type(body) is nn.Sequential and len(body) == 1:
+        body = body[0]
+    return body
+
+
+def _obstacle_to_als(body: nn.Module, squared: bool) -> str | None:
+    layer = _linear_layer(body)
+    if type(layer) is not nn.Linear:
+        return "the body is not one nn.Linear"
+    if any(part._forward_hooks or part._forward_pre_hooks for part in body.modules()):
+        return "the body has hooks"
+    if not all(param.requires_grad for param in layer.parameters()):
+        return "the body has frozen parameters"
+    if layer.weight.dtype not in (torch.float32, torch.float64):
+        return f"the body is {layer.weight.dtype}"
+    return None if squared else "loss_fn is neither mse_loss nor nn.MSELoss()"
+
+
+def _feature_moments(
+    body: nn.Module, tasks: Sequence[Task], centered: bool, device: torch.device
+) -> Tensor:
+    total = torch.zeros((), dtype=torch.float64, device=device)
+    for features in features_of(body, [x for x, _ in tasks], device):
+        rows, ragged = features.rows.double(), features.ragged
+        rows = ragged.centered(rows) if centered else rows
+        total = total + (rows / ragged.spread(ragged.counts)[:, None]).T @ rows
+    return total / len(tasks)
