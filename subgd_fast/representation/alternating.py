@@ -51,11 +51,11 @@ class _Problem:
     def regress(self, Z: Tensor, Y: Tensor) -> tuple[Tensor, Tensor]:
         """Each task's best heads, and what they leave of Y."""
 
-        def heads(Z: Tensor, Y: Tensor, counts: Tensor) -> Tensor:
-            least = SAFE_RIDGE * torch.linalg.matrix_norm(Z) ** 2 + 1e-300
-            return by_cholesky(Z, Y, self.decay * self.head_count * counts.double() + least)
-
-        W = self.ragged.per_task(heads, [Z, Y], [self.ragged.counts])
+        # The ridge has a floor by all tasks' features, or one whose own are mere rounding errors
+        # would get a huge head.
+        least = SAFE_RIDGE * float(torch.linalg.vector_norm(Z)) ** 2 / len(Z) + 1e-300
+        ridges = (self.decay * self.head_count + least) * self.ragged.counts.double()
+        W = self.ragged.per_task(by_cholesky, [Z, Y], [ridges])
         return W, Y - self.ragged.times(Z, W)
 
     def point(self, B: Tensor, Z: Tensor) -> _Point:

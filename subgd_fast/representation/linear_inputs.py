@@ -10,6 +10,7 @@ from .ragged import Ragged
 
 # Tasks of at least this many values are read where they lie: a copy would cost ten passes.
 _LARGE_TASK = 1 << 15
+_BLOCK_ROWS = 128
 
 _GLIMPSE_ROWS = 256
 _ROWS_PER_INPUT = 20  # that estimate the covariance well enough to precondition
@@ -44,13 +45,19 @@ class LinearInputs:
 
     def times(self, B: Tensor) -> Tensor:
         """X B, [N, k]."""
-        B = B.T.to(self.dtype).contiguous().T  # BLAS is twice as fast on columns
-        if self._flat is not None:
-            return (self._flat @ B).double()
-        products = B.new_empty((sum(self.ragged.lengths), B.shape[1]))
-        for x, out in zip(self._tasks, products.split(self.ragged.lengths), strict=True):
-            torch.mm(x, B, out=out)
-        return products.double()
+        Bt = B.T.to(self.dtype).contiguous()  # BLAS is twice as fast on B's columns
+        if self._flat is None:
+            return torch.cat([x @ Bt.T for x in self._tasks]).double()
+        # And twice as fast again on a batch of blocks that fit the cache.
+        products = B.new_empty((len(self._flat), len(Bt)))
+        count = len(self._flat) // _BLOCK_ROWS
+        end = count * _BLOCK_ROWS
+        blocks = self._flat[:end].view(count, _BLOCK_ROWS, self.width)
+        products[:end].view(count, _BLOCK_ROWS, len(Bt)).copy_(
+            Bt.expand(count, -1, -1).bmm(blocks.mT).mT
+        )
+        products[end:] = self._flat[end:] @ Bt.T
+        return products
 
     def correlations(self, R: Tensor) -> Tensor:
         """Rₜᵀ Xₜ / nₜ, [T, outputs, d]."""
@@ -73,6 +80,8 @@ class LinearInputs:
                 return Whitening(scales, None, torch.ones_like(scales))
         rows, scales = self._standardized_rows(max(_ROWS_PER_INPUT * self.width, 4096), centered)
         variances, rotation = torch.linalg.eigh((rows.T @ rows).double() / len(rows))
+        if len(rows) < 2 * self.width:  # the small variances are mostly chance
+            return Whitening(scales, rotation, variances + 1)
         # Directions in which nothing varies hold only rounding errors. They get no long steps.
         absent = variances <= 30 * torch.finfo(self.dtype).eps * variances[-1]
         return Whitening(scales, rotation, variances.masked_fill(absent, 1.0))
@@ -81,9 +90,11 @@ class LinearInputs:
         tasks = self._tasks[:: max(len(self._tasks) // min(count, 512), 1)]
         each, rows = -(-count // len(tasks)), []
         for x in tasks:
-            some = x[:: max(len(x) // (each + centered), 1)]
-            # The difference of two samples has twice the covariance, and no mean.
-            rows.append(some.diff(dim=0)[:each] / 2**0.5 if centered else some[:each])
+            some = x[:: max(len(x) // (each * (1 + centered)), 1)]
+            if centered:  # the difference of two samples has twice the covariance, and no mean
+                half = len(some) // 2
+                some = (some[:half] - some[half : 2 * half]) / 2**0.5
+            rows.append(some[:each])
         joined = torch.cat(rows) if any(map(len, rows)) else torch.zeros_like(tasks[0])
         sizes = joined.square().mean(dim=0).sqrt()
         sizes = torch.where(sizes > 0, sizes, sizes.max().clamp_min(1.0))

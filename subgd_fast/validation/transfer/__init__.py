@@ -1,0 +1,1 @@
+"""The parts of the suite on shared representations."""
