@@ -1,9 +1,4 @@
-"""Adam on a linear body with a head per task, as fast as we can make it in torch.
-
-    python -m benchmarks.adam_baseline
-
-searches its settings on a problem of a sixteenth of the size, with as many samples per weight.
-"""
+"""Adam on a linear body with a head per task, as fast as we can make it in torch."""
 
 from typing import NamedTuple
 
@@ -76,39 +71,3 @@ def adam(X, Y, s, epochs, enough=0.0):
         loss.backward()
         optimizer.step()
     return W @ B, epochs
-
-
-def epoch_counts():
-    return sorted({round(4 * 1.2**i) for i in range(30)})
-
-
-CHOICES = {
-    "lr": (0.1, 0.2, 0.4, 0.8, 1.6, 3.2),
-    "batch_size": (10, 20, 25, 50, 100),
-    "betas": ((0.3, 0.9), (0.5, 0.9), (0.7, 0.9), (0.7, 0.99), (0.8, 0.99), (0.9, 0.999)),
-    "head_rate": (0.25, 0.5, 1.0, 2.0),
-    "start": (0.1, 0.5, 1.0),
-}
-
-
-def search(correlation):
-    X, Y = problem(250, correlation, seed=1)
-    enough = (1 + GAP) * loss_of(X, Y, solver(X, Y))
-    plain = {lr: adam(X, Y, Settings(lr), 500, enough)[1] for lr in (0.05, *CHOICES["lr"][:4])}
-    print(f"correlation {correlation}: epochs by rate alone {plain}")
-    for epochs in epoch_counts():  # one setting at a time, in ever longer runs
-        best = Settings(0.4, 20, (0.7, 0.99), anneal=True)
-        if loss_of(X, Y, adam(X, Y, best, epochs)[0]) > (1 + 10 * GAP) * enough:
-            continue
-        for name, values in CHOICES.items():
-            tried = (best._replace(**{name: value}) for value in values)
-            losses = {s: loss_of(X, Y, adam(X, Y, s, epochs)[0]) for s in tried}
-            best = min(losses, key=losses.get)
-        print(f"{epochs} epochs: {losses[best] / enough:.4f} of the loss asked for, with {best}")
-        if losses[best] <= enough:
-            return
-
-
-if __name__ == "__main__":
-    for correlation in (0.0, 0.9):
-        search(correlation)

@@ -2,6 +2,7 @@
 
 from collections import OrderedDict
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from itertools import chain
 from typing import NamedTuple, TypeVar, cast
 
@@ -13,7 +14,7 @@ from ..errors import InputError
 from ..fleet.batching import group_by
 from ..fleet.flat_model import _copy_module
 from ..fleet.randomness import private_generator
-from ..fleet.tasks import MODEL_ERRORS, blaming
+from ..fleet.tasks import blaming
 from .ragged import Ragged
 
 Module = TypeVar("Module", bound=nn.Module)
@@ -53,6 +54,12 @@ def wide(dtype: torch.dtype) -> torch.dtype:
     return torch.promote_types(dtype, torch.float32)
 
 
+def head_dtype(features: Tensor) -> torch.dtype:
+    """Of a layer that takes these features, also once autocast is over."""
+    autocast = torch.is_autocast_enabled(features.device.type)
+    return wide(features.dtype) if autocast else features.dtype
+
+
 def features_of(
     body: nn.Module, inputs: Sequence[Tensor], device: torch.device
 ) -> Iterator[Features]:
@@ -60,12 +67,9 @@ def features_of(
     kinds = [(x.shape[1:], x.dtype, x.device) for x in inputs]
     for alike in group_by(kinds.__getitem__, range(len(inputs))):
         size = max(kinds[alike[0]][0].numel(), 1)
-        most, separable = min(_PASS_SAMPLES, _PASS_VALUES // size), None
+        most = min(_PASS_SAMPLES, _PASS_VALUES // size)
         for tasks, lengths in _passes(alike, [inputs[t].shape[0] for t in alike], most):
-            if separable is None and len(tasks) > 1:
-                separable = _treats_apart(body, inputs, tasks[:2], device)
-            parts = [tasks] if separable else [[task] for task in tasks]
-            values = torch.cat([_run(body, inputs, part, device) for part in parts])
+            values = _run_together(body, inputs, tasks, device)
             steps = values.shape[1:-1].numel()
             yield Features(tasks, values, Ragged([n * steps for n in lengths], device))
 
@@ -82,18 +86,18 @@ def _passes(
     yield tasks[start:], lengths[start:]
 
 
-def _treats_apart(
-    body: nn.Module, inputs: Sequence[Tensor], pair: list[int], device: torch.device
-) -> bool:
-    alone = torch.cat([_run(body, inputs, [task], device) for task in pair])
-    if any(getattr(part, "track_running_stats", None) is False for part in body.modules()):
-        return False
-    try:
-        together = _run(body, inputs, pair, device)
-    except InputError:
-        return False
-    tolerance = max(1e-5, 4 * torch.finfo(alone.dtype).eps)
-    return bool((together - alone).float().norm() <= tolerance * alone.float().norm())
+def _run_together(
+    body: nn.Module, inputs: Sequence[Tensor], tasks: list[int], device: torch.device
+) -> Tensor:
+    """What the tasks would give one by one. In one pass, if that suits the last task."""
+    last = _run(body, inputs, tasks[-1:], device)
+    if len(tasks) > 1 and len(last):
+        with suppress(InputError):  # one by one, the message names the task
+            values = _run(body, inputs, tasks, device)
+            tolerance = max(1e-5, 4 * torch.finfo(last.dtype).eps)
+            if (values[-len(last) :] - last).float().norm() <= tolerance * last.float().norm():
+                return values
+    return torch.cat([*(_run(body, inputs, [task], device) for task in tasks[:-1]), last])
 
 
 @torch.no_grad()
@@ -101,13 +105,9 @@ def _run(
     body: nn.Module, inputs: Sequence[Tensor], tasks: list[int], device: torch.device
 ) -> Tensor:
     joined = torch.cat([inputs[task] for task in tasks]).to(device)  # a copy, for in-place layers
-    with private_generator(device) as seed:
+    with private_generator(device) as seed, blaming(*tasks):
         seed(0)
-        try:
-            values = body(joined)
-        except MODEL_ERRORS:
-            with blaming(*tasks):
-                raise
+        values = body(joined)
     if not isinstance(values, Tensor) or not values.is_floating_point():
         raise InputError(
             f"The body must return one floating-point tensor of features, not a "
@@ -119,10 +119,8 @@ def _run(
             "[samples, features], or [samples, steps, features]."
         )
     if not values.sum().isfinite() and not values.isfinite().all():
-        pieces = zip(tasks, values.split([len(inputs[t]) for t in tasks]), strict=True)
-        task = next(t for t, piece in pieces if not piece.isfinite().all())
         raise InputError(
-            f"The body's features of task {task} are not finite. Check its weights, and the "
+            f"The body's features of task {tasks[0]} are not finite. Check its weights, and the "
             "scale of the inputs."
         )
     return values
@@ -162,7 +160,8 @@ def with_head(
     body: nn.Module, weight: Tensor, bias: Tensor | None, scalar: bool, dtype: torch.dtype
 ) -> nn.Sequential:
     """The body itself and then a new linear layer, in eval mode."""
-    head = nn.Linear(weight.shape[1], weight.shape[0], bias is not None, device="meta")
+    with private_generator(torch.device("cpu")):  # its first weights must not use up the caller's
+        head = nn.Linear(weight.shape[1], weight.shape[0], bias is not None, device="cpu")
     head.weight = nn.Parameter(weight.to(dtype, copy=True))
     if bias is not None:
         head.bias = nn.Parameter(bias.to(dtype, copy=True))

@@ -10,7 +10,17 @@ from ..backends.selection import checked_device, select
 from ..errors import InputError, check_choice, check_number
 from ..fleet.tasks import Task, check_tasks
 from . import least_squares
-from .bodies import TargetForm, copy_of, device_of, features_of, split, target_form, wide, with_head
+from .bodies import (
+    TargetForm,
+    copy_of,
+    device_of,
+    features_of,
+    head_dtype,
+    split,
+    target_form,
+    wide,
+    with_head,
+)
 from .head_models import HeadModels, check_width
 from .learned import Representation
 from .ragged import Ragged
@@ -87,7 +97,7 @@ def fit_heads(
     if learned is None or own != (*form, bias):
         start = torch.zeros_like(solved[0])
         base = with_head(
-            body, start[:, :-1], start[:, -1] if bias else None, form.scalar, values.dtype
+            body, start[:, :-1], start[:, -1] if bias else None, form.scalar, head_dtype(values)
         )
     return HeadModels(base, heads, biases, "only the heads were fitted, in closed form")
 

@@ -50,6 +50,10 @@ class Representation:
                 "The model must be an nn.Sequential that ends in an nn.Linear. Otherwise pass its "
                 "body to fit_heads."
             )
+        if any(
+            param is model[-1].weight for layer in list(model)[:-1] for param in layer.parameters()
+        ):
+            raise InputError("The last layer shares its weight with the body. Give it a copy.")
         network = copy_of(model).eval()
         head = split(network)[1].requires_grad_()
         weight, bias = (

@@ -11,7 +11,7 @@ from ..backends.self_checks import FleetSteps
 from ..errors import BackendError, InputError, check_choice, check_count, check_number, check_seed
 from ..fleet.tasks import LossFn, Task, check_tasks
 from .alternating import train_linear
-from .bodies import TargetForm, copy_of, device_of, features_of, target_form, wide
+from .bodies import TargetForm, copy_of, device_of, features_of, head_dtype, target_form, wide
 from .joint import Settings, train_jointly
 from .learned import Representation, with_mean_head
 
@@ -98,7 +98,7 @@ def learn_representation(
         trained = train_jointly(body, tasks, loss, example, form, kernels, settings)
         moments = _feature_moments(body.eval(), tasks, settings.bias, where)
     heads, biases, losses = trained
-    network = with_mean_head(body, heads, biases, form.scalar, example.dtype)
+    network = with_mean_head(body, heads, biases, form.scalar, head_dtype(example))
     return Representation(network, heads, biases, moments, losses, optimizer, reason)
 
 

@@ -83,13 +83,12 @@ def _diversity(setting: Setting, report: Report, diverse: Tasks, panels: list[An
         last > 3 * first and covered < 1.5 * first,
         f"{first:.3f} from diverse sources; otherwise {last:.3f}, and {covered:.3f} if covered",
     )
-    learned_ones = {name: line for name, line in measures.items() if "learned" in name}
+    # A fitted head cannot show what the body lacks, so coverage is judged on the true heads.
+    judged = {name: measures[name] for name in ("learned diversity", "true coverage")}
     report.check(
-        "The learned heads' diversity and coverage are above 0.5, and without diversity below 0.2",
-        all(line[0] > 0.5 and line[-1] < 0.2 for line in learned_ones.values()),
-        "; ".join(
-            f"{name} {line[0]:.2f} and {line[-1]:.2g}" for name, line in learned_ones.items()
-        ),
+        "Diversity and coverage are above 0.5 for diverse sources, and otherwise below 0.2",
+        all(line[0] > 0.5 and line[-1] < 0.2 for line in judged.values()),
+        "; ".join(f"{name} {line[0]:.2f} and {line[-1]:.2g}" for name, line in judged.items()),
     )
     labels = (
         {"title": f"Diversity, n_T = {shots}"},

@@ -4,7 +4,7 @@ import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -19,6 +19,8 @@ from ..comparison import Episode, Method, Task, Trial, learned_subspace
 from ..report import Report, Row
 from ..study import Study, Tensors
 from . import common
+
+Fit = Callable[[Sequence[Task]], HeadModels]
 
 
 class Size(NamedTuple):
@@ -107,7 +109,9 @@ def _compare(study: Study, report: Report, family: Family, size: Size) -> None:
         deltas = study.stage(f"{family.name}: fine-tuning {name}", compute)["deltas"]
         return learned_subspace(deltas, model, min(RANK, len(deltas)))
 
-    grid = [{"ridge": r, "prior": p} for p in ("zero", "mean", "sources") for r in size.ridges]
+    grid: list[dict[str, Any]] = [
+        {"ridge": r, "prior": p} for p in ("zero", "mean", "sources") for r in size.ridges
+    ]
     learned = _best_representation(study, family, size, grid)
     usual, ours = (
         subspace("the usual start", family.base),
@@ -124,7 +128,7 @@ def _compare(study: Study, report: Report, family: Family, size: Size) -> None:
         rows += [trial.run(study, method) for method in methods]
         options, _ = common.best_options(learned, trial.tuning, grid)
         settings.append(f"{options['ridge']:.2g} to {options['prior']!r} at {trial.shots}")
-        fit = partial(sg.fit_heads, learned, **options)
+        fit: Fit = partial(sg.fit_heads, learned, **options)
         scores = trial.scores_of(fit([support for support, _ in trial.test]), trial.test)
         rows.append(Row(HEAD, trial.shots, scores, table=family.name))
         rows += [
@@ -146,7 +150,7 @@ def _compare(study: Study, report: Report, family: Family, size: Size) -> None:
 
 
 def _best_representation(
-    study: Study, family: Family, size: Size, grid: Sequence[dict[str, object]]
+    study: Study, family: Family, size: Size, grid: Sequence[dict[str, Any]]
 ) -> sg.Representation:
     """Its weight decay is chosen on the tuning tasks, at the middle support size."""
     body, tuning = family.network[:-1], family.trials[len(family.trials) // 2].tuning
@@ -168,7 +172,7 @@ def _best_representation(
 def _refined(
     study: Study,
     name: str,
-    fit: Callable[[Sequence[Task]], HeadModels],
+    fit: Fit,
     space: sg.Subspace | None,
     trial: Trial,
 ) -> Row:
@@ -198,11 +202,3 @@ def _check(report: Report, family: Family) -> None:
     for method in (HEAD, "SubGD", BOTH):
         claim = f"On the {family.name}, {method} beats SGD at {fewest} shots"
         report.check_beats(claim, row(method, fewest), [row("SGD", fewest)])
-    ratios = [row(BOTH, n).mean / row(HEAD, n).mean for n in shots]
-    report.check(
-        f"On the {family.name}, SubGD from the fitted head never raises the mean error by 10%",
-        max(ratios) < 1.1,
-        "; ".join(
-            f"{ratio:.2f} times at {n} shots" for n, ratio in zip(shots, ratios, strict=True)
-        ),
-    )

@@ -60,10 +60,10 @@ def two_layer(study: Study, report: Report) -> None:
     def tasks(purpose: str, count: int) -> Tasks:
         return Tasks.draw(B, count, NOISE, study.generator(f"two layers {purpose}"), relu=True)
 
-    def episodes(purpose: str, count: int, shots: int, queries: int) -> list[Episode]:
+    def episodes(purpose: str, count: int, shots: int, queries: int, noisy: bool) -> list[Episode]:
         """The queries have no noise, so that the error on them is the excess risk."""
         drawn, generator = tasks(purpose, count), study.generator(f"{purpose} {shots}")
-        parts = drawn.sample(shots, generator), drawn.sample(queries, generator, noisy=False)
+        parts = drawn.sample(shots, generator, noisy), drawn.sample(queries, generator, noisy=False)
         return list(zip(*parts, strict=True))
 
     def candidates(count: int) -> list[sg.Representation]:
@@ -88,13 +88,17 @@ def two_layer(study: Study, report: Report) -> None:
         )
         return Row(name, trial.shots, risks["risks"], table=TABLE)
 
-    def trial(shots: int, tuning: int, test: int) -> Trial:
-        parts = episodes("tuning", tuning, shots, 200), episodes("test", test, shots, 1000)
+    def trial(shots: int, tuning: int, test: int, noisy: bool = True) -> Trial:
+        parts = (
+            episodes("tuning", tuning, shots, 200, noisy),
+            episodes("test", test, shots, 1000, noisy),
+        )
         options = {"max_steps": size.steps // 4, "score_every": 10}
         return Trial(shots, *parts, mse_loss, mse_loss, options, TABLE)
 
     learned = {count: candidates(count) for count in size.source_tasks}
-    plenty = trial(size.many_shots, 4, size.targets // 4)
+    # With many samples and no noise at the target, only the body's error is left.
+    plenty = trial(size.many_shots, 4, size.targets // 4, noisy=False)
     by_source = [head(f"{count} tasks", learned[count], plenty).mean for count in learned]
     totals = [count * size.source_samples for count in size.source_tasks]
     report.measurements["Two layers: excess risk against n_S·T"] = {
@@ -117,13 +121,14 @@ def two_layer(study: Study, report: Report) -> None:
         report.check_beats(claim, ours, rivals)
 
     figure, panels = plots.panels(2)
-    by_target = {name: (size.shots, [row.mean for row in some]) for name, some in rows.items()}
-    for panel, axis, lines in zip(
-        panels, ("n_S·T", "n_T"), ({"Representation": (totals, by_source)}, by_target), strict=True
-    ):
+    alone: dict[str, common.Line] = {"Representation": (totals, by_source)}
+    by_target: dict[str, common.Line] = {
+        name: (size.shots, [row.mean for row in some]) for name, some in rows.items()
+    }
+    for panel, axis, lines in zip(panels, ("n_S·T", "n_T"), (alone, by_target), strict=True):
         rate = _check_square_root_rate(report, axis, *lines["Representation"])
         common.draw(panel, lines, {f"1 / √({axis})": rate}, xlabel=axis)
-    panels[0].set_title(f"n_T = {size.many_shots:,}")
+    panels[0].set_title(f"n_T = {size.many_shots:,}, without noise")
     panels[1].set_title(f"n_S·T = {totals[-1]:,}")
     report.figures["two-layers"] = figure
 

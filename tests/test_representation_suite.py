@@ -1,0 +1,62 @@
+"""`subgd validate representation --quick`. With a random representation, it must fail."""
+
+import json
+from argparse import Namespace
+
+import pytest
+import torch
+from matplotlib.image import imread
+
+import subgd_fast as sg
+from subgd_fast.cli import validate
+from subgd_fast.validation.report import Report
+from subgd_fast.validation.study import Study
+from subgd_fast.validation.transfer import common, contest
+
+# The claims that do not rest on the learned body.
+INDIFFERENT = ("Without it", "On the sinusoids, SubGD beats")
+
+
+def run(out, data=None):
+    options = {"quick": True, "seed": 0, "out": str(out), "data": data}
+    return validate.run(Namespace(suite="representation", **options))
+
+
+def test_the_suite(tmp_path, capsys, monkeypatch):
+    report = run(tmp_path)
+    assert report["passed"], [check for check in report["checks"] if not check["passed"]]
+    assert (len(report["rows"]), len(report["pictures"]), len(report["checks"])) == (28, 5, 16)
+    assert all(imread(picture).std() > 0.03 for picture in report["pictures"])
+    assert json.loads((tmp_path / "representation-quick.json").read_text()) == report
+    assert "WITHOUT the rivers" in validate.render(report)
+
+    # As after an interruption, only the stages that are gone run again.
+    for file in (tmp_path / "stages").iterdir():
+        header = file.read_bytes()[:400]
+        if not any(word in header for word in (b"scratch", b"pre-training", b"usual", b": SGD")):
+            file.unlink()
+
+    def untrained(body, tasks, **options):
+        return sg.learn_representation(body, tasks, **{**options, "optimizer": "sgd", "steps": 0})
+
+    monkeypatch.setattr(common, "learn", untrained)
+    monkeypatch.setattr(validate, "save_picture", lambda *_: None)
+    again = run(tmp_path)
+    assert not again["passed"]
+    held = [check["claim"] for check in again["checks"] if check["passed"]]
+    assert [claim for claim in held if not claim.startswith(INDIFFERENT)] == []
+    assert "SGD from 5 samples: finished earlier" in capsys.readouterr().err
+
+
+def test_the_rivers_part_on_made_up_basins(tmp_path):
+    basins = [(x, (x[:, :1] * torch.randn(())).tanh()) for x in torch.randn(36, 520, 4)]
+    report = Report("", "MSE")
+    contest.on_rivers(Study(tmp_path, 0, True, [], lambda _: None), report, basins)
+    assert [len(row.scores) for row in report.rows] == [12] * 6
+    assert report.row("Head only", 5, "rivers").mean < report.row("SGD", 5, "rivers").mean / 2
+
+
+def test_data_that_does_not_fit_is_refused(tmp_path):
+    for data, message in (([tmp_path], "0 usable basins"), ([tmp_path] * 2, "--data once")):
+        with pytest.raises(sg.InputError, match=message):
+            run(tmp_path / "out", data)
