@@ -37,7 +37,7 @@ def test_fit_heads(benchmark, report, features, fewest, most):
     error = np.abs(found - np.stack([[*r.coef_, r.intercept_] for r in ridges])).max()
     assert error < 1e-4
 
-    times, rivals = race(benchmark, ours, {"loop": loop}, calls=1, rounds=3, warm=False)
+    times, rivals = race(benchmark, ours, {"loop": loop}, calls=1, rounds=2, warm=False)
     detail = (
         f"{features} features, {fewest} to {most} samples: {statistics.median(times) * 1e3:.0f} ms "
         f"against {statistics.median(rivals['loop']):.1f} s; weights differ by {error:.0e}"

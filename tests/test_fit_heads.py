@@ -26,8 +26,9 @@ def close(ours, theirs, tolerance=1e-4):
 
 @pytest.mark.parametrize("lengths", [LENGTHS, [5] * 3, [20] * 3])
 @pytest.mark.parametrize("bias", [True, False])
-def test_ridge_is_scikit_learns(lengths, bias, monkeypatch):
-    monkeypatch.setattr(bodies, "_PASS_SAMPLES", 40)
+@pytest.mark.parametrize("most", [40, 1 << 14])
+def test_ridge_is_scikit_learns(lengths, bias, most, monkeypatch):
+    monkeypatch.setattr(bodies, "_PASS_SAMPLES", most)
     tasks = tasks_of(lengths)
     fleet = sg.fit_heads(nn.Identity(), tasks, 0.3, bias=bias)
     for t, (x, y) in enumerate(tasks):
@@ -163,7 +164,7 @@ X, Y = torch.ones(4, 3), torch.ones(4, 1)
         ({"supports": [(X, Y[:3])]}, "4 inputs and 3 targets"),
         ({"supports": [(X, Y), (X[:, :2], Y)]}, "failed on the data of task 1"),
         ({"supports": [(X.double(), Y)]}, "failed on the data of task 0"),
-        ({"supports": [(X, Y), (X, X)]}, "task 1 are .* unlike those of other tasks"),
+        ({"supports": [(X, Y), (X, X)]}, "task 1 are .* unlike those of task 0"),
         ({"supports": [(X, Y[..., None])]}, "Only their last axes may differ"),
         ({"supports": [(X, Y.long())]}, "one-hot"),
         (

@@ -99,5 +99,7 @@ def test_bad_input_is_refused():
     ):
         with pytest.raises(sg.InputError, match=message):
             sg.refine(start, space, supports, mse_loss, 0.1, 1)
+    with pytest.raises(sg.BackendError, match="same weights"):
+        sg.refine(heads, None, tasks, mse_loss, 0.1, 1, engine="native")
     with pytest.raises(sg.InputError, match=r"ends in an nn\.Linear"):
         sg.Representation.from_model(nn.Sequential(nn.Tanh()))

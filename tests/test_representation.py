@@ -98,6 +98,8 @@ def test_it_does_not_matter_where_the_inputs_lie(monkeypatch):
 
 
 def test_the_linear_solver_warns():
+    with pytest.warns(sg.SubGDWarning, match="shrunk the heads to nothing"):
+        sg.learn_representation(nn.Linear(10, 2), family()[1], weight_decay=10)
     with pytest.warns(sg.SubGDWarning, match="still falling after 1 rounds"):
         sg.learn_representation(nn.Linear(10, 2), family()[1], steps=1)
     with pytest.warns(sg.SubGDWarning, match="any body fits"):
@@ -172,8 +174,8 @@ def test_wrong_files_are_refused(tmp_path):
             sg.Representation.load(file, body)
     sg.Subspace.random(nn.Linear(10, 2), 1).save(other := tmp_path / "space")
     file.write_bytes(file.read_bytes()[:-5])
-    for path in (file, other):
-        with pytest.raises(sg.InputError, match="no representation file"):
+    for path in (file, other, tmp_path):
+        with pytest.raises(sg.InputError, match="no representation file|is a folder"):
             sg.Representation.load(path, nn.Linear(10, 2))
 
 

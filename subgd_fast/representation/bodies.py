@@ -1,7 +1,7 @@
 """Running a body on many tasks' inputs, and putting a head on it."""
 
 from collections import OrderedDict
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from contextlib import suppress
 from itertools import chain
 from typing import NamedTuple, TypeVar, cast
@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from ..backends.selection import checked_device
 from ..errors import InputError
 from ..fleet.batching import group_by
+from ..fleet.budget import even_chunks
 from ..fleet.flat_model import _copy_module
 from ..fleet.randomness import private_generator
 from ..fleet.tasks import blaming
@@ -64,26 +65,31 @@ def features_of(
     body: nn.Module, inputs: Sequence[Tensor], device: torch.device
 ) -> Iterator[Features]:
     """Small tasks share a pass, unless the body lets one sample affect another's features."""
-    kinds = [(x.shape[1:], x.dtype, x.device) for x in inputs]
-    for alike in group_by(kinds.__getitem__, range(len(inputs))):
-        size = max(kinds[alike[0]][0].numel(), 1)
-        most = min(_PASS_SAMPLES, _PASS_VALUES // size)
-        for tasks, lengths in _passes(alike, [inputs[t].shape[0] for t in alike], most):
-            values = _run_together(body, inputs, tasks, device)
-            steps = values.shape[1:-1].numel()
-            yield Features(tasks, values, Ragged([n * steps for n in lengths], device))
+    for tasks, lengths in _passes(inputs):
+        values = _run_together(body, inputs, tasks, device)
+        steps = values.shape[1:-1].numel()
+        yield Features(tasks, values, Ragged([n * steps for n in lengths], device))
 
 
-def _passes(
-    tasks: list[int], lengths: list[int], most: int
-) -> Iterator[tuple[list[int], list[int]]]:
-    start = samples = 0
-    for index, length in enumerate(lengths):
-        if samples + length > most and index > start:
-            yield tasks[start:index], lengths[start:index]
-            start, samples = index, 0
-        samples += length
-    yield tasks[start:], lengths[start:]
+def _passes(inputs: Sequence[Tensor]) -> Iterator[tuple[list[int], list[int]]]:
+    """Tasks and their lengths. Lengths are mixed only where a pass would otherwise be small."""
+    kinds = [(x.shape, x.dtype, x.device) for x in inputs]
+    groups = sorted(group_by(kinds.__getitem__, range(len(inputs))), key=lambda g: kinds[g[0]][0])
+    waiting: dict[Hashable, tuple[list[int], list[int]]] = {}
+    for group in groups:
+        shape, *rest = kinds[group[0]]
+        most = min(_PASS_SAMPLES, _PASS_VALUES // max(shape[1:].numel(), 1))
+        for chunk in even_chunks(len(group), max(most // max(shape[0], 1), 1)):
+            some = group[chunk.start : chunk.stop], [shape[0]] * len(chunk)
+            if sum(some[1]) >= most // 16:
+                yield some
+                continue
+            tasks, lengths = waiting.setdefault(kind := (shape[1:], *rest), ([], []))
+            tasks += some[0]
+            lengths += some[1]
+            if sum(lengths) >= most // 2:
+                yield waiting.pop(kind)
+    yield from waiting.values()
 
 
 def _run_together(
@@ -150,7 +156,7 @@ def target_form(
     form = TargetForm(1 if scalar else shape[-1], scalar)
     if expected is not None and form != expected:
         raise InputError(
-            f"The targets of task {task} are {list(targets.shape)}, unlike those of other tasks. "
+            f"The targets of task {task} are {list(targets.shape)}, unlike those of task 0. "
             "Give all tasks the same outputs."
         )
     return form

@@ -62,44 +62,53 @@ def fit_heads(
         if not radius:
             raise InputError("radius must be above 0. Pass None for no constraint.")
     check_choice("prior", prior, ("zero", "mean", "sources"))
-    inputs, targets = zip(*check_tasks(supports), strict=True)
-    learned = representation if isinstance(representation, Representation) else None
+    tasks = check_tasks(supports)
+    (x, y), base = tasks[0], None
     if isinstance(representation, Representation):
-        base = representation.source_models.base
+        learned, base = representation, representation.source_models.base
         base = base if device is None else copy_of(base, device)
-        body, head, scalar = split(base)
-        own = head.out_features, scalar, head.bias is not None
-        where, bias = head.weight.device, own[2] if bias is None else bool(bias)
+        body, where = split(base)[0], split(base)[1].weight.device
     else:
-        body, bias = copy_of(representation, device).eval(), bias is None or bool(bias)
-        where = device_of(body, inputs[0].device if device is None else checked_device(device))
+        learned, body = None, copy_of(representation, device).eval()
+        where = device_of(body, x.device if device is None else checked_device(device))
+    bias = (learned is None or learned.biases is not None) if bias is None else bool(bias)
+    example = next(features_of(body, [x], where)).values
+    form = target_form(example, y, 0)
+    select(backend, where, wide(example.dtype))
+    if base is not None:
+        _, head, scalar = split(base)
+        check_width(example, head.in_features, 0)
+        if (head.out_features, scalar, head.bias is not None) != (*form, bias):
+            base = None  # the new heads are of another kind than the sources'
+
     problem = _Problem(float(ridge), radius, bias, *_prior(prior, learned, bias, where))
-
-    form: TargetForm | None = None
-    width = None if learned is None else learned.heads.shape[2]
-    order, solutions = [], []
-    for features in features_of(body, inputs, where):
-        tasks, values, ragged = features
-        select(backend, where, wide(values.dtype))
-        check_width(values, width := width or values.shape[-1], tasks[0])
-        kinds = {(targets[t].shape[1:], targets[t].dtype): t for t in reversed(tasks)}
-        for task in sorted(kinds.values()):
-            form = target_form(values, targets[task], task, form)
-        assert form is not None
-        Y = torch.cat([targets[task].to(where) for task in tasks]).reshape(-1, form.outputs)
-        with torch.autocast(where.type, enabled=False):
-            solutions.append(problem.solve(features.rows, Y, ragged).to(wide(values.dtype)))
-        order += tasks
-    solved = torch.cat(solutions)[torch.tensor(order, device=where).argsort()]
+    solved = _solve_all(problem, body, tasks, example, form)
     heads, biases = solved[..., :-1].contiguous(), solved[..., -1].clone() if bias else None
-
-    assert form is not None
-    if learned is None or own != (*form, bias):
-        start = torch.zeros_like(solved[0])
-        base = with_head(
-            body, start[:, :-1], start[:, -1] if bias else None, form.scalar, head_dtype(values)
-        )
+    if base is None:
+        zero = torch.zeros_like(solved[0])
+        start = zero[:, :-1], zero[:, -1] if bias else None
+        base = with_head(body, *start, form.scalar, head_dtype(example))
     return HeadModels(base, heads, biases, "only the heads were fitted, in closed form")
+
+
+def _solve_all(
+    problem: "_Problem", body: nn.Module, tasks: list[Task], example: Tensor, form: TargetForm
+) -> Tensor:
+    """A pass of the body at a time, so that memory stays bounded."""
+    device, width = example.device, example.shape[-1]
+    solved = example.new_empty((len(tasks), form.outputs, width + 1), dtype=wide(example.dtype))
+    for features in features_of(body, [x for x, _ in tasks], device):
+        some, values, ragged = features
+        check_width(values, width, some[0])
+        ys = [tasks[task][1] for task in some]
+        kinds = {(y.shape, y.dtype, y.device): task for y, task in zip(ys, some, strict=True)}
+        for task in kinds.values():
+            target_form(values, tasks[task][1], task, form)
+        Y = torch.cat(ys if len(kinds) == 1 else [y.to(device) for y in ys]).to(device)
+        with torch.autocast(device.type, enabled=False):
+            found = problem.solve(features.rows, Y.reshape(-1, form.outputs), ragged)
+        solved[some] = found.to(solved.dtype)
+    return solved
 
 
 def _prior(

@@ -1,6 +1,7 @@
 """A learned body with its source heads, and its file."""
 
 from dataclasses import dataclass, field
+from pathlib import Path
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -95,6 +96,8 @@ class Representation:
     @torch.inference_mode(False)
     def load(cls, path: PathLike, body: nn.Module) -> "Representation":
         """A file holds no code, so `body` gives the architecture, and the device. It is copied."""
+        if Path(path).is_dir():
+            raise InputError(f"{path} is a folder. Name the file that Representation.save wrote.")
         body = copy_of(body)
         device = device_of(body, torch.device("cpu"))
         try:

@@ -8,7 +8,15 @@ from torch.nn.functional import mse_loss
 
 from ..backends.selection import checked_device, select
 from ..backends.self_checks import FleetSteps
-from ..errors import BackendError, InputError, check_choice, check_count, check_number, check_seed
+from ..errors import (
+    BackendError,
+    InputError,
+    check_choice,
+    check_count,
+    check_number,
+    check_seed,
+    warn,
+)
 from ..fleet.tasks import LossFn, Task, check_tasks
 from .alternating import train_linear
 from .bodies import TargetForm, copy_of, device_of, features_of, head_dtype, target_form, wide
@@ -98,6 +106,9 @@ def learn_representation(
         trained = train_jointly(body, tasks, loss, example, form, kernels, settings)
         moments = _feature_moments(body.eval(), tasks, settings.bias, where)
     heads, biases, losses = trained
+    explained = float(((heads.double() @ moments) * heads).sum(dim=2).mean())
+    if weight_decay and steps and explained < 1e-8 * losses[-1]:
+        warn(f"weight_decay={weight_decay:g} has shrunk the heads to nothing. Lower it.")
     network = with_mean_head(body, heads, biases, form.scalar, head_dtype(example))
     return Representation(network, heads, biases, moments, losses, optimizer, reason)
 

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from ..backends.selection import checked_device
-from ..errors import InputError
+from ..errors import BackendError, InputError
 from ..fleet.adaptation import adapt
 from ..fleet.task_models import TaskModels
 from ..fleet.tasks import Episode, LossFn, Task, check_episodes, check_tasks
@@ -22,6 +22,8 @@ from ..preconditioners.base import Preconditioner
 from ..subspace.subspace import Subspace
 from .bodies import split, wide
 from .head_models import HeadModels
+
+_NOT_NATIVE = "its kernels start all tasks from the same weights"
 
 
 @torch.inference_mode(False)
@@ -43,7 +45,7 @@ def refine(
         space: None for plain fine-tuning, or a subspace of `heads.base` for SubGD.
         options: those of `adapt`. A task that diverges keeps its fitted head.
     """
-    start = _Start(heads, loss_fn, options.get("device"))
+    start = _Start(heads, loss_fn, options)
     tasks = start.numbered(check_tasks(supports), "support sets")
     if validation is not None:
         validation = start.numbered(check_tasks(validation, "validation set"), "validation sets")
@@ -62,7 +64,7 @@ def tune_refinement(
     **options: Any,
 ) -> Tuning:
     """`tune` for `refine`. `heads` were fitted to the supports of the episodes."""
-    start = _Start(heads, loss_fn, options.get("device"))
+    start = _Start(heads, loss_fn, options)
     supports, queries = (start.numbered(part, "episodes") for part in check_episodes(episodes))
     return tune(start.model, space, zip(supports, queries, strict=True), start.loss, **options)
 
@@ -83,15 +85,16 @@ def _rebuilt(kind: type[nn.Sequential], network: nn.Module) -> nn.Sequential:
 
 
 class _Start:
-    def __init__(
-        self, heads: HeadModels, loss_fn: LossFn, device: torch.device | str | None
-    ) -> None:
+    def __init__(self, heads: HeadModels, loss_fn: LossFn, options: dict[str, Any]) -> None:
+        if options.get("engine") == "native":
+            raise BackendError(f"engine='native' cannot run: {_NOT_NATIVE}. Use engine='auto'.")
         if not isinstance(heads, HeadModels):
             raise InputError(
                 f"Refining starts from the result of fit_heads, not from a {type(heads).__name__}. "
                 "From one model, use adapt."
             )
         self.model, self._loss_fn = _rebuilt(_AlsoFeatures, heads.base), loss_fn
+        device = options.get("device")
         where = heads.heads.device if device is None else checked_device(device)
         weights, biases = heads.head_changes()
         self.weights = weights.to(where)
@@ -132,7 +135,8 @@ class RefinedModels(TaskModels):
 
     def __init__(self, heads: HeadModels, start: _Start, moved: TaskModels) -> None:
         self.base, self._heads, self._start, self._moved = heads.base, heads, start, moved
-        self.engine, self.engine_reason = moved.engine, moved.engine_reason
+        self.engine, why = moved.engine, moved.engine_reason.partition("; not native")[0]
+        self.engine_reason = f"{why}; not native, because {_NOT_NATIVE}"
         self.coefficients, self.increments = moved.coefficients, None
         self.steps, self.diverged = moved.steps, moved.diverged
 

@@ -38,12 +38,12 @@ FULL = Size(
     (25, 50, 100, 200, 400),
     100,
     2000,
-    (0.03, 0.1, 0.3),
+    (0.1, 0.3, 1.0),
     (10, 20, 40, 80, 160),
     4000,
     100,
 )
-QUICK = Size(8, 3, 24, (8, 64), 60, 200, (0.1,), (10, 40), 1000, 24)
+QUICK = Size(8, 3, 24, (8, 64), 60, 200, (0.3,), (10, 40), 1000, 24)
 NOISE = 0.3
 RADII = [{"radius": 2 ** (i / 2)} for i in range(-3, 10)]
 TABLE = "excess, two layers"
@@ -143,7 +143,7 @@ def _risks(bodies: Sequence[sg.Representation | nn.Module], trial: Trial) -> Ten
 
 
 def _check_square_root_rate(
-    report: Report, axis: str, sizes: Sequence[int], risks: Sequence[float]
+    report: Report, axis: str, sizes: Sequence[float], risks: Sequence[float]
 ) -> common.Line:
     """The theorem leaves its constant open, so the rate is drawn through the first point."""
     rate = [risks[0] * (sizes[0] / size) ** 0.5 for size in sizes]
