@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from functools import partial
+from statistics import fmean
 from typing import NamedTuple
 
 import torch
@@ -29,21 +30,23 @@ class Size(NamedTuple):
     shots: tuple[int, ...]
     many_shots: int
     targets: int
+    draws: int  # of the source data, for each point of the source rate
 
 
 FULL = Size(
-    20,
-    6,
-    64,
-    (25, 50, 100, 200, 400),
-    100,
-    2000,
-    (0.1, 0.3, 1.0),
-    (10, 20, 40, 80, 160),
-    4000,
-    100,
+    d=20,
+    units=6,
+    width=64,
+    source_tasks=(25, 50, 100, 200, 400),
+    source_samples=100,
+    steps=2000,
+    decays=(0.1, 0.3, 1.0),
+    shots=(10, 20, 40, 80, 160),
+    many_shots=4000,
+    targets=100,
+    draws=4,
 )
-QUICK = Size(8, 3, 24, (8, 64), 60, 200, (0.3,), (10, 40), 1000, 24)
+QUICK = Size(8, 3, 24, (8, 64), 60, 200, (0.3,), (10, 40), 1000, 24, 1)
 NOISE = 0.3
 RADII = [{"radius": 2 ** (i / 2)} for i in range(-3, 10)]
 TABLE = "excess, two layers"
@@ -66,13 +69,14 @@ def two_layer(study: Study, report: Report) -> None:
         parts = drawn.sample(shots, generator, noisy), drawn.sample(queries, generator, noisy=False)
         return list(zip(*parts, strict=True))
 
-    def candidates(count: int) -> list[sg.Representation]:
+    def candidates(count: int, draw: int) -> list[sg.Representation]:
         def data() -> list[tuple[Tensor, Tensor]]:
-            return tasks("sources", count).sample(size.source_samples, study.generator("sources"))
+            purpose = "sources" + "'" * draw
+            return tasks(purpose, count).sample(size.source_samples, study.generator(purpose))
 
         return [
             common.learned(
-                *(study, f"two layers, {count} tasks, decay {decay:g}", body, data),
+                *(study, f"two layers, {count} tasks, draw {draw}, decay {decay:g}", body, data),
                 weight_decay=decay / (count * size.source_samples) ** 0.5,
                 steps=size.steps,
                 lr=3e-2,
@@ -96,10 +100,15 @@ def two_layer(study: Study, report: Report) -> None:
         options = {"max_steps": size.steps // 4, "score_every": 10}
         return Trial(shots, *parts, mse_loss, mse_loss, options, TABLE)
 
-    learned = {count: candidates(count) for count in size.source_tasks}
+    learned = {n: [candidates(n, draw) for draw in range(size.draws)] for n in size.source_tasks}
     # With many samples and no noise at the target, only the body's error is left.
     plenty = trial(size.many_shots, 4, size.targets // 4, noisy=False)
-    by_source = [head(f"{count} tasks", learned[count], plenty).mean for count in learned]
+    by_source = [
+        fmean(
+            head(f"{count} tasks, draw {i},", bodies, plenty).mean for i, bodies in enumerate(draws)
+        )
+        for count, draws in learned.items()
+    ]
     totals = [count * size.source_samples for count in size.source_tasks]
     report.measurements["Two layers: excess risk against n_S·T"] = {
         "n_S·T": totals,
@@ -110,7 +119,7 @@ def two_layer(study: Study, report: Report) -> None:
     for shots in size.shots:
         few = trial(shots, size.targets // 4, size.targets)
         for row in (
-            head("Representation", learned[size.source_tasks[-1]], few),
+            head("Representation", learned[size.source_tasks[-1]][0], few),
             head("Untrained body", [body], few),
             few.run(study, Method("From scratch", scratch, optimizer="adam")),
         ):
