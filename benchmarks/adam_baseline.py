@@ -26,7 +26,8 @@ def problem(size, correlation, seed):
     X = torch.randn(size, SAMPLES, size)
     if correlation:
         distances = (torch.arange(size)[:, None] - torch.arange(size)).abs()
-        X = X @ torch.linalg.cholesky(correlation ** distances.double()).float().T
+        root = torch.linalg.cholesky(correlation ** distances.double())
+        X = X @ root.masked_fill(root.abs() < 1e-12, 0).float().T  # subnormal numbers are slow
     B = torch.linalg.qr(torch.randn(size, FEATURES)).Q
     weights = torch.randn(size, FEATURES) / FEATURES**0.5 @ B.T
     return X, predictions(X, weights) + NOISE * torch.randn(size, SAMPLES)

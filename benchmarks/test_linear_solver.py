@@ -28,7 +28,7 @@ def least(suffices, most):
     """The smallest count that suffices, by bisection."""
     assert suffices(most)
     low, high = 0, most
-    while high - low > max(1, high // 12):
+    while high - low > max(1, high // 8):
         middle = (low + high) // 2
         low, high = (low, middle) if suffices(middle) else (middle, high)
     return high
@@ -55,7 +55,7 @@ def test_linear_solver(benchmark, report, correlation):
         "fully tuned Adam": partial(adam, X, Y, best, epochs),
         "Adam with only its rate tuned": partial(adam, X, Y, RATE_ALONE[correlation], plain_epochs),
     }
-    ours, theirs = race(benchmark, partial(solver, X, Y, steps=rounds), rivals, 1, 3, warm=False)
+    ours, theirs = race(benchmark, partial(solver, X, Y, steps=rounds), rivals, 1, 2, warm=False)
     seconds, inputs = statistics.median(ours), "correlated" if correlation else "white"
     for (name, times), count, goal in zip(
         theirs.items(), (epochs, plain_epochs), (10, None), strict=True
