@@ -40,6 +40,14 @@ if TYPE_CHECKING:
     from .preconditioners.blend import Blend as Blend
     from .preconditioners.diagonal import Diagonal as Diagonal
     from .preconditioners.per_tensor import PerTensorSubspace as PerTensorSubspace
+    from .representation.head_models import HeadModels as HeadModels
+    from .representation.heads import fit_heads as fit_heads
+    from .representation.learned import Representation as Representation
+    from .representation.learning import learn_representation as learn_representation
+    from .representation.measures import head_coverage as head_coverage
+    from .representation.measures import head_diversity as head_diversity
+    from .representation.refining import refine as refine
+    from .representation.refining import tune_refinement as tune_refinement
     from .subspace.extraction import Extraction as Extraction
     from .subspace.sketch import Sketch as Sketch
     from .subspace.stored import StoredSubspace as StoredSubspace
@@ -52,6 +60,7 @@ _MODULE_OF = {
     "Diagonal": "preconditioners.diagonal",
     "EulerStateSpace": "models",
     "Extraction": "subspace.extraction",
+    "HeadModels": "representation.head_models",
     "InputError": "errors",
     "LinearizedModels": "meta.jacobian_regression",
     "MetaLearned": "meta.training",
@@ -59,6 +68,7 @@ _MODULE_OF = {
     "Preconditioned": "optim.preconditioned",
     "Preconditioner": "preconditioners.base",
     "RankError": "errors",
+    "Representation": "representation.learned",
     "Sketch": "subspace.sketch",
     "StoredSubspace": "subspace.stored",
     "SubAdam": "optim.subadam",
@@ -70,15 +80,21 @@ _MODULE_OF = {
     "Tuning": "fleet.tuning",
     "adapt": "fleet.adaptation",
     "finetune": "fleet.finetuning",
+    "fit_heads": "representation.heads",
+    "head_coverage": "representation.measures",
+    "head_diversity": "representation.measures",
     "jacobian_regression": "meta.jacobian_regression",
+    "learn_representation": "representation.learning",
     "learn_subspace": "fleet.learning",
     "maml": "meta.maml",
     "meta_curvature": "meta.meta_curvature",
     "meta_sgd": "meta.meta_sgd",
     "mt_net": "meta.mt_net",
     "precondition_fn": "optim.functional",
+    "refine": "representation.refining",
     "reptile": "meta.reptile",
     "tune": "fleet.tuning",
+    "tune_refinement": "representation.refining",
 }
 __all__ = list(_MODULE_OF)
 

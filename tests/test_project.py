@@ -16,7 +16,7 @@ PAGES = [
 LAYERS = [
     *("errors", "sizes", "files", "progress", "ranks", "_cpu", "triton", "reference", "models"),
     *("backends", "checkpoints", "subspace", "preconditioners", "optim", "fleet", "meta"),
-    *("validation", "cli", "__main__"),
+    *("representation", "posterior", "diagnosis", "validation", "cli", "__main__"),
 ]
 
 

@@ -67,6 +67,7 @@ def test_suite(suite, tmp_path, capsys, monkeypatch):
         ("rlc", "There is no RLC_data_train_nl.csv"),
         ("hydrology", "basin 01031500"),
         ("images", "holds train, val and test"),
+        ("representation", "0 usable basins"),
     ],
 )
 def test_data_that_does_not_fit_is_refused(suite, message, tmp_path, capsys):

@@ -46,12 +46,12 @@ def build_parser() -> argparse.ArgumentParser:
         "FILE.png)",
     )
 
-    validate = command("validate", "run one of the paper's experiments, and check its claims")
+    validate = command("validate", "run one of the papers' experiments, and check its claims")
     add = validate.add_argument
-    add("suite", choices=("sinusoid", "ablations", "rlc", "hydrology", "images"))
+    add("suite", choices=("sinusoid", "ablations", "rlc", "hydrology", "images", "representation"))
     add("--quick", action="store_true", help="a small form that takes about a minute")
     add("--seed", type=int, default=0, help="draws the tasks and weights (default: %(default)s)")
-    add("--data", action="append", metavar="DIR", help="real data, for the last three; repeatable")
+    add("--data", action="append", metavar="DIR", help="real data, for the last four; repeatable")
     add(
         "-o",
         "--out",
