@@ -40,7 +40,7 @@ def race(functions, calls, rounds, device):
 
 
 def seconds_on_device(function, device, calls=10):
-    """Replayed from a CUDA graph, which leaves the host's work out."""
+    """Replayed from a CUDA graph, which leaves the host's work out and adds the tables' uploads."""
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         for _ in range(calls):

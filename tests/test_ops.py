@@ -20,6 +20,7 @@ SHAPES = {  # the rank, then the tensors
     "slivers": (5, [(1,), (0, 3), (62,), (2,), (), (3, 21), (65,)]),
     "convolutions": (17, [(8, 3, 3, 3), (8,), (5, 8, 4, 7), (2, 3, 2, 3, 5)]),
     "high rank": (70, [(3, 50), (9,)]),
+    "one full block": (32, [(1500,)]),  # of the CUDA step: all the shared memory that it may have
     "threaded": (9, [(131, 101), (7,), (40000,), (3, 1, 1031)]),
 }
 
@@ -187,7 +188,7 @@ def rows():
         for (i, storage), (j, dtype), variant, shapes in product(
             enumerate(storages), enumerate(dtypes), VARIANTS, SHAPES
         ):
-            few = shapes != "threaded" and (i == j or len(dtypes) == 1)
+            few = shapes not in ("one full block", "threaded") and (i == j or len(dtypes) == 1)
             if variant not in EMULATED or shapes == "slivers" or few:
                 name = f"{check.__name__[6:]}-{storage}-{dtype}-{variant}-{shapes}"
                 yield pytest.param(check, storage, dtype, variant, shapes, id=name)

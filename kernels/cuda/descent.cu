@@ -10,11 +10,9 @@
 namespace subgd::cuda {
 namespace {
 
+constexpr int kBlocksPerProcessor = 4;      // with more, the registers spill
 constexpr int64_t kMostSharedOrder = 8192;  // samples
 
-#ifndef DB
-#define DB 4
-#endif
 struct Arguments {
   Descent descent;
   Program program;
@@ -191,7 +189,7 @@ __device__ __forceinline__ bool descend(const Descent& d, const Program& p, int6
   return false;
 }
 
-__global__ void __launch_bounds__(kDescentThreads, DB)
+__global__ void __launch_bounds__(kDescentThreads, kBlocksPerProcessor)
     descent_kernel(const __grid_constant__ Arguments a) {
   for (int64_t run = blockIdx.x; run < a.descent.runs.count; run += gridDim.x) {
     start(a.descent, a.program, run);

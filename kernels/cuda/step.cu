@@ -11,12 +11,6 @@
 namespace subgd::cuda {
 namespace {
 
-#ifndef I8T
-#define I8T 768
-#define I8L 4
-#define OT 1024
-#define OL 8
-#endif
 constexpr int kThreads = 256;                   // of a block among many
 constexpr int64_t kMostBytesAlone = 256 << 10;  // past this, more blocks repay their barriers
 constexpr int kMostSums = 32;                   // that a thread keeps in shared memory
@@ -26,7 +20,7 @@ template <class Value>
 struct Strip {
   static constexpr int kValues = 16 / sizeof(Value), kPerTile = kTile / kValues;
   // The loads that a thread has in flight, and the threads whose registers then fill a processor.
-  static constexpr int kLoads = kValues <= 8 ? OL : I8L, kMostThreads = kValues <= 8 ? OT : I8T;
+  static constexpr int kLoads = kValues <= 8 ? 8 : 4, kMostThreads = kValues <= 8 ? 1024 : 768;
   using Values = Packet<Value, kValues>;
 
   __device__ Strip(const Basis& basis, const Table& table, int64_t strip) {

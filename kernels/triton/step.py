@@ -27,7 +27,8 @@ from .operands import (
 
 # A thread takes one strip at a time: WIDTH neighbouring rows of DIRECTIONS directions.
 WARPS, DIRECTIONS, STRIP_BYTES = 4, 8, 16
-PROGRAMS_PER_PROCESSOR, REGISTERS = 4, 128  # which together fill the register file
+# By WIDTH: the programs that share a processor's registers. With more, they spill.
+PROGRAMS_PER_PROCESSOR = {4: 4, 8: 3, 16: 2}
 
 PROJECT, SUBGD, SUBADAM = (tl.constexpr(i) for i in range(3))
 RATE_ADDRESS, RATE, DECAY, BETA1, BETA2, EPS = (tl.constexpr(i) for i in range(6))
@@ -225,8 +226,15 @@ def _shape(values: Tensor) -> tuple[int, int, int]:
     return 32 * WARPS, STRIP_BYTES // values.itemsize, DIRECTIONS
 
 
-def _parts(pieces: int, shape: tuple[int, int, int], most: int) -> int:
-    return max(1, min(-(-pieces * TILE.value // (shape[0] * shape[1])), most))
+def _options(width: int) -> dict[str, int]:
+    registers = (1 << 16) // (32 * WARPS * PROGRAMS_PER_PROCESSOR[width]) // 8 * 8
+    return {"num_warps": WARPS, "num_stages": 1, "maxnreg": min(registers, 255)}
+
+
+def _parts(pieces: int, shape: tuple[int, int, int], processors: int, programs_each: int) -> int:
+    strips, width, _ = shape
+    most = PROGRAMS_PER_PROCESSOR[width] * processors // programs_each
+    return max(1, min(-(-pieces * TILE.value // (strips * width)), most))
 
 
 def project(
@@ -240,7 +248,7 @@ def project(
 ) -> None:
     """`basis` is its values, scales, rank and unit; `table` its words, entries and pieces."""
     shape, blocks = _shape(basis[0]), -(-basis[2] // DIRECTIONS)
-    parts = _parts(table[2], shape, PROGRAMS_PER_PROCESSOR * processors // blocks)
+    parts = _parts(table[2], shape, processors, blocks)
     partials = out.new_empty((parts, basis[2]))
     project_kernel[(parts * blocks,)](
         *basis,
@@ -253,9 +261,7 @@ def project(
         len(out) - 1,
         out,
         *shape,
-        num_warps=WARPS,
-        num_stages=1,
-        maxnreg=REGISTERS,
+        **_options(shape[1]),
     )
 
 
@@ -268,6 +274,6 @@ def back_project(
 ) -> None:
     """If `gated`, it does nothing after a projection that was not finite."""
     shape = _shape(basis[0])
-    back_project_kernel[(_parts(table[2], shape, PROGRAMS_PER_PROCESSOR * processors),)](
-        *basis, *table, out, int(gated), *shape, num_warps=WARPS, num_stages=1, maxnreg=REGISTERS
+    back_project_kernel[(_parts(table[2], shape, processors, 1),)](
+        *basis, *table, out, int(gated), *shape, **_options(shape[1])
     )
