@@ -84,6 +84,11 @@ def sharded_step(folder, rank=16):
         torch.manual_seed(0)
         return nn.Sequential(*(nn.Linear(512, 512) for _ in range(32)))
 
+    def with_its_rows(model, distributed):
+        optimizer = sg.SubGD(model.named_parameters(), sg.Subspace.open(folder / "steps"))
+        assert optimizer.basis_bytes  # which reads them, if it has not yet
+        return optimizer
+
     alone, mesh = stack(), init_device_mesh("cpu", (dist.get_world_size(),))
     if dist.get_rank() == 0:
         sg.Subspace.random(alone, rank).save(folder / "steps")
@@ -91,8 +96,7 @@ def sharded_step(folder, rank=16):
     models, optimizers, grown = {False: alone, True: fully_shard(stack(), mesh=mesh)}, {}, {}
     for sharded, model in models.items():
         model(torch.ones(1, 512)).sum().backward()
-        build = partial(sg.SubGD, model.named_parameters(), sg.Subspace.open(folder / "steps"))
-        _, grown[sharded], optimizers[sharded] = measured(lambda distributed, b=build: b(), sharded)
+        _, grown[sharded], optimizers[sharded] = measured(partial(with_its_rows, model), sharded)
 
     def steps(distributed):
         for _ in range(10):
