@@ -55,6 +55,39 @@ def test_rounding_errors_of_dependent_features_are_not_fitted(options):
     assert ours.abs().max() < 10
 
 
+@pytest.mark.parametrize(
+    ("scale", "offset", "options"),
+    [
+        (1e7, 0, {"ridge": 1.0}),
+        (1e7, 0, {"radius": 10.0}),
+        (1e4, 1.7e9, {}),  # seconds since 1970
+        (1e4, 1.7e9, {"ridge": 1.0, "radius": 10.0}),
+    ],
+)
+def test_a_large_feature_does_not_hide_the_others(scale, offset, options):
+    x = torch.randn(50, 3)
+    y = x.sum(dim=1, keepdim=True)
+    x[:, 0] = scale * x[:, 0] + offset
+    theirs = Ridge(options.get("ridge", 0), solver="svd").fit(x.double(), y.double())
+    close(sg.fit_heads(nn.Identity(), [(x, y)], **options).heads.flatten(), theirs.coef_.flatten())
+
+
+def test_least_squares_leaves_out_a_feature_that_has_shrunk_away():
+    x, y = torch.randn(20, 3) * torch.tensor([1, 1, 1e-9]), torch.randn(20)
+    assert sg.fit_heads(nn.Identity(), [(x, y)]).heads.abs().max() < 10
+
+
+@pytest.mark.parametrize("samples", [10, 600])
+def test_sixteen_bit_features_lose_their_rounding_errors_and_no_more(samples):
+    weak = torch.randn(samples, 256) * torch.where(torch.arange(256) < 128, 1, 0.05)
+    dependent = torch.randn(samples, 3) @ torch.randn(3, 256)
+    for x, rank in ((weak, None), (dependent, 3)):
+        x, y = x.bfloat16(), torch.randn(samples, 1)
+        U, sigma, Vh = np.linalg.svd(x.double().numpy(), full_matrices=False)
+        expected = Vh[:rank].T / sigma[:rank] @ U[:, :rank].T @ y.numpy()
+        close(sg.fit_heads(nn.Identity(), [(x, y)], bias=False).heads[0].T, expected)
+
+
 def test_features_that_are_all_zero():
     x, y = torch.zeros(4, 3), torch.tensor([1.0, 2, 3, 6])
     for options in ({}, {"ridge": 1}, {"radius": 1}):
@@ -179,6 +212,11 @@ X, Y = torch.ones(4, 3), torch.ones(4, 1)
         ({"representation": nn.Flatten(0)}, r"must give \[samples, features\]"),
         ({"representation": nn.LazyLinear(2)}, "lazy"),
         ({"representation": torch.relu}, "must be a torch.nn.Module"),
+        ({"representation": nn.Linear(3, 2, device="meta")}, "meta device"),
+        (
+            {"supports": [(X * 1e-30, Y * 1e20)], "representation": nn.Tanh(), "bias": False},
+            "head of task 0 is too large",
+        ),
         ({"ridge": -1}, "ridge must be"),
         ({"radius": 0}, "radius must be above 0"),
         ({"prior": "sources"}, "needs the heads of source tasks"),

@@ -1,12 +1,13 @@
 """Refining from fitted heads must be what an optimizer does to each task's own model."""
 
+from collections import OrderedDict
+
 import pytest
 import torch
 from torch import nn
 from torch.nn.functional import cross_entropy, mse_loss
 
 import subgd_fast as sg
-from subgd_fast.representation.refining import tune_refinement
 
 from .test_fit_heads import Recurrent, close, partly_frozen, tasks_of
 
@@ -57,7 +58,9 @@ def test_tuning_scores_what_refining_gives():
     )
     heads = sg.fit_heads(Recurrent(), supports, 0.1)
     episodes = zip(supports, queries, strict=True)
-    best = tune_refinement(heads, None, episodes, mse_loss, rates=[0.03], widen=False, max_steps=5)
+    best = sg.tune_refinement(
+        heads, None, episodes, mse_loss, rates=[0.03], widen=False, max_steps=5
+    )
     assert best.steps > 0
     refined = sg.refine(heads, None, supports, mse_loss, best.lr, best.steps)
     for fleet, expected in ((heads, best.scores[0, 0]), (refined, best.loss)):
@@ -95,6 +98,7 @@ def test_bad_input_is_refused():
         (heads, None, tasks[:1], "2 heads and 1 support sets"),
         (heads.base, None, tasks, "result of fit_heads"),
         (heads, None, [(x, y / 0) for x, y in tasks], "not finite"),
+        (heads, None, [(tasks[0][0], tasks[0][1].long()), tasks[1]], "one dtype"),
         (heads, sg.Subspace.random(nn.Linear(3, 2), 1), tasks, "subspace"),
     ):
         with pytest.raises(sg.InputError, match=message):
@@ -103,3 +107,24 @@ def test_bad_input_is_refused():
         sg.refine(heads, None, tasks, mse_loss, 0.1, 1, engine="native")
     with pytest.raises(sg.InputError, match=r"ends in an nn\.Linear"):
         sg.Representation.from_model(nn.Sequential(nn.Tanh()))
+
+
+def test_hooks_that_a_head_would_bypass_are_refused():
+    normed, scaled = (nn.Sequential(nn.Tanh(), nn.Linear(3, 2)) for _ in range(2))
+    nn.utils.spectral_norm(normed[1])
+    scaled.register_forward_pre_hook(lambda _, inputs: 3 * inputs[0])
+    for model in (normed, scaled):
+        with pytest.raises(sg.InputError, match="has hooks"):
+            sg.Representation.from_model(model)
+
+
+@pytest.mark.parametrize("names", ["h", "ah", "abh", "012"])
+def test_a_model_that_was_split_comes_back_from_its_file(names, tmp_path):
+    model, x = nn.Sequential(OrderedDict((n, nn.Linear(3, 3)) for n in names)), torch.randn(4, 3)
+    learned = sg.Representation.from_model(model)
+    learned.save(file := tmp_path / "r")
+    for body in (model[:-1], learned.body):
+        loaded = sg.Representation.load(file, body)
+        torch.testing.assert_close(loaded.model().state_dict(), model.state_dict())
+        close(loaded.source_models.predict([x])[0], model(x).detach())
+        assert not loaded.body.training

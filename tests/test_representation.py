@@ -179,6 +179,63 @@ def test_wrong_files_are_refused(tmp_path):
             sg.Representation.load(path, nn.Linear(10, 2))
 
 
+def test_a_missing_file_and_a_body_of_other_layers(tmp_path):
+    trained, other = (nn.Sequential(nn.Linear(3, 2), kind()) for kind in (nn.Tanh, nn.ReLU))
+    with pytest.raises(sg.InputError, match="There is no file"):
+        sg.Representation.load(tmp_path / "r", trained)
+    sg.learn_representation(trained, [(X, Y)], steps=1).save(tmp_path / "r")
+    with pytest.warns(sg.SubGDWarning, match="of Linear, Tanh, and this one has Linear, ReLU"):
+        sg.Representation.load(tmp_path / "r", other)
+
+
+def test_under_autocast_the_body_sees_its_own_steps():
+    _, tasks = family(LENGTHS[:6])
+    with torch.autocast("cpu", torch.bfloat16):
+        learned = sg.learn_representation(
+            nn.Linear(10, 2), tasks, steps=60, lr=0.1, optimizer="adam"
+        )
+    assert loss_of(learned, tasks) < 0.1 * learned.losses[0]
+    close(loss_of(learned, tasks), learned.losses[-1], 1e-2)
+
+
+@pytest.mark.parametrize(
+    ("loss_fn", "shares"),
+    [
+        (l1_loss, True),
+        (lambda out, y: mse_loss(out, y).sqrt(), False),
+        (lambda out, y: mse_loss(out, y) / y.var(), False),
+        (lambda out, y: mse_loss(out[y > 0], y[y > 0]), False),
+    ],
+)
+def test_each_task_has_a_loss_of_its_own(loss_fn, shares):
+    tasks, sizes = family([20] * 4)[1], []
+
+    def counting(out, y):
+        sizes.append(len(y))
+        return loss_fn(out, y)
+
+    learned = sg.learn_representation(nn.Linear(10, 2), tasks, counting, 3)
+    expected = objective(learned.body, learned.heads, learned.biases, tasks, loss_fn=loss_fn)
+    close(learned.losses[-1], expected.detach())
+    assert sizes[-1] == (80 if shares else 20)
+
+
+def test_one_output_does_not_broadcast_against_flat_targets():
+    x = torch.randn(9, 3)
+    learned = sg.learn_representation(nn.Linear(3, 2), [(x, x[:, 0])], l1_loss, 2, outputs=1)
+    assert learned.source_models.predict([x])[0].shape == (9,)
+
+
+@pytest.mark.parametrize("options", [{}, {"optimizer": "adam", "steps": 2, "batch_size": 4}])
+def test_the_default_device_does_not_matter(options):
+    body, (_, tasks) = nn.Linear(10, 2), family()
+    with torch.device("meta"):
+        learned = sg.learn_representation(body, tasks, weight_decay=1e-3, **options)
+        fleet = sg.fit_heads(learned, tasks, 1.0, prior="sources")
+        results = learned.losses, fleet.steps, fleet.deltas, sg.head_coverage(learned, fleet)
+    assert all(result.is_cpu for result in results)
+
+
 def test_classes_of_tokens_in_sixteen_bits():
     tokens = [torch.randint(6, (n,)) for n in (30, 30, 50)]
     tasks = [(x, (x + t) % 3) for t, x in enumerate(tokens)]

@@ -202,14 +202,12 @@ def train_linear(
     if s.bias:
         mean_inputs = problem.X.correlations(torch.ones_like(Y[:, :1])).double()
         biases = (ragged.means(Y) - (W * (mean_inputs @ B)).sum(dim=2)).to(layer.weight)
-    moments = ragged.per_task(lambda z, n: z.mT @ z / n[:, None, None], [Z], [ragged.counts]).mean(
-        0
-    )
+    moments = (Z / ragged.spread(ragged.counts)[:, None]).T @ Z / len(ragged)
 
     spare = layer.out_features - k  # features beyond the number of inputs stay zero
     B, W = (nn.functional.pad(part, (0, spare)) for part in (B, W))
     layer.weight.copy_(B[:d].T)
     if layer.bias is not None:
         layer.bias.copy_(B[d]) if learns_offset else layer.bias.zero_()
-    trained = Trained(W.to(layer.weight), biases, torch.tensor(losses))
+    trained = Trained(W.to(layer.weight), biases, torch.tensor(losses, device="cpu"))
     return trained, nn.functional.pad(moments, (0, spare, 0, spare))

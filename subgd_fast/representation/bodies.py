@@ -47,7 +47,14 @@ def copy_of(body: Module, device: torch.device | str | None = None) -> Module:
 
 
 def device_of(body: nn.Module, otherwise: torch.device) -> torch.device:
-    return next((t.device for t in chain(body.parameters(), body.buffers())), otherwise)
+    device = next((t.device for t in chain(body.parameters(), body.buffers())), otherwise)
+    if device.type == "meta":
+        raise InputError("The body is on the meta device, which holds no values. Use a real one.")
+    return device
+
+
+def has_hooks(module: nn.Module) -> bool:
+    return bool(module._forward_hooks or module._forward_pre_hooks)
 
 
 def wide(dtype: torch.dtype) -> torch.dtype:
@@ -182,4 +189,4 @@ def split(network: nn.Sequential) -> tuple[nn.Module, nn.Linear, bool]:
     scalar = isinstance(network[-1], nn.Flatten)
     *layers, head = list(network)[: len(network) - scalar]
     assert isinstance(head, nn.Linear)
-    return layers[0] if len(layers) == 1 else nn.Sequential(*layers), head, scalar
+    return layers[0] if len(layers) == 1 else nn.Sequential(*layers).eval(), head, scalar

@@ -29,7 +29,7 @@ class HeadModels(TaskModels):
         self.base, self.heads, self.biases = base, heads, biases
         self.engine, self.engine_reason = "heads", reason
         self.coefficients = self.increments = None
-        self.steps = torch.zeros(len(heads), dtype=torch.int64)
+        self.steps = torch.zeros(len(heads), dtype=torch.int64, device="cpu")
         self.diverged = []
 
     def __len__(self) -> int:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from ..backends.selection import checked_device, select
-from ..errors import InputError, check_choice, check_number
+from ..errors import InputError, check_choice, check_number, some_of
 from ..fleet.tasks import Task, check_tasks
 from . import least_squares
 from .bodies import (
@@ -67,7 +67,7 @@ def fit_heads(
     if isinstance(representation, Representation):
         learned, base = representation, representation.source_models.base
         base = base if device is None else copy_of(base, device)
-        body, where = split(base)[0], split(base)[1].weight.device
+        body, where = split(base)[0], device_of(base, x.device)
     else:
         learned, body = None, copy_of(representation, device).eval()
         where = device_of(body, x.device if device is None else checked_device(device))
@@ -108,6 +108,11 @@ def _solve_all(
         with torch.autocast(device.type, enabled=False):
             found = problem.solve(features.rows, Y.reshape(-1, form.outputs), ragged)
         solved[some] = found.to(solved.dtype)
+    if overflowed := (~solved.isfinite()).flatten(1).any(dim=1).nonzero().flatten().tolist():
+        raise InputError(
+            f"The head of task {some_of(overflowed)} is too large for {solved.dtype}. Scale the "
+            "features and targets to about 1, or set ridge."
+        )
     return solved
 
 
@@ -143,10 +148,9 @@ class _Problem:
 
     def solve(self, features: Tensor, Y: Tensor, ragged: Ragged) -> Tensor:
         """[T, outputs, k + 1]: w, and then b."""
-        Phi, Y = features.double(), Y.double()
-        precision = min(4 * torch.finfo(features.dtype).eps, 1e-2)
+        Phi, Y, dtype = features.double(), Y.double(), features.dtype
         if self.mean is None:
-            return self._with_free_bias(Phi, Y, ragged, precision)
+            return self._with_free_bias(Phi, Y, ragged, dtype)
         if len(self.mean) != Y.shape[1]:
             raise InputError(
                 f"The targets have {Y.shape[1]} outputs, and the source heads {len(self.mean)}. "
@@ -155,27 +159,41 @@ class _Problem:
         extended = nn.functional.pad(Phi, (0, 1), value=1.0)
         Y = Y - extended @ self.mean.T
         if self.roots is None:
-            return self.mean + self._with_free_bias(Phi, Y, ragged, precision)
+            return self.mean + self._with_free_bias(Phi, Y, ragged, dtype)
         changes = []
         for root, y in zip(self.roots, Y.T, strict=True):
-            floor = precision * _norms(extended.abs() @ root.abs().T, ragged)
-            changes.append(self._regress(extended @ root.T, y[:, None], floor, ragged) @ root)
+            mixed = extended @ root.T
+            floor = self._floor(mixed, extended.abs() @ root.abs().T, dtype, ragged)
+            changes.append(self._regress(mixed, y[:, None], floor, ragged) @ root)
         return self.mean + torch.cat(changes, dim=1)
 
-    def _with_free_bias(self, Phi: Tensor, Y: Tensor, ragged: Ragged, precision: float) -> Tensor:
-        floor = precision * _norms(Phi, ragged)  # before centering, which removes no rounding
+    def _with_free_bias(self, Phi: Tensor, Y: Tensor, ragged: Ragged, dtype: torch.dtype) -> Tensor:
         if not self.bias:
-            return nn.functional.pad(self._regress(Phi, Y, floor, ragged), (0, 1))
-        w = self._regress(ragged.centered(Phi), ragged.centered(Y), floor, ragged)
+            w = self._regress(Phi, Y, self._floor(Phi, Phi, dtype, ragged), ragged)
+            return nn.functional.pad(w, (0, 1))
+        centered = ragged.centered(Phi)
+        floor = self._floor(centered, Phi, dtype, ragged)  # centering removes no rounding
+        w = self._regress(centered, ragged.centered(Y), floor, ragged)
         b = ragged.means(Y)[..., None] - w @ ragged.means(Phi)[..., None]
         return torch.cat([w, b], dim=2)
+
+    def _floor(self, Phi: Tensor, sizes: Tensor, dtype: torch.dtype, ragged: Ragged) -> Tensor:
+        """[T, k]: how far Φ's columns may be off, if values of these sizes were held in `dtype`.
+
+        Each column is judged by its own size, so that a large one does not hide the others.
+        """
+        k, columns = Phi.shape[1], ragged.per_task(lambda x: x.square().sum(dim=1), [sizes]).sqrt()
+        stored, summed, solved = (torch.finfo(t).eps for t in (dtype, wide(dtype), torch.float64))
+        # Independent errors in n × k entries have a spectral norm of (√n + √k) times their size.
+        share = stored * (1 + (k / ragged.counts[:, None]).sqrt()) + 4 * summed * k**0.5
+        least = 4 * solved * columns.norm(dim=1)
+        if not self.ridge and self.radius is None:
+            # Nothing else keeps a feature that training has shrunk away from a huge weight.
+            least = least.maximum(4 * summed * ragged.per_task(torch.linalg.matrix_norm, [Phi]))
+        return (share * columns).maximum(least[:, None])
 
     def _regress(self, Phi: Tensor, Y: Tensor, floor: Tensor, ragged: Ragged) -> Tensor:
         def regress(Phi: Tensor, Y: Tensor, floor: Tensor) -> Tensor:
             return least_squares.solve(Phi, Y, floor, self.ridge, self.radius)
 
         return ragged.per_task(regress, [Phi, Y], [floor])
-
-
-def _norms(rows: Tensor, ragged: Ragged) -> Tensor:
-    return ragged.per_task(torch.linalg.matrix_norm, [rows])

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor, nn
@@ -73,19 +73,37 @@ def _batches(tasks: Sequence[Task], s: Settings, device: torch.device) -> Iterat
         yield _Batch(chosen, inputs.index_select(0, rows), targets.index_select(0, rows), drawn)
 
 
-def _mean_loss(loss_fn: LossFn | None, outputs: Tensor, batch: _Batch) -> Tensor:
-    """The mean of the tasks' mean losses. Tasks of one length share a call of `loss_fn`."""
-    samples = batch.samples
-    if loss_fn is None:
-        return samples.mean(((outputs - batch.targets) ** 2).reshape(len(outputs), -1))
-    if samples.even:
-        return one_number(loss_fn(outputs, batch.targets))
-    pieces = outputs.split(samples.lengths), batch.targets.split(samples.lengths)
-    losses = [
-        len(alike) * one_number(loss_fn(*(torch.cat([part[t] for t in alike]) for part in pieces)))
-        for alike in group_by(samples.lengths.__getitem__, range(len(samples)))
-    ]
-    return torch.stack(losses).sum() / len(samples)
+class _MeanLoss:
+    """The mean of the tasks' losses.
+
+    Tasks of one length share a call of `loss_fn`, if on the first batch that changes nothing. It
+    does where the loss takes a root, skips some labels or divides by the targets' variance.
+    """
+
+    def __init__(self, loss_fn: LossFn | None) -> None:
+        self._loss_fn = loss_fn
+        self._shares: bool | None = None
+
+    def __call__(self, outputs: Tensor, batch: _Batch) -> Tensor:
+        if self._loss_fn is None:
+            return batch.samples.mean(((outputs - batch.targets) ** 2).reshape(len(outputs), -1))
+        lengths = batch.samples.lengths
+        if self._shares is None and len(set(lengths)) < len(lengths):
+            trial = torch.randn_like(outputs)  # heads start at zero, which hides differences
+            shared, apart = (self._mean(trial, batch, shares) for shares in (True, False))
+            self._shares = bool((shared - apart).abs() <= 1e-5 * apart.abs())
+        return self._mean(outputs, batch, bool(self._shares))
+
+    def _mean(self, outputs: Tensor, batch: _Batch, shares: bool) -> Tensor:
+        loss_fn, lengths = cast(LossFn, self._loss_fn), batch.samples.lengths
+        if shares and batch.samples.even:
+            return one_number(loss_fn(outputs, batch.targets))
+        pieces = outputs.split(lengths), batch.targets.split(lengths)
+        losses = [
+            len(some) * one_number(loss_fn(*(torch.cat([p[t] for t in some]) for p in pieces)))
+            for some in group_by(lambda t: lengths[t] if shares else t, range(len(lengths)))
+        ]
+        return torch.stack(losses).sum() / len(lengths)
 
 
 @torch.enable_grad()
@@ -113,6 +131,7 @@ def train_jointly(
     in_body, decayed = sum(sizes[:-2]), sum(sizes[:-1])
     update = AdamUpdate(backend) if s.optimizer == "adam" else SgdUpdate(backend)
     update.start(theta[None])
+    mean_loss = _MeanLoss(loss_fn)
 
     def objective(batch: _Batch) -> Tensor:
         features = body(batch.inputs)
@@ -123,7 +142,7 @@ def train_jointly(
         if s.bias:
             outputs = outputs + ragged.spread(biases.index_select(0, batch.tasks))
         shape = features.shape[:-1] if form.scalar else (*features.shape[:-1], form.outputs)
-        return _mean_loss(loss_fn, outputs.reshape(shape), batch)
+        return mean_loss(outputs.reshape(shape), batch)
 
     losses: list[float] = []
     bar = progress_bar("learning the representation", s.steps, " steps", s.progress)
@@ -154,9 +173,11 @@ def train_jointly(
                 update(theta.new_full((1,), rate), gradient[None], theta[None])
                 for part, piece in zip(parts, theta.split(sizes), strict=True):
                     part.copy_(piece.view(part.shape)).grad = None
+            torch.clear_autocast_cache()  # or it keeps the first step's weights for good
             bar.update()
     body.zero_grad()
-    return Trained(heads.detach(), biases.detach() if s.bias else None, torch.tensor(losses))
+    history = torch.tensor(losses, device="cpu")
+    return Trained(heads.detach(), biases.detach() if s.bias else None, history)
 
 
 def _check_sound(losses: list[float], s: Settings) -> None:

@@ -1,5 +1,7 @@
 """A learned body with its source heads, and its file."""
 
+import json
+from collections import OrderedDict
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -8,13 +10,14 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor, nn
 
-from ..errors import InputError
+from ..errors import InputError, warn
 from ..files import PathLike, atomic_write
-from .bodies import copy_of, device_of, split, wide, with_head
+from .bodies import copy_of, device_of, has_hooks, split, wide, with_head
 from .head_models import HeadModels
 
 _FORMAT = "subgd_fast.representation/1"
 _TENSORS = "heads", "biases", "feature_moments", "losses"
+_REQUIRED = {"head", "heads", "losses", "scalar", "optimizer", "optimizer_reason"}
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -34,7 +37,7 @@ class Representation:
     heads: Tensor
     biases: Tensor | None
     feature_moments: Tensor | None = None
-    losses: Tensor = field(default_factory=lambda: torch.empty(0))
+    losses: Tensor = field(default_factory=lambda: torch.empty(0, device="cpu"))
     optimizer: str = "none"
     optimizer_reason: str = "it was taken from a model"
 
@@ -50,6 +53,11 @@ class Representation:
             raise InputError(
                 "The model must be an nn.Sequential that ends in an nn.Linear. Otherwise pass its "
                 "body to fit_heads."
+            )
+        if has_hooks(model) or has_hooks(model[-1]):
+            raise InputError(
+                "The model or its last layer has hooks, as weight_norm adds, and a fitted head "
+                "would bypass them. Remove them, or pass the body to fit_heads."
             )
         if any(
             param is model[-1].weight for layer in list(model)[:-1] for param in layer.parameters()
@@ -86,6 +94,7 @@ class Representation:
         metadata = {
             **{"format": _FORMAT, "scalar": str(scalar)},
             **{"optimizer": self.optimizer, "optimizer_reason": self.optimizer_reason},
+            **{"names": json.dumps(list(self._network._modules)), "kinds": _kinds(body)},
         }
         tensors["head"] = head.weight.detach()  # for its dtype
         with atomic_write(path) as temporary:
@@ -96,6 +105,8 @@ class Representation:
     @torch.inference_mode(False)
     def load(cls, path: PathLike, body: nn.Module) -> "Representation":
         """A file holds no code, so `body` gives the architecture, and the device. It is copied."""
+        if not Path(path).exists():
+            raise InputError(f"There is no file {path}. Name one that Representation.save wrote.")
         if Path(path).is_dir():
             raise InputError(f"{path} is a folder. Name the file that Representation.save wrote.")
         body = copy_of(body)
@@ -103,7 +114,7 @@ class Representation:
         try:
             with safe_open(path, "pt") as file:
                 metadata, names = file.metadata() or {}, file.keys()
-                if metadata.get("format") != _FORMAT or not {"head", "heads"} <= set(names):
+                if metadata.get("format") != _FORMAT or _REQUIRED - {*names, *metadata}:
                     raise SafetensorError("it holds something else")
                 tensors = {name: file.get_tensor(name).to(device, copy=True) for name in names}
         except SafetensorError as error:
@@ -111,6 +122,14 @@ class Representation:
                 f"{path} is no representation file ({error}). Write one with Representation.save."
             ) from error
         weights = {n.removeprefix("body."): t for n, t in tensors.items() if n.startswith("body.")}
+        scalar, dtype = metadata["scalar"] == "True", tensors["head"].dtype
+        names = json.loads(metadata.get("names", "[]"))
+        depth = len(names) - 1 - scalar if names else 1  # of the body, in layers of the network
+        if isinstance(body, nn.Sequential):  # as model[:-1] is, for a model that was split
+            if depth != 1:
+                body = nn.Sequential(*body)
+            elif len(body) == 1 and weights and body[0].state_dict().keys() == weights.keys():
+                body = body[0]
         try:
             for name, own in body.state_dict().items():
                 if weights.get(name, own).dtype != own.dtype:
@@ -121,10 +140,19 @@ class Representation:
                 f"The body does not fit {path}: {' '.join(str(error).split())}. Pass one of the "
                 "architecture that was trained."
             ) from error
+        if (kinds := _kinds(body)) != metadata.get("kinds", kinds):
+            warn(
+                f"{path} was saved from a body of {metadata['kinds']}, and this one has {kinds}. "
+                "The weights fit, but the features may be others. Pass the body that was trained."
+            )
         heads, biases = tensors["heads"], tensors.get("biases")
-        scalar, dtype = metadata["scalar"] == "True", tensors["head"].dtype
+        network = with_mean_head(body, heads, biases, scalar, dtype)
+        if depth != 1 and isinstance(body, nn.Sequential):
+            network = nn.Sequential(*body, *list(network)[1:])
+        if len(names) == len(network):  # subspaces go by them
+            network = nn.Sequential(OrderedDict(zip(names, network, strict=True)))
         return cls(
-            with_mean_head(body, heads, biases, scalar, dtype),
+            network.eval(),
             *(heads, biases, tensors.get("feature_moments"), tensors["losses"].cpu()),
             *(metadata["optimizer"], metadata["optimizer_reason"]),
         )
@@ -135,6 +163,11 @@ class Representation:
             f"Representation(features={features}, tasks={tasks}, outputs={outputs}, "
             f"optimizer={self.optimizer!r})"
         )
+
+
+def _kinds(body: nn.Module) -> str:
+    """The classes of the innermost layers. Weights alone do not tell a ReLU from a Tanh."""
+    return ", ".join(type(part).__name__ for part in body.modules() if not part._modules)
 
 
 def with_mean_head(

@@ -19,7 +19,16 @@ from ..errors import (
 )
 from ..fleet.tasks import LossFn, Task, check_tasks
 from .alternating import train_linear
-from .bodies import TargetForm, copy_of, device_of, features_of, head_dtype, target_form, wide
+from .bodies import (
+    TargetForm,
+    copy_of,
+    device_of,
+    features_of,
+    has_hooks,
+    head_dtype,
+    target_form,
+    wide,
+)
 from .joint import Settings, train_jointly
 from .learned import Representation, with_mean_head
 
@@ -130,7 +139,8 @@ def _is_squared_error(loss_fn: LossFn) -> bool:
 
 def _form(example: Tensor, targets: Tensor, outputs: int | None, squared: bool) -> TargetForm:
     if not squared and outputs is not None:
-        return TargetForm(outputs, scalar=False)
+        # Outputs [n, 1] would broadcast against targets [n].
+        return TargetForm(outputs, outputs == 1 and targets.shape == example.shape[:-1])
     if not squared and not targets.is_floating_point():
         raise InputError("Labels do not show how many classes there are. Pass that as outputs=.")
     form = target_form(example, targets, 0)
@@ -149,7 +159,7 @@ def _obstacle_to_als(body: nn.Module, squared: bool) -> str | None:
     layer = _linear_layer(body)
     if type(layer) is not nn.Linear:
         return "the body is not one nn.Linear"
-    if any(part._forward_hooks or part._forward_pre_hooks for part in body.modules()):
+    if any(map(has_hooks, body.modules())):
         return "the body has hooks"
     if not all(param.requires_grad for param in layer.parameters()):
         return "the body has frozen parameters"

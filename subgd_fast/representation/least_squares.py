@@ -23,10 +23,11 @@ def by_cholesky(Phi: Tensor, Y: Tensor, ridge: Tensor) -> Tensor:
 def by_svd(Phi: Tensor, Y: Tensor, floor: Tensor, ridge: float, radius: float | None) -> Tensor:
     """The same, subject to ‖w‖ ≤ radius for each output. Of several solutions, the shortest.
 
-    Singular values below a task's `floor` are rounding errors, and count as zero.
+    `floor` [B, k] is the size of each column's rounding errors. A direction v counts as absent if
+    its singular value is below ‖floor ⊙ v‖.
     """
     U, sigma, Vh = torch.linalg.svd(Phi, full_matrices=False)
-    kept = (sigma > floor[:, None])[:, None]
+    kept = (sigma > torch.linalg.vector_norm(floor[:, None] * Vh, dim=2))[:, None]
     # In the basis V, w = σ · UᵀY / (σ² + ridge + μ), where μ is the constraint's multiplier.
     numerators = sigma[:, None] * (Y.mT @ U) * kept
     denominators = torch.where(kept, sigma[:, None] ** 2 + ridge, 1.0)
@@ -57,7 +58,7 @@ def solve(Phi: Tensor, Y: Tensor, floor: Tensor, ridge: float, radius: float | N
     """By the quicker method wherever it is accurate."""
     if radius is not None or not ridge:
         return by_svd(Phi, Y, floor, ridge, radius)
-    heads = by_cholesky(Phi, Y, torch.full_like(floor, ridge))
+    heads = by_cholesky(Phi, Y, Phi.new_full((len(Phi),), ridge))
     if (unsafe := ridge < SAFE_RIDGE * torch.linalg.matrix_norm(Phi) ** 2).any():
         heads[unsafe] = by_svd(Phi[unsafe], Y[unsafe], floor[unsafe], ridge, None)
     return heads

@@ -109,8 +109,13 @@ class _Start:
                 f"There are {len(self.weights)} heads and {len(tasks)} {what}. Pass one for each "
                 "head, in the same order."
             )
-        self._target_dtype = self._target_dtype or tasks[0][1].dtype
-        targets = [y.to(wide(self._target_dtype)) for _, y in tasks]
+        dtype = self._target_dtype = self._target_dtype or tasks[0][1].dtype
+        if odd := [t for t, (_, y) in enumerate(tasks) if not torch.can_cast(y.dtype, dtype)]:
+            raise InputError(
+                f"The targets of task {odd[0]} are {tasks[odd[0]][1].dtype}, and those of task 0 "
+                f"{dtype}. Give all {what} one dtype."
+            )
+        targets = [y.to(wide(dtype)) for _, y in tasks]
         return [
             (x, torch.stack([y, torch.full_like(y, number)], dim=-1))
             for number, ((x, _), y) in enumerate(zip(tasks, targets, strict=True))

@@ -12,15 +12,13 @@ from torch.nn.functional import mse_loss
 
 import subgd_fast as sg
 
-from ...representation.head_models import HeadModels
-from ...representation.refining import tune_refinement
 from .. import plots, rivers, sinusoid_setting, sinusoids
 from ..comparison import Episode, Method, Task, Trial, learned_subspace
 from ..report import Report, Row
 from ..study import Study, Tensors
 from . import common
 
-Fit = Callable[[Sequence[Task]], HeadModels]
+Fit = Callable[[Sequence[Task]], sg.HeadModels]
 
 
 class Size(NamedTuple):
@@ -180,7 +178,7 @@ def _refined(
         tuning, test = ([support for support, _ in part] for part in (trial.tuning, trial.test))
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", ".* tasks diverged")  # the row counts them
-            best = tune_refinement(fit(tuning), space, trial.tuning, mse_loss, **trial.options)
+            best = sg.tune_refinement(fit(tuning), space, trial.tuning, mse_loss, **trial.options)
             fleet = sg.refine(fit(test), space, test, mse_loss, best.lr, best.steps)
         return {
             "scores": trial.scores_of(fleet, trial.test),

@@ -8,7 +8,6 @@ from torch import Tensor, nn
 
 import subgd_fast as sg
 
-from ...representation.head_models import HeadModels
 from ..study import Study
 from . import common
 from .families import Tasks, orthonormal
@@ -48,7 +47,7 @@ class Setting:
         data = partial(sources.sample, samples, self.study.generator(name))
         return common.learned(self.study, f"linear, {name}", self.body(), data, bias=False)
 
-    def heads(self, learned: sg.Representation | None, targets: Tasks, shots: int) -> HeadModels:
+    def heads(self, learned: sg.Representation | None, targets: Tasks, shots: int) -> sg.HeadModels:
         """None is least squares on the inputs themselves."""
         supports = targets.sample(shots, self.study.generator(f"linear supports {shots}"))
         return sg.fit_heads(learned or nn.Identity(), supports, bias=False)
