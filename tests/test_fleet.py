@@ -1,6 +1,7 @@
 """finetune and adapt, against an ordinary training loop for each task."""
 
 import copy
+from functools import partial
 from itertools import product
 
 import pytest
@@ -350,3 +351,10 @@ X, Y = torch.ones(4, 3), torch.ones(4, 1)
 def test_bad_input(message, arguments):
     with pytest.raises(sg.InputError, match=message):
         sg.finetune(**{"model": mlp(), "tasks": [(X, Y)], "loss_fn": mse_loss, **arguments})
+
+
+def test_the_loop_sees_each_steps_weights_under_autocast():
+    run = partial(sg.adapt, mlp(), None, regression_tasks([6, 6]), mse_loss, 0.2, 10, engine="loop")
+    with torch.autocast("cpu"):
+        deltas = run().deltas
+    assert_near(deltas, run().deltas, 0.03)

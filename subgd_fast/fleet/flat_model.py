@@ -92,6 +92,7 @@ class WorkingCopy:
 
     @torch.no_grad()
     def load(self, theta: Tensor) -> None:
+        torch.clear_autocast_cache()  # or it keeps the weights that were loaded first
         for param, value in zip(
             self.params.values(), self._layout.unflatten(theta).values(), strict=True
         ):
