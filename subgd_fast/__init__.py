@@ -12,6 +12,8 @@ if os.path.isfile(os.path.join(_ROOT, "kernels", "triton", "operands.py")):
     __path__.append(os.path.join(_ROOT, "kernels"))
 
 if TYPE_CHECKING:
+    from .diagnosis.diagnosing import diagnose as diagnose
+    from .diagnosis.verdict import Diagnosis as Diagnosis
     from .errors import BackendError as BackendError
     from .errors import InputError as InputError
     from .errors import SubGDError as SubGDError
@@ -34,6 +36,8 @@ if TYPE_CHECKING:
     from .optim.preconditioned import Preconditioned as Preconditioned
     from .optim.subadam import SubAdam as SubAdam
     from .optim.subgd import SubGD as SubGD
+    from .posterior.solved import SolvedModels as SolvedModels
+    from .posterior.solving import solve as solve
     from .preconditioners.base import Preconditioner as Preconditioner
     from .preconditioners.blend import Blend as Blend
     from .preconditioners.diagonal import Diagonal as Diagonal
@@ -46,6 +50,7 @@ if TYPE_CHECKING:
 _MODULE_OF = {
     "BackendError": "errors",
     "Blend": "preconditioners.blend",
+    "Diagnosis": "diagnosis.verdict",
     "Diagonal": "preconditioners.diagonal",
     "EulerStateSpace": "models",
     "Extraction": "subspace.extraction",
@@ -56,6 +61,7 @@ _MODULE_OF = {
     "Preconditioned": "optim.preconditioned",
     "Preconditioner": "preconditioners.base",
     "Sketch": "subspace.sketch",
+    "SolvedModels": "posterior.solved",
     "SubAdam": "optim.subadam",
     "SubGD": "optim.subgd",
     "SubGDError": "errors",
@@ -64,6 +70,7 @@ _MODULE_OF = {
     "TaskModels": "fleet.task_models",
     "Tuning": "fleet.tuning",
     "adapt": "fleet.adaptation",
+    "diagnose": "diagnosis.diagnosing",
     "finetune": "fleet.finetuning",
     "jacobian_regression": "meta.jacobian_regression",
     "learn_subspace": "fleet.learning",
@@ -72,6 +79,7 @@ _MODULE_OF = {
     "meta_sgd": "meta.meta_sgd",
     "mt_net": "meta.mt_net",
     "reptile": "meta.reptile",
+    "solve": "posterior.solving",
     "tune": "fleet.tuning",
 }
 __all__ = list(_MODULE_OF)

@@ -15,8 +15,8 @@ PAGES = [
 ]
 LAYERS = [
     *("errors", "sizes", "files", "progress", "_cpu", "triton", "reference", "models", "backends"),
-    *("checkpoints", "subspace", "preconditioners", "optim", "fleet", "meta", "validation", "cli"),
-    "__main__",
+    *("checkpoints", "subspace", "preconditioners", "optim", "fleet", "meta"),
+    *("posterior", "diagnosis", "validation", "cli", "__main__"),
 ]
 
 
