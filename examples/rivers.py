@@ -10,38 +10,20 @@ import argparse
 from pathlib import Path
 
 import torch
-from camels import read_basins
-from torch import Tensor, nn
 from torch.nn.functional import mse_loss
 
 import subgd_fast as sg
-
-Task = tuple[Tensor, Tensor]
-
-
-def sample(basin: Task, count: int) -> Task:
-    days = torch.randperm(len(basin[0]))[:count]
-    return basin[0][days], basin[1][days]
-
-
-def episode(basin: Task, shots: int, queries: int) -> tuple[Task, Task]:
-    """A few measured days to adapt on, and other days to be scored on."""
-    x, y = sample(basin, shots + queries)
-    return (x[:shots], y[:shots]), (x[shots:], y[shots:])
+from subgd_fast.validation.rivers import Task, episode, network, pooled, read_basins, split
 
 
 def compare(basins: list[Task]) -> None:
-    basins = [basins[i] for i in torch.randperm(len(basins))]
     known = 2 * len(basins) // 3
-    x, y = (torch.cat(part) for part in zip(*basins[:known], strict=True))
-    (x_std, x_mean), (y_std, y_mean) = torch.std_mean(x, dim=0), torch.std_mean(y)
-    basins = [((x - x_mean) / x_std, (y - y_mean) / y_std) for x, y in basins]
-    training, held_out = basins[:known], basins[known:]
+    training, held_out = split(basins, known)
 
     # One model for all known rivers, then one per river, then the directions in which they differ.
-    model = nn.Sequential(nn.Linear(x.shape[1], 32), nn.Tanh(), nn.Linear(32, 1))
-    pooled = (x - x_mean) / x_std, (y - y_mean) / y_std
-    base = sg.finetune(model, [pooled], mse_loss, steps=4000, lr=3e-3, batch_size=512).model(0)
+    model = network(inputs=training[0][0].shape[1])
+    everything = [pooled(training)]
+    base = sg.finetune(model, everything, mse_loss, steps=4000, lr=3e-3, batch_size=512).model(0)
     tuned = sg.finetune(base, training, mse_loss, steps=500, lr=1e-3, batch_size=64)
     space = sg.Subspace.from_deltas(tuned.deltas, base)
 

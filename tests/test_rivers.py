@@ -6,10 +6,9 @@ from datetime import date, timedelta
 import pytest
 import torch
 
-from .helpers import ROOT
+from subgd_fast.validation import rivers
 
-sys.path.insert(0, str(ROOT / "examples"))
-import camels
+from .helpers import ROOT
 
 SHARED = ROOT.parent / "shared" / "data"
 HEADER = "Year Mnth Day Hr dayl(s) prcp(mm/day) srad(W/m2) swe(mm) tmax(C) tmin(C) vp(Pa)"
@@ -28,7 +27,7 @@ def write_basin(folder, gauge="01000000", days=800):
 
 def test_a_basin_becomes_a_task(tmp_path):
     write_basin(tmp_path)
-    ((inputs, targets),) = camels.read_basins(tmp_path)
+    ((inputs, targets),) = rivers.read_basins(tmp_path)
     assert len(inputs) == 800 - 365 - 1
     assert targets.unique().tolist() == pytest.approx([math.log(2.446576 + 0.05)])
     # Day 400 is row 34. The columns: today's rain, yesterday's, and its two-day average.
@@ -39,13 +38,28 @@ def test_a_basin_becomes_a_task(tmp_path):
 
 def test_bad_folders_are_refused(tmp_path):
     with pytest.raises(ValueError, match="0 usable basins"):
-        camels.read_basins(tmp_path)
+        rivers.read_basins(tmp_path)
     forcing = write_basin(tmp_path)
     lines = forcing.read_text().splitlines()
     for broken in (lines[:9] + lines[10:], [*lines[:-1], lines[-1][:15]], lines[1:]):
         forcing.write_text("\n".join(broken))
         with pytest.raises(ValueError, match=f"{forcing.name} is no CAMELS forcing file"):
-            camels.read_basins(tmp_path)
+            rivers.read_basins(tmp_path)
+
+
+def test_held_out_basins_are_standardized_by_the_known_ones():
+    generator = torch.Generator().manual_seed(0)
+    basins = [
+        (i + torch.randn(50, 2, generator=generator), torch.full((50, 1), 2.0**i)) for i in range(5)
+    ]
+    known, held_out = rivers.split(basins, 3, generator)
+    assert (len(known), len(held_out)) == (3, 2)
+    for part in rivers.pooled(known):
+        torch.testing.assert_close(part.mean(0), torch.zeros(part.shape[1]))
+        torch.testing.assert_close(part.std(0), torch.ones(part.shape[1]))
+    (support, _), (query, _) = rivers.episode(held_out[0], 5, 45, generator)
+    assert len(support) == 5
+    assert len(torch.cat([support, query]).unique(dim=0)) == 50
 
 
 needs_camels = pytest.mark.skipif(
@@ -55,7 +69,7 @@ needs_camels = pytest.mark.skipif(
 
 @needs_camels
 def test_the_published_files():
-    ((_, targets),) = camels.read_basins(SHARED / "camels" / "published")
+    ((_, targets),) = rivers.read_basins(SHARED / "camels" / "published")
     assert len(targets) > 12000
     assert 1.5 < float(targets.exp().mean()) < 2.5  # mm a day, as in New England
 
