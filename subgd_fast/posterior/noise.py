@@ -1,0 +1,216 @@
+"""The noise of each task: given, or estimated from all tasks together.
+
+Five points say little about their own noise, but hundreds of such tasks say much about their
+family's. So log σ of each task is drawn from one Student-t distribution, whose center and width are
+integrated out on a grid. A lone task falls back on a wide prior, and an odd one lies in the tail,
+where it hardly moves the others.
+"""
+
+import copy
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from .linear_system import LinearSystem, variances_along
+from .observations import Observations
+
+# In natural logarithms of σ, relative to the typical error of the base model.
+_LOWEST, _HIGHEST, _SPACING = -12.0, 8.0, 0.25
+_PRIOR_CENTER, _PRIOR_WIDTH = -1.2, 1.5
+_WIDTHS, _FREEDOM = (0.15, 0.3, 0.6, 1.2), 4
+
+# An output's own scale takes so many observations, and its first guess counts as so many.
+_LEAST_PER_CHANNEL, _GUESS_COUNT = 3, 4
+
+_CHANCE = 2.0  # standard errors, within which a correlation counts as none
+_CORRELATION_ROUNDS = 4
+
+
+def channels_of(batches: Sequence[Observations]) -> int:
+    """How many outputs may have a noise of their own."""
+    return batches[0].channels if len({batch.channels for batch in batches}) == 1 else 1
+
+
+def _sum_by_channel(batch: Observations, values: Tensor, channels: int) -> Tensor:
+    sums = values.new_zeros((len(values), channels), dtype=torch.float64)
+    return sums.scatter_add_(1, batch.picks % channels, values.double())
+
+
+def correlation_lengths(residuals: Tensor, counts: Tensor, stride: int) -> Tensor:
+    """[B]: how many successive residuals say as much as one independent one.
+
+    That is 1 + 2 Σ ρₖ, over the lags before the first whose correlation ρ could be chance.
+    """
+    length = residuals.shape[1]
+    power = torch.view_as_real(torch.fft.rfft(residuals, 2 * length)).square().sum(dim=2)
+    covariances = torch.fft.irfft(power, 2 * length)[:, :length:stride]
+    rho = (covariances[:, 1:] / covariances[:, :1]).nan_to_num(0)
+    real = (rho > _CHANCE * counts[:, None] ** -0.5).cumprod(dim=1)
+    return 1 + 2 * (rho * real).sum(dim=1)
+
+
+class GivenNoise:
+    """The standard deviation of an output of task t is levels[t] · scales[t, its channel]."""
+
+    def __init__(self, scales: Tensor) -> None:
+        self.scales, self.levels = scales, scales.new_ones(len(scales))
+        self.lengths = torch.ones_like(self.levels)  # see `correlation_lengths`
+
+    @property
+    def deviations(self) -> Tensor:
+        """[T, channels]"""
+        return self.levels[:, None] * self.scales
+
+    @property
+    def predictive(self) -> Tensor:
+        """The deviations of new samples."""
+        return self.deviations
+
+    @property
+    def variances(self) -> Tensor:
+        """[T]: what the fit divides its squares by, after weighting them with `precisions`."""
+        return self.levels**2 * self.lengths
+
+    def for_others(self, count: int) -> "GivenNoise":
+        """For other tasks of the same family: the median of these."""
+        return type(self)(self.scales.median(dim=0).values.expand(count, -1))
+
+    def precisions(self, batch: Observations) -> Tensor:
+        """[B, m]"""
+        by_channel = self.scales[batch.tasks] ** -2
+        return batch.weights * by_channel.gather(1, batch.picks % by_channel.shape[1])
+
+    def observe(self, batch: Observations, system: LinearSystem, y: Tensor) -> None:
+        """`y` is J z + noise, in the model that is linearized at the tasks' z."""
+        self.levels[batch.tasks] = self._resolution(batch).clamp_min(1)
+
+    def pool(self) -> None:
+        """Lets the tasks learn from each other, after each has been observed."""
+
+    def _resolution(self, batch: Observations) -> Tensor:
+        """[B]: the level of the outputs' own rounding. Below it, a system would be singular."""
+        squares = (self.precisions(batch) * batch.targets**2).sum(dim=1)
+        return batch.precision / 2 * (squares / batch.counts.clamp_min(1)).sqrt()
+
+
+class NoNoise(GivenNoise):
+    """Of labels, whose likelihood has no scale."""
+
+    def observe(self, batch: Observations, system: LinearSystem, y: Tensor) -> None:
+        pass
+
+
+def _errors_of_the_base(batches: Sequence[Observations], channels: int) -> Tensor:
+    """[channels, or 1 if some have too few observations]: the median task's root mean square."""
+    squares, counts = (
+        torch.cat([_sum_by_channel(batch, values(batch), channels) for batch in batches])
+        for values in (
+            lambda batch: (batch.weights * (batch.targets - batch.at_base) ** 2).nan_to_num(0, 0),
+            lambda batch: batch.weights > 0,
+        )
+    )
+    if counts.sum(dim=0).min() < _LEAST_PER_CHANNEL:
+        squares, counts = squares.sum(dim=1, keepdim=True), counts.sum(dim=1, keepdim=True)
+    typical = (squares / counts).where(squares > 0, torch.nan).nanmedian(dim=0).values
+    return typical.where(typical.isfinite(), typical.nanmedian().nan_to_num(1e-12)).sqrt()
+
+
+class EstimatedNoise(GivenNoise):
+    """Levels lie on a grid of log σ. The channels' scales are common to all tasks."""
+
+    def __init__(self, batches: Sequence[Observations]) -> None:
+        self._guess = self._channel_scales = _errors_of_the_base(batches, channels_of(batches))
+        self._grid = torch.arange(_LOWEST, _HIGHEST, _SPACING).to(self._guess)
+        centers = torch.arange(_LOWEST, _HIGHEST, _SPACING / 2).to(self._guess)
+        centers, widths = torch.cartesian_prod(centers, centers.new_tensor(_WIDTHS)).T
+        distances = (self._grid - centers[:, None]) / widths[:, None]
+        # Each row is one possible family: its distribution over the grid.
+        self._families = (-(_FREEDOM + 1) / 2 * (distances**2 / _FREEDOM).log1p()).softmax(dim=1)
+        self._belief = -(((centers - _PRIOR_CENTER) / _PRIOR_WIDTH) ** 2) / 2
+        self._learning = True
+        self._start(sum(len(batch.tasks) for batch in batches), self._belief)
+
+    def for_others(self, count: int) -> "EstimatedNoise":
+        """For tasks that learn from these, and not from each other."""
+        others = copy.copy(self)
+        others._learning = False
+        others._start(count, self._belief + self._log_marginals().sum(dim=0))
+        return others
+
+    @property
+    def predictive(self) -> Tensor:
+        """The root of σ²'s posterior mean, which is the larger the less is known about σ."""
+        return self._doubts[:, None] * self.deviations
+
+    def observe(self, batch: Observations, system: LinearSystem, y: Tensor) -> None:
+        tasks, channels = batch.tasks, self.scales.shape[1]
+        evidence = system.log_evidence(y, batch.counts, (2 * self._grid).exp())
+        self._evidence[tasks] = evidence - evidence.amax(dim=1, keepdim=True)
+        self._floors[tasks] = self._resolution(batch)
+        self._estimate(tasks)
+
+        # What the model cannot fit in a series is smooth, and would be overfitted as independent
+        # noise. A looser fit leaves smoother residuals, hence the rounds.
+        self.lengths[tasks] = 1
+        left = first_left = system.left_over(y, self.variances[tasks])
+        for _ in range(_CORRELATION_ROUNDS):
+            self.lengths[tasks] = lengths = correlation_lengths(left, batch.counts, channels)
+            if (lengths == 1).all():
+                break
+            left = system.left_over(y, self.variances[tasks])
+
+        if channels > 1:
+            variance = self.levels[tasks, None] ** 2
+            leverages = variances_along(system.J, system.contraction(variance[:, 0])) / variance
+            freedom = (batch.weights > 0) * (1 - leverages).clamp_min(0)
+            self._squares[tasks] = _sum_by_channel(batch, first_left**2 / variance, channels)
+            self._freedom[tasks] = _sum_by_channel(batch, freedom, channels)
+
+    def pool(self) -> None:
+        if not self._learning:
+            return
+        marginals = self._log_marginals()
+        from_the_others = self._belief + marginals.sum(dim=0) - marginals
+        self._priors = from_the_others.softmax(dim=1) @ self._families
+        self._estimate(slice(None))
+        if self.scales.shape[1] > 1:
+            self._rescale_channels()
+
+    def _start(self, count: int, belief: Tensor) -> None:
+        super().__init__(self._channel_scales.expand(count, -1))
+        self._priors = (belief.softmax(dim=0) @ self._families).repeat(count, 1)
+        self._evidence = torch.zeros_like(self._priors)
+        self._squares, self._freedom = self.scales.new_zeros((2, *self.scales.shape))
+        self._floors, self._doubts = torch.zeros_like(self.levels), torch.ones_like(self.levels)
+
+    def _log_marginals(self) -> Tensor:
+        """[T, families]"""
+        return (self._evidence.clamp_min(-100).exp() @ self._families.T).log()
+
+    def _estimate(self, tasks: Tensor | slice) -> None:
+        log_posterior = self._evidence[tasks] + self._priors[tasks].log()
+        posterior = log_posterior.softmax(dim=1)
+        mean = posterior @ self._grid
+        variance = (posterior * (self._grid - mean[:, None]) ** 2).sum(dim=1)
+        # Many samples make the posterior narrower than the grid. A parabola then finds its peak.
+        peak = log_posterior.argmax(dim=1).clamp(1, len(self._grid) - 2)
+        around = peak[:, None] + torch.arange(-1, 2, device=peak.device)
+        below, top, above = log_posterior.gather(1, around).unbind(1)
+        shift = ((above - below) / (2 * top - above - below) / 2).nan_to_num().clamp(-1, 1)
+        mean = mean.where(variance > (_SPACING / 2) ** 2, self._grid[peak] + _SPACING * shift)
+        self.levels[tasks] = mean.exp().maximum(self._floors[tasks])
+        self._doubts[tasks] = variance.clamp_max(math.log(3)).exp()  # as for a log-normal σ
+
+    def _rescale_channels(self) -> None:
+        """MacKay's rule: a channel's squared residuals over the freedom that the fit left it."""
+        squares, freedom = self._squares.sum(dim=0), self._freedom.sum(dim=0)
+        by_data = (squares / freedom).nan_to_num(1).clamp(1e-4, 1e4).log() / 2
+        by_guess = (self._guess / self._channel_scales).log()
+        change = (freedom * by_data + _GUESS_COUNT * by_guess) / (freedom + _GUESS_COUNT)
+        # The levels carry the common factor. No channel may leave the others far behind.
+        from_guess = (change - by_guess).clamp(_LOWEST / 2, -_LOWEST / 2)
+        scales = self._guess * (from_guess - from_guess.mean()).exp()
+        self._squares = self._squares * (self._channel_scales / scales) ** 2
+        self._channel_scales, self.scales = scales, scales.expand_as(self.scales)
