@@ -21,7 +21,13 @@ _GOOD_SHARE = 0.25  # of the fall that the linear model promises
 _EASED_STEPS, _EASING = 4, 0.05
 
 # A task is taken up again if its noise has changed by more than this share since its last step.
-_NOISE_DRIFT = 0.1
+_NOISE_DRIFT = 0.2
+_DOUBTFUL_NOISE = 1.5
+
+# A recurrent network's Jacobian is dear, so it starts on the strongest quarter of the directions.
+_LEAST_ROUGH_RANK, _ROUGH_STEPS = 32, 3
+
+_HUGE = 1e18  # a Jacobian or a residual beyond it has diverged: its square is not a float32
 
 
 class Linearized(NamedTuple):
@@ -51,19 +57,26 @@ class GaussNewton:
     ) -> None:
         self.model, self.likelihood, self.batches, self.noise = model, likelihood, batches, noise
         self.z = z.clone()
+        self._easing = 0 if isinstance(noise, NoNoise) else _EASING
         self.steps = z.new_zeros(len(z), dtype=torch.int64)
         self.diverged = z.new_zeros(len(z), dtype=torch.bool)
         self.moving = ~self.diverged
-        self.costs, self.spreads, self.narrowing, self._damping = z.new_zeros((4, len(z)))
+        self.costs, self.spreads, self.narrowing = z.new_zeros((3, len(z)))
+        self._gains, self._damping = z.new_zeros((2, len(z)))
 
     def run(self, max_steps: int, tolerance: float, report: Callable[[int], object]) -> None:
-        eased = 0 if isinstance(self.noise, NoNoise) else min(_EASED_STEPS, max_steps - 1)
-        stepped_with = self.noise.deviations
+        if self.model.recurrent and self.model.rank >= _LEAST_ROUGH_RANK and not self.z.any():
+            self._start_roughly(rough_steps := min(_ROUGH_STEPS, max_steps // 2), tolerance)
+            max_steps -= rough_steps
+        eased, stepped_with = min(_EASED_STEPS, max_steps - 1), self.noise.deviations
         for step in range(max_steps):
             for batch in self._chunks(self.moving):
-                self._step(batch, tolerance, _EASING * (step < eased))
+                self._step(batch, tolerance, self._easing * (step < eased))
                 stepped_with[batch.tasks] = self.noise.deviations[batch.tasks]
             self.noise.pool()
+            # Far more noise than the others have may be a fit that is not done, and hide its gains.
+            doubtful = self.noise.levels > _DOUBTFUL_NOISE * self.noise.levels.median()
+            self.moving |= doubtful & (self._gains > tolerance / 100)
             drift = (self.noise.deviations / stepped_with).log().abs().amax(dim=1)
             self.moving = (self.moving | (drift > _NOISE_DRIFT)) & ~self.diverged
             report(1)
@@ -78,6 +91,15 @@ class GaussNewton:
             K = self._linearize(batch).system.contraction(self.noise.variances[batch.tasks])
             contractions[batch.tasks, : K.shape[1]] = K.to(contractions)
         return contractions
+
+    def _start_roughly(self, steps: int, tolerance: float) -> None:
+        model = self.model.truncated(rank := self.model.rank // 4)
+        rough = GaussNewton(model, self.likelihood, self.batches, self.noise, self.z[:, :rank])
+        for _ in range(steps):
+            for batch in rough._chunks(rough.moving & ~rough.diverged):
+                rough._step(batch, tolerance, self._easing)
+            self.noise.pool()
+        self.z[:, :rank], self.steps = rough.z, rough.steps
 
     def _chunks(self, chosen: Tensor) -> Iterator[Observations]:
         for batch in self.batches:
@@ -96,7 +118,7 @@ class GaussNewton:
             J[~observed] = 0
         J = self.likelihood.whiten(J, f, w, batch.channels)
         residuals = self.likelihood.residuals(f, batch.targets, w, batch.channels)
-        sound = J.flatten(1).norm(dim=1) + residuals.norm(dim=1) < 1e100
+        sound = J.flatten(1).norm(dim=1) + residuals.norm(dim=1) < _HUGE
         if not sound.all():
             J[~sound], residuals[~sound] = 0, 0
         return Linearized(f, residuals, LinearSystem(J), sound)
@@ -112,7 +134,7 @@ class GaussNewton:
         self.noise.observe(batch, here.system, here.residuals + times(here.system.J, self.z[tasks]))
         variance = self.noise.variances[tasks]
         eased = easing * (here.residuals**2).sum(dim=1) / batch.counts.clamp_min(1)
-        gain = self._search(batch, here, variance.maximum(eased), tolerance)
+        self._gains[tasks] = gain = self._search(batch, here, variance.maximum(eased), tolerance)
         self.steps[tasks] += gain > 0
         self.moving[tasks] = (gain > tolerance) | (eased > variance)
         self.spreads[tasks] = here.system.s.sum(dim=1)
@@ -127,11 +149,11 @@ class GaussNewton:
         costs = self.likelihood.cost(f, batch.targets, w, batch.channels)
         start = lowest = costs / variance + (z**2).sum(dim=1) / 2
         best, pending = z, torch.ones_like(here.sound)
+        some, rows = batch, torch.arange(len(z), device=z.device)
 
         def attempt(d: Tensor) -> Tensor:
             nonlocal best, costs, lowest
-            reached = f.clone()
-            reached[pending] = self._outputs(batch[pending], (z + d)[pending])
+            reached = f.index_copy(0, rows, self._outputs(some, (z + d)[rows]))
             new_costs = self.likelihood.cost(reached, batch.targets, w, batch.channels)
             value = new_costs / variance + ((z + d) ** 2).sum(dim=1) / 2
             better = pending & (value < lowest)  # never, if it is NaN
@@ -148,8 +170,9 @@ class GaussNewton:
             bend = (moved[..., 0] - Jd).nan_to_num(0, 0, 0)
             attempt(system.step(z, residuals - bend, variance, damping))
             pending = pending & (start - lowest < _GOOD_SHARE * promised) & (promised > tolerance)
-            if not pending.any():
+            if not len(rows := pending.nonzero()[:, 0]):
                 break
+            some = batch[rows]
             # The curvature along the failed step tells how much damping would halve it.
             curvature = (2 * promised / (d**2).sum(dim=1)).nan_to_num(1, 1).clamp_min(1)
             damping = damping.where(~pending, _DAMPING_FACTOR * damping + curvature)

@@ -51,9 +51,9 @@ class LinearSystem:
         """[B, G]: log N(y; 0, JJᵀ + variance · I) of `counts` entries, less its constant."""
         inside = self.coordinates(y) ** 2
         outside = ((y**2).sum(dim=1) - inside.sum(dim=1)).clamp_min(0)[:, None]
-        spreads = self.s[:, None] + variances[:, None]
+        spreads = self.s.float()[:, None] + variances.float()[:, None]
         others = (counts - self.s.shape[1])[:, None]
-        along = (inside[:, None] / spreads).sum(dim=2) + spreads.log_().sum(dim=2)
+        along = (inside.float()[:, None] / spreads).sum(dim=2) + spreads.log_().sum(dim=2)
         return -(along + others * variances.log() + outside / variances) / 2
 
     def contraction(self, variance: Tensor) -> Tensor:

@@ -20,17 +20,24 @@ from .observations import Observations
 _LOWEST, _HIGHEST, _SPACING = -12.0, 8.0, 0.25
 _PRIOR_CENTER, _PRIOR_WIDTH = -1.2, 1.5
 _WIDTHS, _FREEDOM = (0.15, 0.3, 0.6, 1.2), 4
+_NEGLIGIBLE = 40.0  # a log probability so far below the highest
 
 # An output's own scale takes so many observations, and its first guess counts as so many.
 _LEAST_PER_CHANNEL, _GUESS_COUNT = 3, 4
 
 _CHANCE = 2.0  # standard errors, within which a correlation counts as none
+_LEAST_STRETCHES = 16  # of independent residuals; fewer could as well be a fit that is not done
 _CORRELATION_ROUNDS = 4
 
 
 def channels_of(batches: Sequence[Observations]) -> int:
     """How many outputs may have a noise of their own."""
     return batches[0].channels if len({batch.channels for batch in batches}) == 1 else 1
+
+
+def _relative(logs: Tensor) -> Tensor:
+    """exp of each row, with a largest value of 1. Never subnormal, which would be slow."""
+    return (logs - logs.amax(dim=1, keepdim=True)).float().clamp_min_(-_NEGLIGIBLE).exp_()
 
 
 def _sum_by_channel(batch: Observations, values: Tensor, channels: int) -> Tensor:
@@ -48,7 +55,7 @@ def correlation_lengths(residuals: Tensor, counts: Tensor, stride: int) -> Tenso
     covariances = torch.fft.irfft(power, 2 * length)[:, :length:stride]
     rho = (covariances[:, 1:] / covariances[:, :1]).nan_to_num(0)
     real = (rho > _CHANCE * counts[:, None] ** -0.5).cumprod(dim=1)
-    return 1 + 2 * (rho * real).sum(dim=1)
+    return (1 + 2 * (rho * real).sum(dim=1)).minimum(counts / _LEAST_STRETCHES).clamp_min(1)
 
 
 class GivenNoise:
@@ -127,7 +134,8 @@ class EstimatedNoise(GivenNoise):
         centers, widths = torch.cartesian_prod(centers, centers.new_tensor(_WIDTHS)).T
         distances = (self._grid - centers[:, None]) / widths[:, None]
         # Each row is one possible family: its distribution over the grid.
-        self._families = (-(_FREEDOM + 1) / 2 * (distances**2 / _FREEDOM).log1p()).softmax(dim=1)
+        densities = -(_FREEDOM + 1) / 2 * (distances**2 / _FREEDOM).log1p()
+        self._families = densities.softmax(dim=1).float()
         self._belief = -(((centers - _PRIOR_CENTER) / _PRIOR_WIDTH) ** 2) / 2
         self._learning = True
         self._start(sum(len(batch.tasks) for batch in batches), self._belief)
@@ -136,7 +144,7 @@ class EstimatedNoise(GivenNoise):
         """For tasks that learn from these, and not from each other."""
         others = copy.copy(self)
         others._learning = False
-        others._start(count, self._belief + self._log_marginals().sum(dim=0))
+        others._start(count, self._belief + self._marginals.sum(dim=0))
         return others
 
     @property
@@ -147,7 +155,8 @@ class EstimatedNoise(GivenNoise):
     def observe(self, batch: Observations, system: LinearSystem, y: Tensor) -> None:
         tasks, channels = batch.tasks, self.scales.shape[1]
         evidence = system.log_evidence(y, batch.counts, (2 * self._grid).exp())
-        self._evidence[tasks] = evidence - evidence.amax(dim=1, keepdim=True)
+        self._evidence[tasks] = evidence = evidence - evidence.amax(dim=1, keepdim=True)
+        self._marginals[tasks] = (_relative(evidence) @ self._families.T).log_()
         self._floors[tasks] = self._resolution(batch)
         self._estimate(tasks)
 
@@ -171,27 +180,26 @@ class EstimatedNoise(GivenNoise):
     def pool(self) -> None:
         if not self._learning:
             return
-        marginals = self._log_marginals()
-        from_the_others = self._belief + marginals.sum(dim=0) - marginals
-        self._priors = from_the_others.softmax(dim=1) @ self._families
+        belief = self._belief + self._marginals.sum(dim=0, dtype=torch.float64)
+        likely = belief > belief.max() - 2 * _NEGLIGIBLE
+        from_the_others = (belief - belief.max())[likely].float() - self._marginals[:, likely]
+        self._priors = _relative(from_the_others) @ self._families[likely]
         self._estimate(slice(None))
         if self.scales.shape[1] > 1:
             self._rescale_channels()
 
     def _start(self, count: int, belief: Tensor) -> None:
         super().__init__(self._channel_scales.expand(count, -1))
-        self._priors = (belief.softmax(dim=0) @ self._families).repeat(count, 1)
-        self._evidence = torch.zeros_like(self._priors)
+        self._priors = (_relative(belief[None]) @ self._families).repeat(count, 1)
+        self._evidence = torch.zeros_like(self._priors, dtype=torch.float64)
+        self._marginals = self._priors.new_zeros((count, len(belief)))  # logs, under each family
         self._squares, self._freedom = self.scales.new_zeros((2, *self.scales.shape))
         self._floors, self._doubts = torch.zeros_like(self.levels), torch.ones_like(self.levels)
 
-    def _log_marginals(self) -> Tensor:
-        """[T, families]"""
-        return (self._evidence.clamp_min(-100).exp() @ self._families.T).log()
-
     def _estimate(self, tasks: Tensor | slice) -> None:
         log_posterior = self._evidence[tasks] + self._priors[tasks].log()
-        posterior = log_posterior.softmax(dim=1)
+        posterior = _relative(log_posterior).double()
+        posterior /= posterior.sum(dim=1, keepdim=True)
         mean = posterior @ self._grid
         variance = (posterior * (self._grid - mean[:, None]) ** 2).sum(dim=1)
         # Many samples make the posterior narrower than the grid. A parabola then finds its peak.

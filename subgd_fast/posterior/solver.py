@@ -51,9 +51,9 @@ class Solver:
         noise: GivenNoise | None = None,
     ) -> GaussNewton:
         batches = observe(self.model, self.likelihood, tasks, weights)
+        noise = noise or self._noise_for(batches, len(tasks))
         if start is None:
             start = batches[0].targets.new_zeros((len(tasks), self.model.rank))
-        noise = noise or self._noise_for(batches, len(tasks))
         fit = GaussNewton(self.model, self.likelihood, batches, noise, start)
         with progress_bar("solving", self.max_steps, " steps", self.progress) as bar:
             fit.run(self.max_steps, self.tolerance, bar.update)

@@ -30,7 +30,7 @@ def solve(
     weights: Iterable[Tensor] | None = None,
     prior_scale: float = 1.0,
     max_steps: int = 30,
-    tolerance: float = 0.2,
+    tolerance: float | None = None,
     memory: str | int | None = None,
     engine: str = "auto",
     backend: str = "auto",
@@ -53,7 +53,8 @@ def solve(
             multiplies the log-likelihood, so 0 marks a target that was not observed.
         prior_scale: multiplies √λ, for new tasks that lie farther out than the known ones.
         max_steps, tolerance: a task stops once a step raises its log posterior by less than
-            `tolerance`. At 0.5, that step is one posterior standard deviation long.
+            `tolerance`. By default that is 0.001, or 1 if the noise is estimated, since the
+            estimate's own error then moves the solution further.
 
     The other arguments are those of `finetune`.
     """
@@ -63,7 +64,7 @@ def solve(
             "Subspace.from_deltas, or use tune and adapt."
         )
     check_count("max_steps", max_steps, 1)
-    check_number("tolerance", tolerance)
+    check_number("tolerance", 0 if tolerance is None else tolerance)
     check_number("prior_scale", prior_scale)
     if not prior_scale:
         raise InputError("prior_scale must be above 0. At 1 the prior is the known tasks' spread.")
@@ -72,6 +73,8 @@ def solve(
         weights = check_weights(weights, tasks)
         likelihood = likelihood_for(loss_fn, [y for _, y in tasks])
         given_noise = checked_noise(noise, likelihood)
+        if tolerance is None:
+            tolerance = 1.0 if likelihood.name == "squared" and noise is None else 1e-3
         flat = FlatModel(model, device)
         basis = space.for_model(model).storage.to(flat.device)
         chosen = select(backend, flat.device, flat.dtype, FleetSteps(space.dtype))

@@ -56,9 +56,15 @@ class SubspaceModel:
         self._base = engine.model.base
         # The samples of a recognized network never interact, so they can be split and padded.
         self.separable = isinstance(engine, NativeEngine)
+        self.recurrent = False
         if isinstance(engine, NativeEngine):
+            self.recurrent = engine.recognized.network.recurrent
             self._tangents = Tangents(engine.recognized.network, directions)
         self._forward_modes: list[_Forward] | None = None
+
+    def truncated(self, rank: int) -> "SubspaceModel":
+        basis, scales = self.basis.truncate(rank), self.scales[:rank]
+        return SubspaceModel(self.engine, basis, scales, self.budget.memory)
 
     def tasks_at_a_time(self, inputs: Tensor, outputs: int) -> int:
         """With Jacobians of so many outputs each: one as it comes, and three in float64."""
@@ -126,7 +132,7 @@ class SubspaceModel:
             network = self.engine.recognized.network
             x = inputs.resolve_neg().reshape(*inputs.shape[:2], -1, network.layers[0].inputs)
             few = _TANGENTS_PER_PASS * picks.shape[1] <= self.rank * x.shape[1]
-            if few and network.recurrent and self.engine.plan.has_passes:
+            if few and self.recurrent and self.engine.plan.has_passes:
                 return self._by_native_passes(self.engine, theta, x, picks)
             J = self._by_tangents(theta, x)
         elif picks.shape[1] > self.rank and self._has_forward_mode(theta, inputs, outputs):

@@ -40,7 +40,7 @@ class Tangents:
             for pointwise, run in self._stages
             for layer in (run[-1:] if pointwise else run)
         )
-        return 3 * carried * self._rank + 4 * widest
+        return 2 * carried * self._rank + 16 * widest
 
     def __call__(self, theta: Tensor, x: Tensor) -> Tensor:
         w = torch.cat([theta, self._network.frozen.expand(len(theta), -1)], dim=1)
@@ -48,7 +48,7 @@ class Tangents:
         for pointwise, run in self._stages:
             if pointwise:
                 x, by_input, by_weights = self._stack(run, w, x, dx is not None)
-                dx = by_weights if dx is None else by_weights + by_input @ dx
+                dx = by_weights if dx is None else by_weights.add_(_product(by_input, dx))
                 continue
             for layer in run:
                 if isinstance(layer, nets.Lstm):
@@ -151,27 +151,35 @@ class Tangents:
         dW = torch.cat([self._matrix_directions(place, 4 * H, width) for place, width in parts])
         W_x, W_h = (part.contiguous() for part in W.split([p[1] for p in parts], dim=2)[:2])
 
-        x, dx = x.flatten(0, 1), None if dx is None else dx.flatten(0, 1)
-        hs = x.new_empty((x.shape[1], len(x), H, 1))
-        dhs = x.new_empty((*hs.shape[:3], self._rank))
-        h, c, dh, dc = (torch.zeros_like(like[0]) for like in (hs, hs, dhs, dhs))
-        ones, d_gates = x.new_ones((len(x), len(parts) - 2)), x.new_empty((len(x), dW.shape[1]))
-        for t, x_t in enumerate(x.unbind(1)):
-            a = torch.cat([x_t, h[..., 0], ones], dim=1)
-            gates = W @ a[..., None]
-            (i, f, _, o), g = gates.sigmoid().chunk(4, dim=1), gates[:, 2 * H : 3 * H].tanh()
-            d = torch.mm(a, dW, out=d_gates).view(len(x), 4 * H, -1).baddbmm_(W_h, dh)
+        # From here on the axis of steps comes first, then that of all tasks' sequences.
+        x = x.flatten(0, 1).transpose(0, 1)
+        joined = x.new_ones((len(x) + 1, x.shape[1], W.shape[2]))
+        joined[:-1, :, : layer.inputs] = x
+        hs = joined[..., layer.inputs : layer.inputs + H].zero_()
+        cs, gates = torch.zeros_like(hs), x.new_empty((*x.shape[:2], 1, 4 * H))
+        for t, gate in enumerate(gates):
+            i, f, g, o = torch.bmm(joined[t, :, None], W.mT, out=gate)[:, 0].chunk(4, dim=1)
+            c = torch.addcmul(f.sigmoid_() * cs[t], i.sigmoid_(), g.tanh_(), out=cs[t + 1])
+            torch.mul(o.sigmoid_(), c.tanh(), out=hs[t + 1])
+
+        i, f, g, o = gates.mT.chunk(4, dim=2)
+        h, squashed = hs[1:, ..., None], cs[1:, ..., None].tanh()
+        c_by_i, c_by_f, c_by_g = g * i * (1 - i), cs[:-1, ..., None] * f * (1 - f), i * (1 - g**2)
+        h_by_c, h_by_o = o * (1 - squashed**2), h * (1 - o)
+        dhs = x.new_empty((*h.shape[:3], self._rank))
+        dh, dc = x.new_zeros((2, *dhs.shape[1:]))
+        d_gates = x.new_empty((x.shape[1], 4 * H, self._rank))
+        di, df, dg, do = d_gates.chunk(4, dim=1)
+        dx = None if dx is None else dx.flatten(0, 1)
+        for t in range(len(x)):
+            torch.mm(joined[t], dW, out=d_gates.flatten(1))
+            d_gates.baddbmm_(W_h, dh)
             if dx is not None:
-                d.baddbmm_(W_x, dx[:, t])
-            di, df, dg, do = d.chunk(4, dim=1)
-            kept, added = f * c, i * g
-            dc.mul_(f).addcmul_(df, kept * (1 - f))
-            dc.addcmul_(di, added * (1 - i)).addcmul_(dg, i - added * g)
-            c = kept + added
-            h = torch.mul(o, squashed := c.tanh(), out=hs[t])
-            dh = torch.mul(dc, o - h * squashed, out=dhs[t]).addcmul_(do, h * (1 - o))
-        hs, dhs = (part.transpose(0, 1).unflatten(0, sequences) for part in (hs[..., 0], dhs))
-        return hs, dhs
+                d_gates.baddbmm_(W_x, dx[:, t])
+            dc.mul_(f[t]).addcmul_(di, c_by_i[t]).addcmul_(df, c_by_f[t]).addcmul_(dg, c_by_g[t])
+            dh = torch.mul(dc, h_by_c[t], out=dhs[t]).addcmul_(do, h_by_o[t])
+        h, dhs = (part.transpose(0, 1).unflatten(0, sequences) for part in (h[..., 0], dhs))
+        return h, dhs
 
     def _trainable(self, place: int | None) -> bool:
         return place is not None and place < self._network.size
@@ -187,6 +195,11 @@ class Tangents:
             rows = self._rows(place, outputs * inputs).view(outputs, inputs, -1)
             self._by_input[place, inputs] = rows.transpose(0, 1).reshape(inputs, -1)
         return self._by_input[place, inputs]
+
+
+def _product(A: Tensor, B: Tensor) -> Tensor:
+    """With the steps first, as a recurrent layer leaves them, so that B is not copied."""
+    return (A.movedim(2, 0) @ B.movedim(2, 0)).movedim(0, 2)
 
 
 def _matrix(w: Tensor, place: int, outputs: int, inputs: int) -> Tensor:
