@@ -18,6 +18,7 @@ _STYLES: dict[str, dict[str, Any]] = {
     "unadapted": {"color": "0.4", "linestyle": ":"},
     "SGD": {"color": "tab:orange", "linestyle": "--"},
     "SubGD": {"color": "tab:blue"},
+    "solve": {"color": "tab:green"},
 }
 
 
@@ -32,6 +33,10 @@ def run(args: Namespace) -> dict[str, Any]:
         result.space.save(args.save_subspace)
     return {
         "rows": [asdict(row) for row in result.rows],
+        "intervals": [
+            {"shots": shots, "level": demo.LEVEL, "coverage": share}
+            for shots, share in result.coverage.items()
+        ],
         "test_tasks": demo.TEST_TASKS,
         "parameters": result.space.size,
         "rank": result.space.rank,
@@ -51,11 +56,15 @@ def render(report: dict[str, Any]) -> str:
         )
         for row in report["rows"]
     ]
+    covered = " and ".join(
+        f"{i['coverage']:.0%} at {i['shots']} shots" for i in report["intervals"]
+    )
     return (
         f"\nMean squared error on {report['test_tasks']} new sinusoids\n\n"
         + table(("method", "shots", "mean", "median", "lr", "steps", "diverged"), rows)
         + f"\n\nSubGD moved in {report['rank']} of {report['parameters']} directions "
         f"(effective rank {report['effective_rank']:.1f}), on the {report['backend']} back end.\n"
+        f"solve was not tuned. Its {demo.LEVEL:.0%} intervals covered {covered}.\n"
         f"It all took {report['seconds']:.0f} s. The fits are drawn in {report['picture']}."
     )
 
@@ -66,8 +75,11 @@ def _draw(fits: list[demo.Fit]) -> Figure:
     for panel, fit in zip(panels, fits, strict=True):
         for name, curve in fit.curves.items():
             panel.plot(fit.x, curve, label=name, **_STYLES[name])
+        low, high = (bound[:, 0] for bound in fit.interval)
+        band = {"alpha": 0.25, "linewidth": 0, "zorder": 2, **_STYLES["solve"]}
+        panel.fill_between(fit.x[:, 0], low, high, label=f"its {demo.LEVEL:.0%} interval", **band)
         panel.plot(*fit.support, "ko", label=f"{len(fit.support[0])} samples")
         panel.set(xlabel="x", ylim=(-6, 6))
     panels[0].set_ylabel("f(x)")
-    figure.legend(*panels[0].get_legend_handles_labels(), loc="outside upper center", ncols=5)
+    figure.legend(*panels[0].get_legend_handles_labels(), loc="outside upper center", ncols=7)
     return figure

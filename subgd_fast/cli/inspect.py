@@ -8,6 +8,8 @@ from typing import Any
 from matplotlib.figure import Figure
 
 from ..backends.basis import decode
+from ..diagnosis.diagnosing import of_contents
+from ..diagnosis.plots import figure_of
 from ..sizes import format_size
 from ..subspace.file_format import SubspaceFile
 from ..subspace.spectrum import NOISE_FLOOR
@@ -48,26 +50,21 @@ def run(args: Namespace) -> dict[str, Any]:
             {"name": name, "shape": shape, "energy": energy[name]}
             for name, shape in zip(c.layout.names, c.layout.shapes, strict=True)
         ],
+        "diagnosis": of_contents(c).as_dict(),
         "picture": picture,
     }
 
 
 def _draw(file: SubspaceFile) -> Figure:
     c = file.contents
-    figure = Figure(figsize=(9, 3.4), layout="constrained")
-    spectrum, growth = figure.subplots(1, 2)
+    figure = figure_of(of_contents(c), spare_panels=1)
+    spectrum = figure.axes[0]
     shares = (c.spectrum[c.spectrum > c.spectrum[0] * NOISE_FLOOR**2] / c.trace).tolist()
     places = range(1, len(shares) + 1)
     spectrum.semilogy(places, shares, ".-", color="0.6", label="dropped")
     spectrum.semilogy(places[: file.rank], shares[: file.rank], "o-", label="kept")
     spectrum.set(xlabel="direction", ylabel="eigenvalue / trace", title="Spectrum")
-    tasks, ranks = zip(*c.growth or [(c.task_count, c.effective_rank)], strict=True)
-    growth.plot([1, c.task_count], [1, c.task_count], ":", color="0.4", label="unrelated tasks")
-    growth.plot(tasks, ranks, "o-", label="these tasks")
-    growth.set(xlabel="tasks", ylabel="effective rank", ylim=(0, 1.3 * max(ranks)))
-    growth.set_title("It flattens if the tasks share a subspace")
     spectrum.legend()
-    growth.legend()
     return figure
 
 
@@ -99,6 +96,7 @@ def render(report: dict[str, Any]) -> str:
     return "\n\n".join(
         [
             facts(summary),
+            f"Will it help?\n{report['diagnosis']['explanation']}",
             _top(("direction", "eigenvalue", "energy", "so far"), spectrum),
             _top(("tensor", "parameters", "energy"), tensors),
         ]

@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import os
 import signal
 import sys
 import warnings
@@ -35,15 +36,18 @@ def build_parser() -> argparse.ArgumentParser:
 
     _add_extract_arguments(command("extract", "turn fine-tuned checkpoints into a subspace file"))
 
-    inspect = command("inspect", "show a subspace's spectrum, size and place in the model")
+    diagnose = command("diagnose", "tell from checkpoints whether their subspace will help")
+    _add_checkpoint_arguments(diagnose)
+    diagnose.add_argument("--plot", metavar="PICTURE", help="draw the evidence")
+
+    inspect = command("inspect", "show a subspace's spectrum, size, place in the model and verdict")
     inspect.add_argument("file", help="a subspace file")
     inspect.add_argument(
         "--plot",
         nargs="?",
         const="",
         metavar="PICTURE",
-        help="draw the spectrum, and the effective rank against the number of tasks (default: "
-        "FILE.png)",
+        help="draw the spectrum and the evidence for the verdict (default: FILE.png)",
     )
 
     validate = command("validate", "run one of the paper's experiments, and check its claims")
@@ -63,14 +67,11 @@ def build_parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _add_extract_arguments(extract: argparse.ArgumentParser) -> None:
-    add = extract.add_argument
+def _add_checkpoint_arguments(command: argparse.ArgumentParser) -> None:
+    add = command.add_argument
     add("checkpoints", nargs="+", metavar="CHECKPOINT", help="files, folders or wildcards")
     add("--base", required=True, help="the checkpoint from before fine-tuning")
-    add("-o", "--out", "--output", metavar="FILE", help="the subspace file to write")
-    add("--rank", type=int, help="how many directions to keep (default: all)")
     add("--memory", help="a limit on the memory, beyond what torch takes (default: 2GB)")
-    add("--dry-run", action="store_true", help="check the headers, print the plan, and stop")
     for flag, verb in (("--include", "take only"), ("--exclude", "leave out")):
         add(
             flag,
@@ -79,6 +80,16 @@ def _add_extract_arguments(extract: argparse.ArgumentParser) -> None:
             help=f"{verb} such tensors or modules; a wildcard, repeatable",
         )
     add("--buffers", action="store_true", help="also take buffers, such as BatchNorm's statistics")
+    add("--backend", help="auto (default), cpu, cuda, triton or reference")
+    add("--device", help="where to compute, such as cuda (default: cpu)")
+
+
+def _add_extract_arguments(extract: argparse.ArgumentParser) -> None:
+    _add_checkpoint_arguments(extract)
+    add = extract.add_argument
+    add("-o", "--out", "--output", metavar="FILE", help="the subspace file to write")
+    add("--rank", type=int, help="how many directions to keep (default: all)")
+    add("--dry-run", action="store_true", help="check the headers, print the plan, and stop")
     add("--update", metavar="FILE", help="add the checkpoints to this subspace's tasks")
     add("--dtype", help="of the basis: float32 (default), bfloat16, float16 or int8")
     add("--weighting", help="eigenvalue (default), singular or uniform")
@@ -87,8 +98,6 @@ def _add_extract_arguments(extract: argparse.ArgumentParser) -> None:
     add("--oversampling", type=int, help="spare directions of the randomized method and the sketch")
     add("--iterations", type=int, help="power iterations of the randomized method (default: 2)")
     add("--seed", type=int, help="of the randomized method (default: 0)")
-    add("--backend", help="auto (default), cpu, cuda, triton or reference")
-    add("--device", help="where to compute, such as cuda (default: cpu)")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -111,5 +120,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 130
     finally:
         signal.signal(signal.SIGTERM, on_terminate)
-    print(json.dumps(report, indent=2) if args.json else command.render(report))
+    try:
+        print(json.dumps(report, indent=2) if args.json else command.render(report), flush=True)
+    except BrokenPipeError:  # the reader has had enough, as `head` has
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     return 0 if report.get("passed", True) else 1

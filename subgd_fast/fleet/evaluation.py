@@ -16,7 +16,7 @@ from .native_engine import NativeEngine
 from .recognition.vetting import vet_model
 
 
-def _size_of(outputs: Any, _: Tensor) -> Tensor | int:
+def _size_of(outputs: Any, _: Tensor) -> Any:
     """Stands in for a loss in the trials that choose an engine."""
     parts = [x for x in tree_leaves(outputs) if isinstance(x, Tensor) and x.is_floating_point()]
     return sum((part.float() - 1).square().mean() for part in parts)

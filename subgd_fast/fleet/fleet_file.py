@@ -70,7 +70,10 @@ class FleetFile:
         fits = (
             found is not None
             and found.ndim == len(shape)
-            and all(n == wanted or (n and not wanted) for n, wanted in zip(found.shape, shape, strict=True))
+            and all(
+                n == wanted or (n and not wanted)
+                for n, wanted in zip(found.shape, shape, strict=True)
+            )
             and found.dtype in ((dtype,) if dtype else (torch.float32, torch.float64))
         )
         if found is None or not fits or not found.isfinite().all():

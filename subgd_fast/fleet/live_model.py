@@ -50,7 +50,9 @@ class LiveModel:
             )
             self._original = [param.detach().clone() for param in self._params]
 
-        self._slots = [Slot(*slot) for slot in zip(model.layout.names, model.layout.shapes, strict=True)]
+        self._slots = [
+            Slot(*slot) for slot in zip(model.layout.names, model.layout.shapes, strict=True)
+        ]
         self._residuals: Tensors = [
             p.new_zeros(p.numel(), dtype=torch.float32) if p.dtype in HALF_TYPES else None
             for p in self._params

@@ -127,6 +127,8 @@ def _errors_of_the_base(batches: Sequence[Observations], channels: int) -> Tenso
 class EstimatedNoise(GivenNoise):
     """Levels lie on a grid of log σ. The channels' scales are common to all tasks."""
 
+    _marginals: Tensor  # [T, families]: the log probability of each task's data
+
     def __init__(self, batches: Sequence[Observations]) -> None:
         self._guess = self._channel_scales = _errors_of_the_base(batches, channels_of(batches))
         self._grid = torch.arange(_LOWEST, _HIGHEST, _SPACING).to(self._guess)
@@ -192,7 +194,7 @@ class EstimatedNoise(GivenNoise):
         super().__init__(self._channel_scales.expand(count, -1))
         self._priors = (_relative(belief[None]) @ self._families).repeat(count, 1)
         self._evidence = torch.zeros_like(self._priors, dtype=torch.float64)
-        self._marginals = self._priors.new_zeros((count, len(belief)))  # logs, under each family
+        self._marginals = self._priors.new_zeros((count, len(belief)))
         self._squares, self._freedom = self.scales.new_zeros((2, *self.scales.shape))
         self._floors, self._doubts = torch.zeros_like(self.levels), torch.ones_like(self.levels)
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -40,7 +41,9 @@ class Observations:
         return (self.weights > 0).sum(dim=1)
 
     def __getitem__(self, rows: Tensor) -> "Observations":
-        tensors = {name: x[rows] for name, x in vars(self).items() if isinstance(x, Tensor)}
+        tensors: dict[str, Any] = {
+            name: x[rows] for name, x in vars(self).items() if isinstance(x, Tensor)
+        }
         return replace(self, **tensors)
 
 

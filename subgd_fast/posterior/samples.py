@@ -47,7 +47,9 @@ class Samples:
         more = [new_weights.get(i, torch.ones(len(y))) for i, (_, y) in enumerate(added)]
         before = self.weights or [torch.ones_like(y, dtype=torch.float64) for _, y in self.tasks]
         pairs = zip(before, check_weights(more, added) or [], strict=True)
-        return Samples(tasks, [_joined(*pair) if i in new else pair[0] for i, pair in enumerate(pairs)])
+        return Samples(
+            tasks, [_joined(*pair) if i in new else pair[0] for i, pair in enumerate(pairs)]
+        )
 
     def _by_task(self, given: Any, what: str) -> dict[int, Any]:
         count = len(self.tasks)

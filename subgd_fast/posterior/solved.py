@@ -78,7 +78,9 @@ class SolvedModels(TaskModels):
         several = self._kind == "cross_entropy"
         for rows, logits, variances in self._moments(inputs, centered=several):
             logits = calibration.averaged_logits(logits, variances) / self.calibration
-            found.update(zip(rows, logits.softmax(-1) if several else logits.sigmoid(), strict=True))
+            found.update(
+                zip(rows, logits.softmax(-1) if several else logits.sigmoid(), strict=True)
+            )
         ordered = [found[row] for row in range(len(self))]
         _report_divergence("probabilities", ordered)
         return ordered
@@ -109,10 +111,10 @@ class SolvedModels(TaskModels):
         weights: Iterable[tuple[Tensor, Tensor]] | None = None,
     ) -> "SolvedModels":
         """Scales `predict_std`, so that Gaussian intervals of this level cover that share of the
-        episodes' queries. For labels it finds a temperature for `predict_proba`. Returns this fleet.
+        episodes' queries. For labels it finds a temperature for `predict_proba`.
 
         Use supports of the fleet's size, from tasks that the subspace was not learned on. Their
-        noise also becomes the yardstick of `unexplained`. No weights change.
+        noise also becomes the yardstick of `unexplained`. No weights change. Returns this fleet.
 
         Args:
             episodes: pairs (support, query), as for `tune`.
@@ -214,7 +216,9 @@ class SolvedModels(TaskModels):
         with exactly(z.device):
             for rows, stacked in self._batches(xs, self._budget.tasks_in_prediction(xs)):
                 with blaming(*rows):
-                    f, variances = self._model.moments(z[rows], contractions[rows], stacked, centered)
+                    f, variances = self._model.moments(
+                        z[rows], contractions[rows], stacked, centered
+                    )
                 variances[[row in self.diverged for row in rows]] = torch.inf
                 moments.append((rows, f, variances))
         return moments

@@ -12,7 +12,15 @@ from ..backends.basis import Basis
 from ..backends.networks import Unsupported
 from ..errors import BackendError, InputError
 from ..fleet.budget import DEFAULT_MEMORY, Budget
-from ..fleet.engines import Batch, Engine, LoopEngine, VmapEngine, agree, differentiable_twice, quiet_vmap
+from ..fleet.engines import (
+    Batch,
+    Engine,
+    LoopEngine,
+    VmapEngine,
+    agree,
+    differentiable_twice,
+    quiet_vmap,
+)
 from ..fleet.native_engine import NativeEngine
 from ..fleet.randomness import private_generator
 from ..fleet.recognition.recognizer import check_plain
@@ -126,9 +134,9 @@ class SubspaceModel:
                 self.engine.recognized.output_shape(tuple(inputs.shape[1:]))
             except Unsupported:  # inputs unlike those that it was recognized on
                 general = LoopEngine(self.engine.model)
-                return SubspaceModel(general, self.basis, self.scales, self.budget.memory).jacobians(
-                    z, inputs, picks, outputs
-                )
+                return SubspaceModel(
+                    general, self.basis, self.scales, self.budget.memory
+                ).jacobians(z, inputs, picks, outputs)
             network = self.engine.recognized.network
             x = inputs.resolve_neg().reshape(*inputs.shape[:2], -1, network.layers[0].inputs)
             few = _TANGENTS_PER_PASS * picks.shape[1] <= self.rank * x.shape[1]
@@ -193,7 +201,9 @@ class SubspaceModel:
         if self._forward_modes is None:
             self._forward_modes = []
             theta, inputs = self.engine.model.near_base(1), inputs[:1]
-            selectors = torch.randn(1, outputs, generator=torch.Generator().manual_seed(0)).to(theta)
+            selectors = torch.randn(1, outputs, generator=torch.Generator().manual_seed(0)).to(
+                theta
+            )
             true = self._projected_gradients(theta, inputs, selectors)
             coarsest = max(torch.finfo(p.dtype).eps for p in self.engine.working.params.values())
             modes = [self._by_vmap] * isinstance(self.engine, VmapEngine) + [self._by_transposing]

@@ -4,10 +4,12 @@ import hashlib
 from bisect import bisect_right
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import accumulate
 
 from torch import Tensor
 
+from .held_out import HeldOut, cross_validate
 from .layout import Layout
 from .spectrum import Growth, effective_rank
 
@@ -25,6 +27,13 @@ class Contents:
     method_reason: str = ""
     growth: Growth = ()
     error_bound: float | None = None
+    # One of these, from the exact method: a file keeps the result in place of the matrix.
+    recorded_held_out: HeldOut | None = None
+    gram: Tensor | None = None
+
+    @cached_property
+    def held_out(self) -> HeldOut | None:
+        return self.recorded_held_out if self.gram is None else cross_validate(self.gram)
 
     @property
     def effective_rank(self) -> float:

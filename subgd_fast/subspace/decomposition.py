@@ -52,6 +52,7 @@ class Decomposition:
             method_reason=reason,
             growth=factors.growth,
             error_bound=factors.error_bound,
+            gram=factors.gram,
         )
         return cls(contents, factors, storage_type(options.dtype))
 

@@ -3,6 +3,7 @@
 import torch
 
 from ..backends.reference import ReferenceBackend
+from .held_out import sampled
 from .sources import MatrixSource, Reader
 from .spectrum import Factors, eigenpairs, growth_of, kept_rank, mixing_for
 
@@ -16,7 +17,8 @@ def factor(reader: Reader, rank: int | None) -> Factors:
     squares, U = eigenpairs(gram)
     mixing = mixing_for(squares, U, rank)
     growth = growth_of(U.mul_(squares.sqrt()), gram.diagonal(), size)
-    return Factors(reader, mixing, squares, float(squares.sum()), tasks, growth)
+    some = gram[sampled(tasks), sampled(tasks)].clone()
+    return Factors(reader, mixing, squares, float(squares.sum()), tasks, growth, gram=some)
 
 
 def _factor_tall(reader: Reader, rank: int | None) -> Factors:
@@ -31,4 +33,5 @@ def _factor_tall(reader: Reader, rank: int | None) -> Factors:
     directions = Reader(MatrixSource(V.T), ReferenceBackend(), reader.width)
     identity = torch.eye(V.shape[1]).to(V)
     growth = growth_of(D, D.norm(dim=1) ** 2, source.size)
-    return Factors(directions, identity, squares, float(squares.sum()), len(D), growth, mean)
+    some, energy = D[sampled(len(D))], float(squares.sum())
+    return Factors(directions, identity, squares, energy, len(D), growth, mean, gram=some @ some.T)

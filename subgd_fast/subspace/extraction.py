@@ -7,9 +7,10 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from ..backends.basis import CPU
+from ..backends.selection import select
 from ..checkpoints.alignment import Alignment, align
 from ..checkpoints.entries import Checkpoint, HeldTensor, StoredTensor
 from ..checkpoints.finding import find_base, find_checkpoints
@@ -18,12 +19,14 @@ from ..checkpoints.opening import open_checkpoint
 from ..checkpoints.selection import Selection
 from ..errors import InputError, some_of
 from ..files import PathLike, check_destination
+from ..progress import progress_bar
 from ..sizes import format_size
 from . import file_format
 from .checkpoint_source import CheckpointSource
 from .contents import Contents
 from .decomposition import Decomposition, Parts, decompose
 from .planning import Options, make_plan
+from .sources import Reader
 from .transfer import streamed_to
 
 DEFAULT_MEMORY = "2GB"
@@ -103,7 +106,7 @@ class Extraction:
             held = earlier.basis_bytes + 4 * self.source.size
             plan = make_plan(self._streamed, self._options, earlier.contents.task_count, held)
             self.plan = replace(plan, reason="tasks are added to a saved subspace")
-        header_bytes = 4096 + sum(len(name) + 80 for name in aligned.names)
+        header_bytes = 6144 + sum(len(name) + 80 for name in aligned.names)
         self.disk_bytes = (
             self.plan.basis_bytes + 4 * self.source.size + 8 * len(self.files) + header_bytes
         )
@@ -127,6 +130,13 @@ class Extraction:
     def in_memory(self, progress: bool | None = None) -> Parts:
         with self._decompose(progress) as result:
             return result.in_memory()
+
+    def gram(self, progress: bool | None = None) -> Tensor:
+        """D Dᵀ in float64, from one pass and with no basis."""
+        source, total = self._streamed, self.source.tasks * self.source.size
+        backend = select(self._options.backend, source.device, source.dtype)
+        with progress_bar("reading", total, " values", progress) as bar:
+            return Reader(source, backend, self.plan.width, bar.update).gram()
 
     def _decompose(self, progress: bool | None) -> AbstractContextManager[Decomposition]:
         source, digests, parts = self.source, self.source.base_digests(), None

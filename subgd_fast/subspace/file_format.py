@@ -16,6 +16,7 @@ from ..checkpoints.safetensors_file import Specs, Writer, read_header
 from ..errors import InputError
 from ..files import PathLike, atomic_write
 from .contents import Contents
+from .held_out import HeldOut
 from .layout import Layout
 from .weights import SCALINGS, WEIGHTINGS
 
@@ -25,6 +26,11 @@ VERSION = 1
 # Rows per int8 scale, fixed by the format. Kernels with other tiles would have to convert.
 _SCALE_ROWS = 64
 assert _SCALE_ROWS == TILE
+
+_PLAIN_FIELDS = (
+    *("base_digests", "trace", "task_count", "weighting", "scaling"),
+    *("method", "method_reason", "growth", "error_bound"),
+)
 
 
 class Block(NamedTuple):
@@ -57,9 +63,8 @@ def write(
         "aliases": contents.layout.aliases,
         "basis_unit": unit_of(dtype),
         "scale_rows": _SCALE_ROWS,
-        **{
-            key: value for key, value in vars(contents).items() if key not in ("layout", "spectrum")
-        },
+        **{key: getattr(contents, key) for key in _PLAIN_FIELDS},
+        "held_out": contents.held_out and contents.held_out._asdict(),
     }
     metadata = {"format": FORMAT, "format_version": str(VERSION), "subspace": json.dumps(fields)}
     specs = _specs(contents.layout.size, rank, dtype, len(contents.spectrum))
@@ -184,6 +189,7 @@ class SubspaceFile:
             reason,
             growth,
             bound,
+            _read_held_out(fields.get("held_out")),
         )
 
 
@@ -231,6 +237,16 @@ def _read_layout(fields: dict[str, Any]) -> Layout:
         isinstance(aliases, dict) and all(_is_list_of(str, a) for a in aliases.values()), "aliases"
     )
     return Layout(tuple(names), tuple(map(tuple, shapes)), aliases)
+
+
+def _read_held_out(fields: Any) -> HeldOut | None:
+    if fields is None:
+        return None
+    by_rank = tuple((int(rank), float(share)) for rank, share in fields["by_rank"])
+    found = HeldOut(int(fields["tasks"]), float(fields["by_mean"]), by_rank)
+    shares_fit = all(rank > 0 and 0 <= share <= 1 for rank, share in by_rank)
+    _require(shares_fit and by_rank[0][0] == 1 and found.by_mean <= 1.001, "held-out shares")
+    return found
 
 
 def _require(condition: object, what: str) -> None:

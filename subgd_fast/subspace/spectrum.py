@@ -28,6 +28,7 @@ class Factors:
     growth: Growth
     mean: Tensor | None = None  # of D, if B is a stand-in
     error_bound: float | None = None
+    gram: Tensor | None = None  # D Dᵀ of a sample of the tasks, if the method has it
 
 
 def eigenpairs(gram: Tensor) -> tuple[Tensor, Tensor]:

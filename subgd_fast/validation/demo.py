@@ -5,6 +5,7 @@ import math
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from statistics import NormalDist
 
 import torch
 from torch import Tensor, nn
@@ -17,6 +18,7 @@ from .sinusoids import X_RANGE, Sinusoid, network
 SHOTS = (5, 10)
 TRAINING_TASKS, TUNING_TASKS, TEST_TASKS, PICTURED_TASKS = 256, 48, 200, 3
 RANK = 32
+LEVEL = 0.9
 
 _Task = tuple[Tensor, Tensor]
 
@@ -41,6 +43,7 @@ class Fit:
     support: _Task
     x: Tensor
     curves: dict[str, Tensor]
+    interval: tuple[Tensor, Tensor]  # of `solve`, at LEVEL
 
 
 @dataclass(frozen=True)
@@ -50,6 +53,7 @@ class Demo:
     space: sg.Subspace
     backend: str
     seconds: float
+    coverage: dict[int, float]  # of solve's intervals on the test tasks, by support size
 
 
 def run(seed: int, announce: Callable[[str], None]) -> Demo:
@@ -71,7 +75,7 @@ def run(seed: int, announce: Callable[[str], None]) -> Demo:
     tuning_waves, test_waves = draw(TUNING_TASKS), draw(TEST_TASKS)
     queries = [wave.sample(100, generator) for wave in test_waves]
     supports = {shots: [wave.sample(shots, generator) for wave in test_waves] for shots in SHOTS}
-    rows = []
+    rows, coverage, solved = [], {}, {}
     for shots in SHOTS:
         episodes = [(w.sample(shots, generator), w.sample(32, generator)) for w in tuning_waves]
         rows.append(_test("unadapted", base, None, supports[shots], queries, None, 0))
@@ -83,12 +87,22 @@ def run(seed: int, announce: Callable[[str], None]) -> Demo:
             rows.append(
                 _test(method, base, directions, supports[shots], queries, best.lr, best.steps)
             )
+        announce(f"solve from {shots} samples: nothing to tune; calibrating its error bars")
+        solved[shots] = fleet = sg.solve(base, space, supports[shots]).calibrate(episodes, LEVEL)
+        rows.append(_row("solve", shots, fleet, queries, None, int(fleet.steps.max())))
+        low, high = _intervals(fleet, [x for x, _ in queries])
+        truth = torch.stack([y for _, y in queries])
+        coverage[shots] = float(((low <= truth) & (truth <= high)).float().mean())
 
-    settings = [row for row in rows if row.shots == SHOTS[0]]
-    pictured = zip(test_waves[:PICTURED_TASKS], supports[SHOTS[0]], strict=False)
-    fits = [_fit(base, space, wave, support, settings) for wave, support in pictured]
+    settings = [row for row in rows if row.shots == SHOTS[0] and row.method != "solve"]
+    x = torch.linspace(*X_RANGE, 200)[:, None]
+    fits, (lows, highs) = [], _intervals(solved[SHOTS[0]], [x] * TEST_TASKS)
+    for task, support in enumerate(supports[SHOTS[0]][:PICTURED_TASKS]):
+        curves = {"truth": test_waves[task](x), **_curves(base, space, support, x, settings)}
+        curves["solve"] = solved[SHOTS[0]].model(task)(x).detach()
+        fits.append(Fit(support, x, curves, (lows[task], highs[task])))
     backend = sg.SubGD(base.named_parameters(), space).backend
-    return Demo(rows, fits, space, backend, time.perf_counter() - start)
+    return Demo(rows, fits, space, backend, time.perf_counter() - start, coverage)
 
 
 def _test(
@@ -101,18 +115,34 @@ def _test(
     steps: int,
 ) -> Row:
     fleet = sg.adapt(base, space, supports, mse_loss, lr=lr or 0, steps=steps)
+    return _row(method, len(supports[0][0]), fleet, queries, lr, steps)
+
+
+def _row(
+    method: str,
+    shots: int,
+    fleet: sg.TaskModels,
+    queries: list[_Task],
+    lr: float | None,
+    steps: int,
+) -> Row:
     outputs = fleet.predict(x for x, _ in queries)
     errors = torch.stack([mse_loss(out, y) for out, (_, y) in zip(outputs, queries, strict=True)])
     mean, median = float(errors.mean()), float(errors.quantile(0.5))
-    return Row(method, len(supports[0][0]), mean, median, lr, steps, len(fleet.diverged))
+    return Row(method, shots, mean, median, lr, steps, len(fleet.diverged))
 
 
-def _fit(
-    base: nn.Module, space: sg.Subspace, wave: Sinusoid, support: _Task, settings: list[Row]
-) -> Fit:
+def _intervals(fleet: sg.SolvedModels, inputs: list[Tensor]) -> tuple[Tensor, Tensor]:
+    mean, std = torch.stack(fleet.predict(inputs)), torch.stack(fleet.predict_std(inputs))
+    half = NormalDist().inv_cdf((1 + LEVEL) / 2) * std
+    return mean - half, mean + half
+
+
+def _curves(
+    base: nn.Module, space: sg.Subspace, support: _Task, x: Tensor, settings: list[Row]
+) -> dict[str, Tensor]:
     """Adapts one model as a user's own loop would."""
-    x = torch.linspace(*X_RANGE, 200)[:, None]
-    curves = {"truth": wave(x)}
+    curves = {}
     for row in settings:
         model, lr = copy.deepcopy(base), row.lr or 0
         optimizer = (
@@ -125,4 +155,4 @@ def _fit(
             mse_loss(model(support[0]), support[1]).backward()
             optimizer.step()
         curves[row.method] = model(x).detach()
-    return Fit(support, x, curves)
+    return curves

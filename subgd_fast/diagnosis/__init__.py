@@ -1,0 +1,1 @@
+"""Whether a subspace will help, before anyone relies on it."""
