@@ -129,9 +129,10 @@ class Diagnosis:
         """By rank: the share of what the mean leaves, less what random directions would hold."""
         if self.held_out is None:
             return {}
-        mean = min(max(self.held_out.by_mean, 0), 1 - 1e-9)
+        mean = max(self.held_out.by_mean, 0)
+        left = max(1 - mean, 1e-6)  # below that, the tasks are one and the same
         return {
-            rank: ((share - mean) / (1 - mean) - rank / self.size) / max(1 - rank / self.size, 0.5)
+            rank: ((share - mean) / left - rank / self.size) / max(1 - rank / self.size, 0.5)
             for rank, share in self.held_out.by_rank
             if rank <= self.size
         }

@@ -64,6 +64,7 @@ class GivenNoise:
     def __init__(self, scales: Tensor) -> None:
         self.scales, self.levels = scales, scales.new_ones(len(scales))
         self.lengths = torch.ones_like(self.levels)  # see `correlation_lengths`
+        self.raised = torch.zeros_like(self.levels, dtype=torch.bool)
 
     @property
     def deviations(self) -> Tensor:
@@ -91,10 +92,15 @@ class GivenNoise:
 
     def observe(self, batch: Observations, system: LinearSystem, y: Tensor) -> None:
         """`y` is J z + noise, in the model that is linearized at the tasks' z."""
-        self.levels[batch.tasks] = self._resolution(batch).clamp_min(1)
 
     def pool(self) -> None:
         """Lets the tasks learn from each other, after each has been observed."""
+
+    def raise_to_resolution(self, batches: Sequence[Observations]) -> None:
+        for batch in batches:
+            factors = self._resolution(batch).clamp_min(1)
+            self.scales[batch.tasks] *= factors[:, None]
+            self.raised[batch.tasks] = factors > 1
 
     def _resolution(self, batch: Observations) -> Tensor:
         """[B]: the level of the outputs' own rounding. Below it, a system would be singular."""
@@ -104,9 +110,6 @@ class GivenNoise:
 
 class NoNoise(GivenNoise):
     """Of labels, whose likelihood has no scale."""
-
-    def observe(self, batch: Observations, system: LinearSystem, y: Tensor) -> None:
-        pass
 
 
 def _errors_of_the_base(batches: Sequence[Observations], channels: int) -> Tensor:

@@ -67,12 +67,14 @@ class Solver:
             return EstimatedNoise(batches)
         shape = count, channels_of(batches)
         try:
-            return GivenNoise(self.given_noise.to(ones).expand(shape))
+            noise = GivenNoise(self.given_noise.to(ones).expand(shape).clone())
         except RuntimeError as error:
             raise InputError(
                 f"noise has the shape {list(self.given_noise.shape)}. Pass one number, one for "
                 f"each of the {shape[1]} outputs, or [{count}, 1] or {list(shape)} for each task."
             ) from error
+        noise.raise_to_resolution(batches)
+        return noise
 
 
 def report_trouble(fit: GaussNewton) -> None:
@@ -90,7 +92,7 @@ def report_trouble(fit: GaussNewton) -> None:
             f"The system of {tasks} is singular: no direction of the subspace moves an observed "
             "output. They keep the base's weights. Check their inputs and weights."
         )
-    if type(fit.noise) is GivenNoise and (tasks := listed(fit.noise.levels > 1)):
+    if tasks := listed(fit.noise.raised):
         warn(
             f"The system of {tasks} is singular at that noise, which is below the rounding of the "
             "model's outputs. That rounding is used instead; see the result's `noise`."
