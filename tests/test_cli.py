@@ -26,6 +26,8 @@ def test_demo(tmp_path):
     for shots in (5, 10):
         error = {row["method"]: row["mean"] for row in report["rows"] if row["shots"] == shots}
         assert 3 * error["SubGD"] < error["SGD"] < error["unadapted"]
+        assert error["solve"] < error["SubGD"]
+    assert all(0.8 < interval["coverage"] < 0.97 for interval in report["intervals"])
     assert report["backend"] == "cpu"
     assert imread(picture).std() > 0.05
     assert sg.Subspace.load(file).rank == report["rank"]

@@ -44,3 +44,20 @@ def test_the_optional_fields_of_subspace_version_1():
     assert (space.method, space.error_bound) == ("sketch", 0)
     assert space.contents.layout.aliases == {"wte": ["head"]}
     assert dict(space.contents.growth) == pytest.approx({1: 1, 2: 0.8**-0.8 * 0.2**-0.2})
+
+
+def test_the_held_out_record_of_subspace_version_1():
+    """Of the differences (2, 0, 0), (1, 0, 0) and (0, 0, 1). Older files have none."""
+    found = sg.diagnose(sg.Subspace.load(DATA / "subspace_v1_held_out.safetensors"))
+    assert dict(found.held_out.by_rank)[2] == pytest.approx(5 / 6)
+    assert sg.diagnose(sg.Subspace.load(DATA / "subspace_v1_int8.safetensors")).held_out is None
+
+
+def test_fleet_version_1():
+    arguments = mlp(5), sg.Subspace.load(DATA / "subspace_v1_float32.safetensors")
+    expected = load_file(DATA / "fleet_v1_expected.safetensors")
+    xs = [expected["inputs"]] * 3
+    for kind in (sg.TaskModels, sg.SolvedModels):
+        fleet = kind.load(DATA / "fleet_v1.safetensors", *arguments)
+        assert_near(torch.stack(fleet.predict(xs)), expected["outputs"])
+    assert_near(torch.stack(fleet.predict_std(xs)), expected["deviations"])

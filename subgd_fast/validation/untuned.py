@@ -32,6 +32,7 @@ class Untuned:
     report: Report
     statistic: str = "mean"
     weighted: bool = False  # whether each target has a weight beside it, 0 where it is not measured
+    detailed: bool = True  # whether to measure time and coverage at all
     _pairs: dict[str, list[tuple[Row, Row]]] = field(default_factory=dict)
     _details: dict[str, list[float]] = field(default_factory=dict)
     _space: sg.Subspace | None = None
@@ -40,7 +41,9 @@ class Untuned:
         """The row of `solve`, with the model and the subspace of the SubGD row `rival`."""
         assert isinstance(method.space, sg.Subspace)
         pairs = self._pairs.setdefault(rival.method, [])
-        detailed = rival.method == next(iter(self._pairs))
+        if first := rival.method == next(iter(self._pairs)):
+            self._space = method.space
+        detailed = first and self.detailed
 
         def compute() -> Tensors:
             with warnings.catch_warnings():  # the scores show who diverged
@@ -54,7 +57,6 @@ class Untuned:
         row = Row(name, trial.shots, found["scores"], None, steps, diverged, table=trial.table)
         pairs.append((row, rival))
         if detailed:
-            self._space = method.space
             (ours, theirs), (raw, calibrated) = found["seconds"].tolist(), found["covered"].tolist()
             line = {"shots": trial.shots, "seconds": ours, "tune + adapt": theirs}
             line |= {"ratio": theirs / ours, "covered": raw, "calibrated": calibrated}
@@ -70,7 +72,8 @@ class Untuned:
             self._check_margin(family, pairs)
         first = [row for row, _ in next(iter(self._pairs.values()))]
         title = f"{first[0].method} on the {family}: its time, and its {LEVEL:.0%} intervals"
-        self.report.measurements[title] = self._details
+        if self._details:
+            self.report.measurements[title] = self._details
         if shared:
             assert self._space is not None
             found = sg.diagnose(self._space)
@@ -78,7 +81,7 @@ class Untuned:
             self.report.check(
                 f"diagnose says yes on the {family}", found.verdict == "yes", evidence
             )
-        if self.study.quick:  # too few tuning tasks to calibrate on, and too little training
+        if self.study.quick or not self._details:  # too little training and tuning for these
             return
         covered, (low, high) = self._details["calibrated"], COVERAGE
         self.report.check(
