@@ -64,7 +64,7 @@ def write(
         "basis_unit": unit_of(dtype),
         "scale_rows": _SCALE_ROWS,
         **{key: getattr(contents, key) for key in _PLAIN_FIELDS},
-        "held_out": contents.held_out and contents.held_out._asdict(),
+        **({"held_out": contents.held_out._asdict()} if contents.held_out else {}),
     }
     metadata = {"format": FORMAT, "format_version": str(VERSION), "subspace": json.dumps(fields)}
     specs = _specs(contents.layout.size, rank, dtype, len(contents.spectrum))
@@ -189,7 +189,7 @@ class SubspaceFile:
             reason,
             growth,
             bound,
-            _read_held_out(fields.get("held_out")),
+            _read_held_out(fields["held_out"]) if "held_out" in fields else None,
         )
 
 
@@ -239,9 +239,7 @@ def _read_layout(fields: dict[str, Any]) -> Layout:
     return Layout(tuple(names), tuple(map(tuple, shapes)), aliases)
 
 
-def _read_held_out(fields: Any) -> HeldOut | None:
-    if fields is None:
-        return None
+def _read_held_out(fields: Any) -> HeldOut:
     by_rank = tuple((int(rank), float(share)) for rank, share in fields["by_rank"])
     found = HeldOut(int(fields["tasks"]), float(fields["by_mean"]), by_rank)
     shares_fit = all(rank > 0 and 0 <= share <= 1 for rank, share in by_rank)
