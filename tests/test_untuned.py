@@ -40,7 +40,7 @@ def test_claims(sound, tmp_path):
     rival.scores = rival.scores * (1 if sound else 0.5)
     untuned = Untuned(study, report, weighted=True)
     assert untuned.beside(rival, trial, method).method == "solve"
-    untuned.check("lines", {10: 0.01})
-    assert [check["passed"] for check in report.checks] == [sound] * 3
+    untuned.check("lines")
+    assert [check["passed"] for check in report.checks] == [sound] * 2
     (measured,) = report.measurements.values()
     assert measured["ratio"][0] > 0

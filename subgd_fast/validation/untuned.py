@@ -7,17 +7,21 @@ from dataclasses import dataclass, field
 from statistics import NormalDist
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.nn.functional import mse_loss
 
 import subgd_fast as sg
 
-from .comparison import Method, Task, Trial
+from . import sinusoid_setting
+from .comparison import Method, Task, Trial, learned_subspace
 from .report import Report, Row
 from .study import Study, Tensors
 
 LEVEL, COVERAGE = 0.9, (0.85, 0.95)
 MARGIN = 0.05
 SINUSOID_GOALS = {5: 0.035, 10: 0.017, 20: 0.008}
+# Steps and rate, chosen on tuning tasks. A lower rate leaves less of Adam's jitter in the prior.
+GENTLE = 2400, 3e-4
 
 
 @dataclass
@@ -64,14 +68,12 @@ class Untuned:
                 self._details.setdefault(column, []).append(value)
         return row
 
-    def check(
-        self, family: str, goals: dict[int, float] | None = None, shared: bool = False
-    ) -> None:
-        """`goals` are for the first start's score. If `shared`, the diagnosis must be yes."""
+    def check(self, family: str, shared: bool = False) -> None:
+        """If the tasks are known to have a `shared` subspace, the diagnosis must be yes."""
         for pairs in self._pairs.values():
             self._check_margin(family, pairs)
-        first = [row for row, _ in next(iter(self._pairs.values()))]
-        title = f"{first[0].method} on the {family}: its time, and its {LEVEL:.0%} intervals"
+        first, _ = next(iter(self._pairs.values()))[0]
+        title = f"{first.method} on the {family}: its time, and its {LEVEL:.0%} intervals"
         if self._details:
             self.report.measurements[title] = self._details
         if shared:
@@ -89,10 +91,29 @@ class Untuned:
             all(low <= share <= high for share in covered),
             ", ".join(f"{share:.1%}" for share in covered),
         )
-        for row in first if goals else ():
-            score, goal = getattr(row, self.statistic), (goals or {})[row.shots]
-            claim = f"{row.method}'s {self.statistic} at {row.shots} shots is at most {goal}"
-            self.report.check(claim, score <= goal, f"{score:.4f}")
+
+    def reach_on_sinusoids(self, start: nn.Module, trials: Sequence[Trial], tasks: int) -> None:
+        """Both methods on a subspace from gentler fine-tuning than the paper's, and the goals."""
+        study, report = self.study, self.report
+
+        def compute() -> Tensors:
+            training = sinusoid_setting.tasks(study, "training", tasks, 4096)
+            tuned = sg.finetune(start, training, mse_loss, *GENTLE, 64, seed=study.seed)
+            return {"deltas": tuned.deltas}
+
+        deltas = study.stage(f"Gentle: fine-tuning on {tasks} tasks", compute)["deltas"]
+        method = Method("Gentle+SubGD", start, learned_subspace(deltas, start, 64))
+        report.departures.append(
+            "The Gentle rows start from MAML, with a subspace from {:,} steps at {:g}.".format(
+                *GENTLE
+            )
+        )
+        for trial in trials:
+            report.rows.append(rival := trial.run(study, method))
+            report.rows.append(row := self.beside(rival, trial, method))
+            goal = SINUSOID_GOALS[row.shots]
+            claim = f"{row.method}'s mean MSE at {row.shots} shots is at most {goal}"
+            report.check(claim, row.mean <= goal, f"{row.mean:.4f}")
 
     def _check_margin(self, family: str, pairs: list[tuple[Row, Row]]) -> None:
         scores = [[getattr(row, self.statistic) for row in pair] for pair in pairs]
