@@ -283,7 +283,11 @@ def test_what_the_subspace_cannot_explain_is_flagged():
     for options in ({}, {"noise": 0.1}):
         assert linear.solve([*tasks, foreign, far_out], **options).unexplained == [30, 31]
     assert_near(linear.solve([*tasks, (x, 1e6 * x[:, :1])]).deltas[:30], alone.deltas, 0.01)
-    # One task alone may just be noisy, until other tasks show what is normal.
+    # One task alone may just be noisy, unless its residuals have a pattern,
+    curve = torch.randn(40, 1) * torch.ones(7)
+    assert linear.solve([(curve, 2 * (3 * curve[:, :1]).cos())]).unexplained == [0]
+    assert linear.solve([(curve, 2 * torch.randn(40, 1))]).unexplained == []
+    # or other tasks show what is normal.
     assert linear.solve([foreign]).calibrate(linear.episodes(20, 20)).unexplained == [0]
 
 

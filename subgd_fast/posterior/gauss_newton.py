@@ -70,7 +70,7 @@ class GaussNewton:
             max_steps -= rough_steps
         eased, stepped_with = min(_EASED_STEPS, max_steps - 1), self.noise.deviations
         for step in range(max_steps):
-            for batch in self._chunks(self.moving):
+            for batch in self.chunks(self.moving):
                 self._step(batch, tolerance, self._easing * (step < eased))
                 stepped_with[batch.tasks] = self.noise.deviations[batch.tasks]
             self.noise.pool()
@@ -87,7 +87,7 @@ class GaussNewton:
         """[T, k, r]: the Laplace posteriors at `z`. See `LinearSystem.contraction`."""
         rank, most = self.model.rank, max(batch.picks.shape[1] for batch in self.batches)
         contractions = self.model.directions.new_zeros((len(self.z), min(rank, most), rank))
-        for batch in self._chunks(~self.diverged):
+        for batch in self.chunks(~self.diverged):
             K = self._linearize(batch).system.contraction(self.noise.variances[batch.tasks])
             contractions[batch.tasks, : K.shape[1]] = K.to(contractions)
         return contractions
@@ -96,23 +96,23 @@ class GaussNewton:
         model = self.model.truncated(rank := self.model.rank // 4)
         rough = GaussNewton(model, self.likelihood, self.batches, self.noise, self.z[:, :rank])
         for _ in range(steps):
-            for batch in rough._chunks(rough.moving & ~rough.diverged):
+            for batch in rough.chunks(rough.moving & ~rough.diverged):
                 rough._step(batch, tolerance, self._easing)
             self.noise.pool()
         self.z[:, :rank], self.steps = rough.z, rough.steps
 
-    def _chunks(self, chosen: Tensor) -> Iterator[Observations]:
+    def chunks(self, chosen: Tensor) -> Iterator[Observations]:
         for batch in self.batches:
             most = self.model.tasks_at_a_time(batch.inputs[0], batch.shape.numel())
             if len(rows := chosen[batch.tasks].nonzero()[:, 0]):
                 yield from (batch[some] for some in rows.split(most))
 
-    def _outputs(self, batch: Observations, z: Tensor) -> Tensor:
+    def outputs(self, batch: Observations, z: Tensor) -> Tensor:
         return self.model.trial_outputs(z, batch.inputs, batch.picks).where(batch.weights > 0, 0)
 
     def _linearize(self, batch: Observations) -> Linearized:
         z, w = self.z[batch.tasks], self.noise.precisions(batch)
-        f = self._outputs(batch, z)
+        f = self.outputs(batch, z)
         J = self.model.jacobians(z, batch.inputs, batch.picks, batch.shape.numel()).double()
         if not (observed := w > 0).all():  # the rest may be anything, even NaN
             J[~observed] = 0
@@ -153,7 +153,7 @@ class GaussNewton:
 
         def attempt(d: Tensor) -> Tensor:
             nonlocal best, costs, lowest
-            reached = f.index_copy(0, rows, self._outputs(some, (z + d)[rows]))
+            reached = f.index_copy(0, rows, self.outputs(some, (z + d)[rows]))
             new_costs = self.likelihood.cost(reached, batch.targets, w, batch.channels)
             value = new_costs / variance + ((z + d) ** 2).sum(dim=1) / 2
             better = pending & (value < lowest)  # never, if it is NaN

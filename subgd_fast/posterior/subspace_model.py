@@ -90,7 +90,8 @@ class SubspaceModel:
                 f"{getattr(outputs[0], 'dtype', type(outputs[0]).__name__)}. Wrap the model in a "
                 "module that returns only its prediction."
             )
-        return torch.stack(outputs)
+        stacked = torch.stack(outputs)
+        return stacked if stacked.ndim > 1 else stacked[:, None]  # one sample, squeezed
 
     def trial_outputs(self, z: Tensor, inputs: Tensor, picks: Tensor) -> Tensor:
         """[B, m] in float64. NaN for a task whose weights make the model raise."""
