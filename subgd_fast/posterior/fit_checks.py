@@ -47,9 +47,8 @@ def unexplained(fit: GaussNewton, typical_noise: Tensor | None) -> Tensor:
         typical = noise.levels.median()
         if typical_noise is not None:
             typical = (typical_noise.log().mean() - noise.scales[0].log().mean()).exp()
-        spread = (fit.spreads / counts.clamp_min(1)).sqrt()
-        allowed = (_PEERS * typical).clamp(_ALWAYS * spread, _NEVER * spread)
-        large = 2 * fit.costs > counts * (_LARGE * spread) ** 2
+        allowed = (_PEERS * typical).clamp(_ALWAYS * fit.spreads, _NEVER * fit.spreads)
+        large = 2 * fit.costs > counts * (_LARGE * fit.spreads) ** 2
         for batch in fit.chunks(large & (counts > _CHANCE**2)):
             flagged[batch.tasks] |= _leaves_a_pattern(fit, batch)
     flagged |= 2 * fit.costs > allowed**2 * _chi_squared_limit(counts)

@@ -20,9 +20,10 @@ _GOOD_SHARE = 0.25  # of the fall that the linear model promises
 # Far from the solution, a close fit would bend the weak directions to the linearization's errors.
 _EASED_STEPS, _EASING = 4, 0.05
 
-# A task is taken up again if its noise has changed by more than this share since its last step.
-_NOISE_DRIFT = 0.2
-_DOUBTFUL_NOISE = 1.5
+# Noise above this many times the median task's, and this share of the outputs' spread under the
+# prior, may be a fit that is not done. It hides that fit's gains, so smaller ones count.
+_DOUBTFUL_NOISE, _DOUBTFUL_SHARE = 1.5, 0.1
+_SCALE_DRIFT = 0.1  # of the outputs' noise against each other, which settles over several steps
 
 # A recurrent network's Jacobian is dear, so it starts on the strongest quarter of the directions.
 _LEAST_ROUGH_RANK, _ROUGH_STEPS = 32, 3
@@ -42,7 +43,7 @@ class GaussNewton:
 
     Attributes, one for each task:
         costs: the likelihood's, at `z`.
-        spreads: the sum of the whitened outputs' prior variances.
+        spreads: the root mean square of the whitened outputs' deviations under the prior.
         narrowing: log √(det of the posterior's precision).
         moving: whether the last step still gained more than the tolerance.
     """
@@ -62,23 +63,17 @@ class GaussNewton:
         self.diverged = z.new_zeros(len(z), dtype=torch.bool)
         self.moving = ~self.diverged
         self.costs, self.spreads, self.narrowing = z.new_zeros((3, len(z)))
-        self._gains, self._damping = z.new_zeros((2, len(z)))
+        self._gains, self._damping, self._drifts, self._sensitivities = z.new_zeros((4, len(z)))
 
     def run(self, max_steps: int, tolerance: float, report: Callable[[int], object]) -> None:
         if self.model.recurrent and self.model.rank >= _LEAST_ROUGH_RANK and not self.z.any():
             self._start_roughly(rough_steps := min(_ROUGH_STEPS, max_steps // 2), tolerance)
             max_steps -= rough_steps
-        eased, stepped_with = min(_EASED_STEPS, max_steps - 1), self.noise.deviations
+        eased = min(_EASED_STEPS, max_steps - 1)
         for step in range(max_steps):
             for batch in self.chunks(self.moving):
                 self._step(batch, tolerance, self._easing * (step < eased))
-                stepped_with[batch.tasks] = self.noise.deviations[batch.tasks]
-            self.noise.pool()
-            # Far more noise than the others have may be a fit that is not done, and hide its gains.
-            doubtful = self.noise.levels > _DOUBTFUL_NOISE * self.noise.levels.median()
-            self.moving |= doubtful & (self._gains > tolerance / 100)
-            drift = (self.noise.deviations / stepped_with).log().abs().amax(dim=1)
-            self.moving = (self.moving | (drift > _NOISE_DRIFT)) & ~self.diverged
+            self._pool_noise(tolerance)
             report(1)
             if not self.moving.any():
                 break
@@ -91,6 +86,17 @@ class GaussNewton:
             K = self._linearize(batch).system.contraction(self.noise.variances[batch.tasks])
             contractions[batch.tasks, : K.shape[1]] = K.to(contractions)
         return contractions
+
+    def _pool_noise(self, tolerance: float) -> None:
+        """A task that had stopped is taken up again if its new noise would move it."""
+        noise, levels, scales = self.noise, self.noise.levels.clone(), self.noise.scales[0]
+        noise.pool()
+        self._drifts += (noise.levels / levels).log()
+        self.moving |= self._drifts**2 * self._sensitivities > tolerance / 10
+        self.moving |= (noise.scales[0] / scales).log().abs().max() > _SCALE_DRIFT
+        least = (_DOUBTFUL_SHARE * self.spreads).maximum(_DOUBTFUL_NOISE * noise.levels.median())
+        self.moving |= (noise.levels > least) & (self._gains > tolerance / 100)
+        self.moving &= ~self.diverged
 
     def _start_roughly(self, steps: int, tolerance: float) -> None:
         model = self.model.truncated(rank := self.model.rank // 4)
@@ -107,8 +113,10 @@ class GaussNewton:
             if len(rows := chosen[batch.tasks].nonzero()[:, 0]):
                 yield from (batch[some] for some in rows.split(most))
 
-    def outputs(self, batch: Observations, z: Tensor) -> Tensor:
-        return self.model.trial_outputs(z, batch.inputs, batch.picks).where(batch.weights > 0, 0)
+    def outputs(self, batch: Observations, z: Tensor, rows: Tensor | slice = slice(None)) -> Tensor:
+        """The observed ones, of these rows of the batch."""
+        f = self.model.trial_outputs(z[rows], batch.inputs[rows], batch.picks[rows])
+        return f.where(batch.weights[rows] > 0, 0)
 
     def _linearize(self, batch: Observations) -> Linearized:
         z, w = self.z[batch.tasks], self.noise.precisions(batch)
@@ -137,7 +145,10 @@ class GaussNewton:
         self._gains[tasks] = gain = self._search(batch, here, variance.maximum(eased), tolerance)
         self.steps[tasks] += gain > 0
         self.moving[tasks] = (gain > tolerance) | (eased > variance)
-        self.spreads[tasks] = here.system.s.sum(dim=1)
+        # A drift of log σ by Δ moves the solution by a step that gains 2 Δ² zᵀ Σ z.
+        self._sensitivities[tasks] = 2 * here.system.variance_along(self.z[tasks], variance)
+        self._drifts[tasks] = 0
+        self.spreads[tasks] = (here.system.s.sum(dim=1) / batch.counts.clamp_min(1)).sqrt()
         self.narrowing[tasks] = (here.system.s / variance[:, None]).log1p().sum(dim=1) / 2
 
     def _search(
@@ -149,15 +160,15 @@ class GaussNewton:
         costs = self.likelihood.cost(f, batch.targets, w, batch.channels)
         start = lowest = costs / variance + (z**2).sum(dim=1) / 2
         best, pending = z, torch.ones_like(here.sound)
-        some, rows = batch, torch.arange(len(z), device=z.device)
 
         def attempt(d: Tensor) -> Tensor:
             nonlocal best, costs, lowest
-            reached = f.index_copy(0, rows, self.outputs(some, (z + d)[rows]))
+            there, rows = z + d, pending.nonzero()[:, 0]
+            reached = f.index_copy(0, rows, self.outputs(batch, there, rows))
             new_costs = self.likelihood.cost(reached, batch.targets, w, batch.channels)
-            value = new_costs / variance + ((z + d) ** 2).sum(dim=1) / 2
+            value = new_costs / variance + there.square().sum(dim=1) / 2
             better = pending & (value < lowest)  # never, if it is NaN
-            best = (z + d).where(better[:, None], best)
+            best = there.where(better[:, None], best)
             costs, lowest = new_costs.where(better, costs), value.where(better, lowest)
             return reached
 
@@ -170,9 +181,8 @@ class GaussNewton:
             bend = (moved[..., 0] - Jd).nan_to_num(0, 0, 0)
             attempt(system.step(z, residuals - bend, variance, damping))
             pending = pending & (start - lowest < _GOOD_SHARE * promised) & (promised > tolerance)
-            if not len(rows := pending.nonzero()[:, 0]):
+            if not pending.any():
                 break
-            some = batch[rows]
             # The curvature along the failed step tells how much damping would halve it.
             curvature = (2 * promised / (d**2).sum(dim=1)).nan_to_num(1, 1).clamp_min(1)
             damping = damping.where(~pending, _DAMPING_FACTOR * damping + curvature)

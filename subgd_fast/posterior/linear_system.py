@@ -9,7 +9,7 @@ _ROUNDING = 1e-14
 
 def times(A: Tensor, x: Tensor) -> Tensor:
     """Each matrix of A with its row of x."""
-    return (x[:, None] @ A.mT)[:, 0]
+    return torch.bmm(x.unsqueeze(1), A.mT).squeeze(1)
 
 
 class LinearSystem:
@@ -55,6 +55,11 @@ class LinearSystem:
         others = (counts - self.s.shape[1])[:, None]
         along = (inside.float()[:, None] / spreads).sum(dim=2) + spreads.log_().sum(dim=2)
         return -(along + others * variances.log() + outside / variances) / 2
+
+    def variance_along(self, v: Tensor, variance: Tensor) -> Tensor:
+        """[B]: vᵀ Σ v, with Σ the posterior covariance of z."""
+        removed = times(self._rows, v) ** 2 / (self.s + variance[:, None])
+        return (v**2).sum(dim=1) - removed.sum(dim=1)
 
     def contraction(self, variance: Tensor) -> Tensor:
         """K [B, k, r], such that the posterior covariance of z is (I − KᵀK)²."""

@@ -1,7 +1,7 @@
 """Adapting with nothing to tune."""
 
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -20,6 +20,14 @@ from .solver import Solver, checked_noise
 from .subspace_model import SubspaceModel, exactly
 
 
+class _Stop(NamedTuple):
+    max_steps: int
+    tolerance: float
+
+
+_ROUGH, _FINE = _Stop(15, 1.0), _Stop(40, 1e-3)
+
+
 def solve(
     model: nn.Module,
     space: Subspace,
@@ -29,7 +37,7 @@ def solve(
     noise: float | Tensor | None = None,
     weights: Iterable[Tensor] | None = None,
     prior_scale: float = 1.0,
-    max_steps: int = 30,
+    max_steps: int | None = None,
     tolerance: float | None = None,
     memory: str | int | None = None,
     engine: str = "auto",
@@ -53,8 +61,8 @@ def solve(
             multiplies the log-likelihood, so 0 marks a target that was not observed.
         prior_scale: multiplies √λ, for new tasks that lie farther out than the known ones.
         max_steps, tolerance: a task stops once a step raises its log posterior by less than
-            `tolerance`. By default that is 0.001, or 1 if the noise is estimated, since the
-            estimate's own error then moves the solution further.
+            `tolerance`. By default they are 40 and 0.001; or 15 and 1 if the noise is estimated,
+            since that estimate's own error moves the solution further.
 
     The other arguments are those of `finetune`.
     """
@@ -63,8 +71,6 @@ def solve(
             f"solve needs a Subspace as its prior, not a {type(space).__name__}. Make one with "
             "Subspace.from_deltas, or use tune and adapt."
         )
-    check_count("max_steps", max_steps, 1)
-    check_number("tolerance", 0 if tolerance is None else tolerance)
     check_number("prior_scale", prior_scale)
     if not prior_scale:
         raise InputError("prior_scale must be above 0. At 1 the prior is the known tasks' spread.")
@@ -73,8 +79,11 @@ def solve(
         weights = check_weights(weights, tasks)
         likelihood = likelihood_for(loss_fn, [y for _, y in tasks])
         given_noise = checked_noise(noise, likelihood)
-        if tolerance is None:
-            tolerance = 1.0 if likelihood.name == "squared" and noise is None else 1e-3
+        usual = _ROUGH if likelihood.name == "squared" and noise is None else _FINE
+        max_steps = usual.max_steps if max_steps is None else max_steps
+        tolerance = usual.tolerance if tolerance is None else tolerance
+        check_count("max_steps", max_steps, 1)
+        check_number("tolerance", tolerance)
         flat = FlatModel(model, device)
         basis = space.for_model(model).storage.to(flat.device)
         chosen = select(backend, flat.device, flat.dtype, FleetSteps(space.dtype))
