@@ -105,7 +105,8 @@ class Tangents:
             if self._trainable(layer.bias):
                 J.addmm_(delta.reshape(len(J), -1), self._rows(layer.bias, layer.outputs))
             if self._trainable(layer.weight) and outputs * layer.inputs <= self._rank:
-                gradients = (delta[..., None] * a[:, :, None, None]).reshape(len(J), -1)
+                by_row = delta.reshape(count * rows, -1, 1) * a.reshape(count * rows, 1, -1)
+                gradients = by_row.view(len(J), -1)
                 J.addmm_(gradients, self._rows(layer.weight, layer.outputs * layer.inputs))
             elif self._trainable(layer.weight):  # the same product, with the smaller temporary
                 moved = a @ self._matrix_directions(layer.weight, layer.outputs, layer.inputs)
