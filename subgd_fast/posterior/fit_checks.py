@@ -3,7 +3,6 @@
 import math
 
 import torch
-from scipy.special import chdtri
 from torch import Tensor
 
 from .gauss_newton import GaussNewton
@@ -37,7 +36,7 @@ def unexplained(fit: GaussNewton, typical_noise: Tensor | None) -> Tensor:
             0 * batch.targets, batch.targets, batch.weights, batch.channels
         )
     length = (fit.z**2).sum(dim=1)
-    flagged = length > _chi_squared_limit(counts.clamp_max(fit.model.rank))
+    flagged = _surprising(length, counts.clamp_max(fit.model.rank))
 
     noise, allowed = fit.noise, fit.noise.levels
     if isinstance(noise, NoNoise):  # labels that are a thousand times as probable under guessing
@@ -51,13 +50,13 @@ def unexplained(fit: GaussNewton, typical_noise: Tensor | None) -> Tensor:
         large = 2 * fit.costs > counts * (_LARGE * fit.spreads) ** 2
         for batch in fit.chunks(large & (counts > _CHANCE**2)):
             flagged[batch.tasks] |= _leaves_a_pattern(fit, batch)
-    flagged |= 2 * fit.costs > allowed**2 * _chi_squared_limit(counts)
+    flagged |= _surprising(2 * fit.costs / allowed**2, counts)
     return flagged & ~fit.diverged
 
 
-def _chi_squared_limit(freedom: Tensor) -> Tensor:
-    limits = chdtri(freedom.clamp_min(1).cpu().numpy(), _SURPRISE)
-    return torch.from_numpy(limits).to(freedom.device)
+def _surprising(squares: Tensor, freedom: Tensor) -> Tensor:
+    """For a χ² distribution."""
+    return torch.special.gammaincc(freedom.clamp_min(1) / 2, squares / 2) < _SURPRISE
 
 
 def _leaves_a_pattern(fit: GaussNewton, batch: Observations) -> Tensor:

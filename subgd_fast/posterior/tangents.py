@@ -90,7 +90,7 @@ class Tangents:
             if isinstance(layer, nets.Activation):
                 with torch.enable_grad():
                     y = nets.ACTIVATIONS[layer.name](x := x.detach().requires_grad_())
-                kept.append(torch.autograd.grad(y, x, y.new_ones(()).expand_as(y))[0])
+                    kept.append(torch.autograd.grad(y.sum(), x)[0])
                 x = y.detach()
             else:
                 kept.append(x)
