@@ -16,12 +16,15 @@ from .helpers import (
     GPU_BACKENDS,
     assert_near,
     device_for,
-    flat,
     mlp,
     not_the_base,
     random_space,
     regression_tasks,
 )
+
+
+def weights_of(model):
+    return torch.cat([param.detach().double().flatten() for param in model.parameters()])
 
 
 def adapted(model, space, **options):
@@ -108,31 +111,31 @@ def test_a_task_goes_into_a_live_model_and_out_again_exactly(backend, dtype):
     model = mlp()
     model[2].weight.data = model[2].weight.data.T.contiguous().T
     fleet = adapted(model, random_space(model).to("int8"))
-    model.to(device_for(backend), dtype)
-    base, addresses = flat(model), [param.data_ptr() for param in model.parameters()]
+    model.to(device_for(backend), dtype)[0].requires_grad_(False)  # as for serving
+    base, addresses = weights_of(model), [param.data_ptr() for param in model.parameters()]
     with fleet.attach(model, backend=backend) as live:
-        first = flat(live.put(0))
+        first = weights_of(live.put(0))
         for task in (1, -1, 0):
             expected = base + fleet.deltas[task].to(base)
-            assert_near(flat(live.put(task)), expected, torch.finfo(dtype).eps)
-        assert torch.equal(flat(model), first)
+            assert_near(weights_of(live.put(task)), expected, torch.finfo(dtype).eps)
+        assert torch.equal(weights_of(model), first)
         assert not torch.equal(first, base)
         with pytest.raises(IndexError):
             live.put(3)
         assert live.task == 0
-        assert torch.equal(flat(live.remove()), base)
+        assert torch.equal(weights_of(live.remove()), base)
         live.put(1)
-    assert torch.equal(flat(model), base)
+    assert torch.equal(weights_of(model), base)
     assert [param.data_ptr() for param in model.parameters()] == addresses
 
 
 def test_attaching_to_other_weights_warns_and_restores_those():
     fleet, other = adapted(mlp(), None), mlp(seed=1)
-    before = flat(other)
+    before = weights_of(other)
     with pytest.warns(sg.SubGDWarning, match="not those that the fleet"):
         live = fleet.attach(other)
-    assert_near(flat(live.put(2)), before + fleet.deltas[2])
-    assert torch.equal(flat(live.remove()), before)
+    assert_near(weights_of(live.put(2)), before + fleet.deltas[2])
+    assert torch.equal(weights_of(live.remove()), before)
     with pytest.raises(sg.InputError, match="shape"):
         fleet.attach(mlp(5))
 

@@ -68,7 +68,8 @@ class SubspaceModel:
         if isinstance(engine, NativeEngine):
             self.recurrent = engine.recognized.network.recurrent
             self._tangents = Tangents(engine.recognized.network, directions)
-        self._forward_modes: list[_Forward] | None = None
+        self._forward_mode: _Forward | None = None
+        self._tried_forward_mode = False
 
     def truncated(self, rank: int) -> "SubspaceModel":
         basis, scales = self.basis.truncate(rank), self.scales[:rank]
@@ -144,9 +145,8 @@ class SubspaceModel:
             if few and self.recurrent and self.engine.plan.has_passes:
                 return self._by_native_passes(self.engine, theta, x, picks)
             J = self._by_tangents(theta, x)
-        elif picks.shape[1] > self.rank and self._has_forward_mode(theta, inputs, outputs):
-            assert self._forward_modes
-            J = self._forward_modes[0](theta, inputs)
+        elif picks.shape[1] > self.rank and (forward := self._sound_forward_mode(inputs, outputs)):
+            J = forward(theta, inputs)
         else:
             return self._by_backward_passes(theta, inputs, picks, outputs)
         return J[torch.arange(len(J), device=J.device)[:, None], picks]
@@ -197,14 +197,13 @@ class SubspaceModel:
         most = max(1, self.budget.tasks_in_prediction([inputs]) // 2)
         return zip(tasks.split(most), picks.flatten().split(most), strict=True)
 
-    def _has_forward_mode(self, theta: Tensor, inputs: Tensor, outputs: int) -> bool:
+    def _sound_forward_mode(self, inputs: Tensor, outputs: int) -> _Forward | None:
         """Not every op has one, so each is tried against the engine's own backward pass."""
-        if self._forward_modes is None:
-            self._forward_modes = []
+        if not self._tried_forward_mode:
+            self._tried_forward_mode = True
             theta, inputs = self.engine.model.near_base(1), inputs[:1]
-            selectors = torch.randn(1, outputs, generator=torch.Generator().manual_seed(0)).to(
-                theta
-            )
+            generator = torch.Generator().manual_seed(0)
+            selectors = torch.randn(1, outputs, generator=generator, device="cpu").to(theta)
             true = self._projected_gradients(theta, inputs, selectors)
             coarsest = max(torch.finfo(p.dtype).eps for p in self.engine.working.params.values())
             modes = [self._by_vmap] * isinstance(self.engine, VmapEngine) + [self._by_transposing]
@@ -214,9 +213,9 @@ class SubspaceModel:
                 except MODEL_ERRORS:
                     continue
                 if agree(ours, true, max(1e-3, 16 * coarsest)):
-                    self._forward_modes.append(mode)
+                    self._forward_mode = mode
                     break
-        return bool(self._forward_modes)
+        return self._forward_mode
 
     def _call(self, x: Tensor, theta: Tensor) -> Tensor:
         return self.engine.working.call_with(theta, x.clone()).flatten().to(theta.dtype)
