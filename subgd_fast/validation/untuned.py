@@ -7,8 +7,7 @@ from dataclasses import dataclass, field
 from statistics import NormalDist
 
 import torch
-from torch import Tensor, nn
-from torch.nn.functional import mse_loss
+from torch import Tensor
 
 import subgd_fast as sg
 
@@ -20,8 +19,7 @@ from .study import Study, Tensors
 LEVEL, COVERAGE = 0.9, (0.85, 0.95)
 MARGIN = 0.05
 SINUSOID_GOALS = {5: 0.035, 10: 0.017, 20: 0.008}
-# Steps and rate, chosen on tuning tasks. A lower rate leaves less of Adam's jitter in the prior.
-GENTLE = 2400, 3e-4
+REFITS, REFIT_SAMPLES = 4, 64  # chosen on tuning tasks
 
 
 @dataclass
@@ -92,21 +90,25 @@ class Untuned:
             ", ".join(f"{share:.1%}" for share in covered),
         )
 
-    def reach_on_sinusoids(self, start: nn.Module, trials: Sequence[Trial], tasks: int) -> None:
-        """Both methods on a subspace from gentler fine-tuning than the paper's, and the goals."""
-        study, report = self.study, self.report
+    def reach_on_sinusoids(self, start: Method, trials: Sequence[Trial], tasks: int) -> None:
+        """Both methods on a subspace that `solve` has refitted to the training tasks."""
+        study, report, model = self.study, self.report, start.model
 
         def compute() -> Tensors:
-            training = sinusoid_setting.tasks(study, "training", tasks, 4096)
-            tuned = sg.finetune(start, training, mse_loss, *GENTLE, 64, seed=study.seed)
-            return {"deltas": tuned.deltas}
+            training, space = sinusoid_setting.tasks(study, "training", tasks, 4096), start.space
+            assert isinstance(space, sg.Subspace)
+            for first in range(0, REFITS * REFIT_SAMPLES, REFIT_SAMPLES):
+                some = slice(first, first + REFIT_SAMPLES)
+                deltas = sg.solve(model, space, [(x[some], y[some]) for x, y in training]).deltas
+                space = learned_subspace(deltas, model, space.rank)
+            return {"deltas": deltas, "rank": torch.tensor(space.rank)}
 
-        deltas = study.stage(f"Gentle: fine-tuning on {tasks} tasks", compute)["deltas"]
-        method = Method("Gentle+SubGD", start, learned_subspace(deltas, start, 64))
+        found = study.stage(f"Refitting the subspace of {start.name}", compute)
+        space = learned_subspace(found["deltas"], model, int(found["rank"]))
+        method = Method("Refitted+SubGD", model, space)
         report.departures.append(
-            "The Gentle rows start from MAML, with a subspace from {:,} steps at {:g}.".format(
-                *GENTLE
-            )
+            f"The Refitted rows take the subspace of {start.name}, and {REFITS} times solve the "
+            f"training tasks in it, on {REFIT_SAMPLES} samples, and decompose those differences."
         )
         for trial in trials:
             report.rows.append(rival := trial.run(study, method))
