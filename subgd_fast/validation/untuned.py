@@ -100,11 +100,11 @@ class Untuned:
             for first in range(0, REFITS * REFIT_SAMPLES, REFIT_SAMPLES):
                 some = slice(first, first + REFIT_SAMPLES)
                 deltas = sg.solve(model, space, [(x[some], y[some]) for x, y in training]).deltas
-                space = learned_subspace(deltas, model, space.rank)
-            return {"deltas": deltas, "rank": torch.tensor(space.rank)}
+                space = learned_subspace(deltas, model)
+            return {"deltas": deltas}
 
         found = study.stage(f"Refitting the subspace of {start.name}", compute)
-        space = learned_subspace(found["deltas"], model, int(found["rank"]))
+        space = learned_subspace(found["deltas"], model)
         method = Method("Refitted+SubGD", model, space)
         report.departures.append(
             f"The Refitted rows take the subspace of {start.name}, and {REFITS} times solve the "
