@@ -42,5 +42,5 @@ $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)
 
 $(INSTALLED): pyproject.toml setup.py constraints.txt CMakeLists.txt kernels/cuda/CMakeLists.txt $(filter csrc/% kernels/%,$(NATIVE)) | $(BIN)/pip
-	$(BIN)/pip install --constraint constraints.txt --editable '.[dev]'
+	$(BIN)/pip install --no-compile --constraint constraints.txt --editable '.[dev]'
 	touch $@

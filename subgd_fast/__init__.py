@@ -12,6 +12,8 @@ if os.path.isfile(os.path.join(_ROOT, "kernels", "triton", "operands.py")):
     __path__.append(os.path.join(_ROOT, "kernels"))
 
 if TYPE_CHECKING:
+    from .diagnosis.diagnosing import diagnose as diagnose
+    from .diagnosis.verdict import Diagnosis as Diagnosis
     from .errors import BackendError as BackendError
     from .errors import InputError as InputError
     from .errors import RankError as RankError
@@ -36,6 +38,8 @@ if TYPE_CHECKING:
     from .optim.preconditioned import Preconditioned as Preconditioned
     from .optim.subadam import SubAdam as SubAdam
     from .optim.subgd import SubGD as SubGD
+    from .posterior.solved import SolvedModels as SolvedModels
+    from .posterior.solving import solve as solve
     from .preconditioners.base import Preconditioner as Preconditioner
     from .preconditioners.blend import Blend as Blend
     from .preconditioners.diagonal import Diagonal as Diagonal
@@ -57,6 +61,7 @@ if TYPE_CHECKING:
 _MODULE_OF = {
     "BackendError": "errors",
     "Blend": "preconditioners.blend",
+    "Diagnosis": "diagnosis.verdict",
     "Diagonal": "preconditioners.diagonal",
     "EulerStateSpace": "models",
     "Extraction": "subspace.extraction",
@@ -70,6 +75,7 @@ _MODULE_OF = {
     "RankError": "errors",
     "Representation": "representation.learned",
     "Sketch": "subspace.sketch",
+    "SolvedModels": "posterior.solved",
     "StoredSubspace": "subspace.stored",
     "SubAdam": "optim.subadam",
     "SubGD": "optim.subgd",
@@ -79,6 +85,7 @@ _MODULE_OF = {
     "TaskModels": "fleet.task_models",
     "Tuning": "fleet.tuning",
     "adapt": "fleet.adaptation",
+    "diagnose": "diagnosis.diagnosing",
     "finetune": "fleet.finetuning",
     "fit_heads": "representation.heads",
     "head_coverage": "representation.measures",
@@ -93,6 +100,7 @@ _MODULE_OF = {
     "precondition_fn": "optim.functional",
     "refine": "representation.refining",
     "reptile": "meta.reptile",
+    "solve": "posterior.solving",
     "tune": "fleet.tuning",
     "tune_refinement": "representation.refining",
 }
