@@ -98,6 +98,11 @@ def of_contents(c: Contents) -> Diagnosis:
 
 def _one_row_per_task(differences: Tensor | TaskModels, base: object) -> Tensor:
     if isinstance(differences, TaskModels):
+        if differences.coefficients is not None:
+            raise InputError(
+                "These tasks were adapted within a subspace, so they share it whatever their data. "
+                "Diagnose the result of finetune."
+            )
         sound = sorted(set(range(len(differences))) - set(differences.diverged))
         differences = differences.deltas[sound] if differences.diverged else differences.deltas
     size = differences.shape[-1] if differences.ndim else 0

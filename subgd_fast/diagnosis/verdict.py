@@ -156,8 +156,8 @@ class Diagnosis:
             return "unclear", f"it takes at least {LEAST_TASKS} tasks to hold one out."
         if self.held_out is None:
             return "unclear", (
-                "this subspace has no record of held-out tasks, which only the exact method keeps. "
-                "Diagnose the differences or the checkpoints themselves, or pass episodes."
+                "this subspace has no record of held-out tasks, which only the exact method keeps, "
+                "of whole and distinct differences. Diagnose those themselves, or pass episodes."
             )
         excess, few = self._excess(), max(_FEW, self.held_out.tasks // _TASKS_PER_DIRECTION)
         with_few = max(share for rank, share in excess.items() if rank <= few)

@@ -50,6 +50,12 @@ class FlatModel:
         noise = torch.randn(count, len(self.base), generator=generator).to(self.base)
         return noise.mul_(0.01 + 0.05 * self.base.abs()).add_(self.base)
 
+    @property
+    def constants(self) -> dict[str, Tensor]:
+        """The frozen parameters and the buffers."""
+        frozen = {n: p for n, p in self.module.named_parameters() if n not in self.layout.names}
+        return {**frozen, **dict(self.module.named_buffers())}
+
     def with_weights(self, theta: Tensor) -> nn.Module:
         working = WorkingCopy(self)
         working.load(theta)

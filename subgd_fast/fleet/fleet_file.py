@@ -9,22 +9,22 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save
 from torch import Tensor
 
-from ..backends.basis import TILE, Basis, count_tiles
+from ..backends.basis import Basis
 from ..errors import InputError, warn
 from ..files import PathLike, atomic_write
-from ..subspace.layout import digest, digest_blocks
+from ..subspace.layout import digest_blocks
 from .flat_model import FlatModel
 
 FORMAT = "subgd_fast.fleet"
 VERSION = 1
 
-_SAMPLED_TILES = 64
+
+def _base_digest(model: FlatModel) -> str:
+    return digest_blocks(t.detach().to_dense() for t in (model.base, *model.constants.values()))
 
 
 def _basis_fields(basis: Basis) -> dict[str, object]:
-    """A sample of its rows tells bases apart without reading gigabytes."""
-    starts = range(0, basis.size, TILE * -(-count_tiles(basis.size) // _SAMPLED_TILES))
-    rows = (basis.rows(start, min(start + TILE, basis.size)) for start in starts)
+    rows = (basis.rows(*block) for block in basis.blocks())
     return {
         "size": basis.size,
         "rank": basis.rank,
@@ -36,7 +36,7 @@ def _basis_fields(basis: Basis) -> dict[str, object]:
 def write(
     path: PathLike, model: FlatModel, basis: Basis, engine: str, tensors: dict[str, Tensor]
 ) -> None:
-    fields = {**_basis_fields(basis), "base_digest": digest(model.base), "engine": engine}
+    fields = {**_basis_fields(basis), "base_digest": _base_digest(model), "engine": engine}
     metadata = {"format": FORMAT, "format_version": str(VERSION), "fleet": json.dumps(fields)}
     content = save({name: tensor.cpu().contiguous() for name, tensor in tensors.items()}, metadata)
     with atomic_write(path) as temporary:
@@ -97,7 +97,7 @@ class FleetFile:
                 f"{'its directions differ' if key == 'basis_digest' else cause}. Coefficients mean "
                 "nothing in another basis. Pass the subspace as it was then, or adapt again."
             )
-        if self.fields["base_digest"] != digest(model.base):
+        if self.fields["base_digest"] != _base_digest(model):
             warn(
                 f"The model's weights are not those that {self.path} was adapted from. That is "
                 "expected after a cast; otherwise load those weights first."

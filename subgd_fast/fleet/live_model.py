@@ -11,6 +11,7 @@ from ..backends.checks import check_targets
 from ..backends.interface import HALF_TYPES, Slot, Tensors
 from ..backends.selection import select
 from ..backends.self_checks import OptimizerSteps
+from ..checkpoints.names import plain_name
 from ..errors import InputError, warn
 from ..subspace.layout import common_device
 from ..subspace.matching import match_named
@@ -43,7 +44,10 @@ class LiveModel:
         self._device = common_device(self._params)
         base = list(model.layout.unflatten(model.base).values())
         self._original = [b.to(p) for b, p in zip(base, self._params, strict=True)]
-        if not all(map(torch.equal, self._original, self._params)):
+        own = {plain_name(n): t for n, t in (*module.named_parameters(), *module.named_buffers())}
+        pairs = [(own.get(plain_name(name)), value) for name, value in model.constants.items()]
+        same_constants = all(t is None or torch.equal(t, value.to(t)) for t, value in pairs)
+        if not same_constants or not all(map(torch.equal, self._original, self._params)):
             warn(
                 "The model's weights are not those that the fleet was adapted from, and tasks "
                 "will be added to them as they are. Load the base weights, or take out any task."
@@ -66,6 +70,8 @@ class LiveModel:
     def put(self, index: int) -> nn.Module:
         """Gives the module the weights of task `index`, in place of any other task's."""
         row = self._row_of(index).to(self._device)
+        if not set(self.module.parameters()).issuperset(self._params):
+            raise InputError("The module's parameters have been replaced. Attach it again.")
         check_targets(self._slots, list(self._params), self._residuals, self._device)
         self.remove()
         if self._plan is None:
@@ -73,6 +79,7 @@ class LiveModel:
         else:
             self._plan.back_project(row[None].float(), list(self._params), self._residuals)
         self.task = index
+        torch.clear_autocast_cache()  # which holds casts of the weights as they were
         return self.module
 
     @torch.no_grad()
@@ -83,6 +90,7 @@ class LiveModel:
             if residuals := [residual for residual in self._residuals if residual is not None]:
                 torch._foreach_zero_(residuals)
             self.task = None
+            torch.clear_autocast_cache()
         return self.module
 
     def __enter__(self) -> "LiveModel":

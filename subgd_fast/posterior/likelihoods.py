@@ -72,6 +72,7 @@ class CrossEntropy(Squared):
     """The last axis holds logits. The curvature diag(p) − ppᵀ is LᵀL with L = √p · (I − 1pᵀ)."""
 
     name = "cross_entropy"
+    is_torchs = False  # the caller passed the function whose classes lie on axis 1
 
     def encode(self, targets: Tensor, shape: torch.Size) -> tuple[Tensor, Tensor | None]:
         classes = shape[-1]
@@ -79,6 +80,12 @@ class CrossEntropy(Squared):
             raise ValueError(
                 "whole-number targets are labels, and need two or more logits on the last axis; "
                 "for one logit pass loss_fn='binary_cross_entropy', and for regression floats"
+            )
+        also_torchs_layout = targets.shape[2:] in (shape[2:], shape[3:])
+        if self.is_torchs and len(shape) > 3 and also_torchs_layout:
+            raise ValueError(
+                "torch's cross_entropy would take the classes from axis 1, and solve takes them "
+                "from the last; put them there, and pass loss_fn='cross_entropy'"
             )
         if targets.is_floating_point():
             y, _ = super().encode(targets, shape)
@@ -135,7 +142,9 @@ def likelihood_for(loss_fn: Any, targets: list[Tensor]) -> Likelihood:
     for likelihood, function, module in _KNOWN:
         plain = type(loss_fn) is module and repr(vars(loss_fn)) == repr(vars(module()))
         if loss_fn == likelihood.name or loss_fn is function or plain:
-            return likelihood()
+            if isinstance(found := likelihood(), CrossEntropy):
+                found.is_torchs = not isinstance(loss_fn, str)
+            return found
     raise InputError(
         f"solve cannot read {loss_fn!r} as a likelihood. Pass torch's mse_loss, cross_entropy or "
         "binary_cross_entropy_with_logits, with any weights as weights=, or use tune and adapt."

@@ -122,6 +122,8 @@ class SolvedModels(TaskModels):
         """
         solver = self._checked_solver("calibrate")
         check_number("level", level, below=1)
+        if not level:
+            raise InputError("level must be above 0: it is the share that the intervals cover.")
         supports, queries = check_episodes(episodes)
         pairs = None if weights is None else list(weights)
         if pairs and not all(isinstance(pair, tuple | list) and len(pair) == 2 for pair in pairs):

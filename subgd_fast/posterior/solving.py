@@ -36,7 +36,7 @@ def solve(
     *,
     noise: float | Tensor | None = None,
     weights: Iterable[Tensor] | None = None,
-    prior_scale: float = 1.0,
+    prior_scale: float | None = None,
     max_steps: int | None = None,
     tolerance: float | None = None,
     memory: str | int | None = None,
@@ -59,7 +59,8 @@ def solve(
             By default it is estimated for each task, with the help of all the others.
         weights: for each task, a tensor with the shape of its targets or of their first axes. It
             multiplies the log-likelihood, so 0 marks a target that was not observed.
-        prior_scale: multiplies √λ, for new tasks that lie farther out than the known ones.
+        prior_scale: multiplies √λ, for new tasks that lie farther out than the known ones. It is
+            1 by default, and must be given for a subspace of increments.
         max_steps, tolerance: a task stops once a step raises its log posterior by less than
             `tolerance`. By default they are 40 and 0.001; or 15 and 1 if the noise is estimated,
             since that estimate's own error moves the solution further.
@@ -71,6 +72,13 @@ def solve(
             f"solve needs a Subspace as its prior, not a {type(space).__name__}. Make one with "
             "Subspace.from_deltas, or use tune and adapt."
         )
+    if prior_scale is None and (count := space.contents.rows_per_task) > 1:
+        raise InputError(
+            f"The subspace was learned from {count} increments to a task, so as a prior it is far "
+            "too narrow. Learn it from whole differences, without record_every, or pass "
+            f"prior_scale: about {count} if a task's increments point the same way."
+        )
+    prior_scale = 1.0 if prior_scale is None else prior_scale
     check_number("prior_scale", prior_scale)
     if not prior_scale:
         raise InputError("prior_scale must be above 0. At 1 the prior is the known tasks' spread.")

@@ -34,9 +34,12 @@ class Contents:
     # One of these, from the exact method: a file keeps the result in place of the matrix.
     recorded_held_out: HeldOut | None = None
     gram: Tensor | None = None
+    rows_per_task: int = 1  # above 1 if the differences were increments, which `task_count` counts
 
     @cached_property
     def held_out(self) -> HeldOut | None:
+        if self.rows_per_task > 1:  # a task's other increments would give it away
+            return None
         return self.recorded_held_out if self.gram is None else cross_validate(self.gram)
 
     @property

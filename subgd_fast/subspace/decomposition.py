@@ -55,6 +55,7 @@ class Decomposition:
             growth=factors.growth,
             error_bound=factors.error_bound,
             gram=factors.gram,
+            rows_per_task=factors.rows_per_task,
         )
         return cls(contents, factors, storage_type(options.dtype))
 

@@ -30,7 +30,7 @@ assert _SCALE_ROWS == TILE
 
 _PLAIN_FIELDS = (
     *("base_digests", "trace", "task_count", "weighting", "scaling"),
-    *("method", "method_reason", "growth", "error_bound"),
+    *("method", "method_reason", "growth", "error_bound", "rows_per_task"),
 )
 
 
@@ -186,6 +186,8 @@ class SubspaceFile:
         growth = tuple((int(count), float(rank)) for count, rank in fields.get("growth", []))
         bound = fields.get("error_bound")
         _require(bound is None or 0 <= bound <= 1, "error bound")
+        rows_per_task = fields.get("rows_per_task", 1)
+        _require(type(rows_per_task) is int and rows_per_task >= 1, "rows per task")
         self.contents = Contents(
             layout,
             tuple(digests),
@@ -199,6 +201,7 @@ class SubspaceFile:
             growth,
             bound,
             _read_held_out(fields["held_out"]) if "held_out" in fields else None,
+            rows_per_task=rows_per_task,
         )
 
 

@@ -12,6 +12,7 @@ MOST_TASKS = 512  # beyond them, an even sample is taken
 LEAST_TASKS = 3
 
 _FOLDS = 10
+_SAME = 1e-10  # of a squared length
 _EVERY_RANK_TO, _RANK_STEP = 32, 1.15
 
 
@@ -32,7 +33,8 @@ def cross_validate(gram: Tensor) -> HeldOut | None:
 
     Neighbours are held out together, since they may be steps of one run.
     """
-    gram, tasks = gram.cpu(), len(gram)
+    gram = _without_copies(gram.cpu())
+    tasks = len(gram)
     if tasks < LEAST_TASKS or not (energy := float(gram.trace())):
         return None
     folds = torch.arange(tasks, device="cpu").tensor_split(min(_FOLDS, tasks))
@@ -47,6 +49,15 @@ def cross_validate(gram: Tensor) -> HeldOut | None:
         by_mean += float(2 * across.mean(dim=1).sum() - len(fold) * among.mean())
     shares = (by_direction.cumsum(0) / energy).clamp_max(1)
     return HeldOut(tasks, by_mean / energy, tuple((r, float(shares[r - 1])) for r in _ranks(most)))
+
+
+def _without_copies(gram: Tensor) -> Tensor:
+    """A task that is listed twice would be held out, and yet known."""
+    lengths = gram.diagonal()
+    distances = lengths[:, None] + lengths - 2 * gram
+    is_copy = (distances <= _SAME * lengths).tril(-1).any(dim=1)
+    all_alike = is_copy[1:].all()  # then the mean explains everything, and the verdict says so
+    return gram if all_alike else gram[~is_copy][:, ~is_copy]
 
 
 def _ranks(most: int) -> list[int]:

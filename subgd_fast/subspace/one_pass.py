@@ -25,6 +25,8 @@ def sketch_bytes(size: int, directions: int) -> int:
 class RowSketch:
     """It holds, and is given, only this rank's share of the columns."""
 
+    rows_per_task = 1  # the most of any update
+
     def __init__(
         self,
         share: Share,
@@ -49,6 +51,7 @@ class RowSketch:
         """Takes over a saved subspace, as if its tasks had been added."""
         basis = basis.truncate(min(basis.rank, len(self._rows)))
         self.tasks, self._filled = contents.task_count, basis.rank
+        self.rows_per_task = contents.rows_per_task
         squares = contents.spectrum * self.tasks
         lengths = squares[: basis.rank].sqrt().to(self._rows)
         for start, stop in basis.blocks():
@@ -86,9 +89,8 @@ class RowSketch:
         missed = min(self._dropped_trace, rank * self._dropped_norm)
         energy = float(squares.sum()) + self._dropped_trace
         mean = self._sum.float().div_(self.tasks)
-        return Factors(
-            reader, mixing, squares, energy, self.tasks, growth, mean, missed / (captured + missed)
-        )
+        factors = reader, mixing, squares, energy, self.tasks, growth, mean
+        return Factors(*factors, missed / (captured + missed), rows_per_task=self.rows_per_task)
 
     def _analyse(self) -> tuple[Reader, Tensor, Tensor, Growth]:
         rows = MatrixSource(self._rows[: self._filled])

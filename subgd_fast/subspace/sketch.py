@@ -102,6 +102,7 @@ class Sketch:
                 for start, piece in reader.pieces():
                     reader.check_finite(piece.dense().float().sum(dim=1), start, piece)
             self._rows.add(reader)
+        self._rows.rows_per_task = max(self._rows.rows_per_task, deltas.shape[1:-1].numel())
 
     def subspace(self) -> Subspace:
         """Of the differences so far. More may follow."""

@@ -30,6 +30,7 @@ class Factors:
     mean: Tensor | None = None  # of this rank's columns of D, if B is a stand-in
     error_bound: float | None = None
     gram: Tensor | None = None  # D Dᵀ of a sample of the tasks, if the method has it
+    rows_per_task: int = 1
 
 
 def eigenpairs(gram: Tensor, ranks: Ranks = ALONE) -> tuple[Tensor, Tensor]:

@@ -91,7 +91,8 @@ class Subspace:
             raise InputError("There are no differences. Fine-tune on at least one task.")
         plan, digests = make_plan(source, settings), tuple(map(digest, base.values()))
         with decompose(source, layout, digests, settings, plan, progress) as result:
-            return cls(*result.in_memory())
+            contents, storage, mean = result.in_memory()
+        return cls(replace(contents, rows_per_task=deltas.shape[1:-1].numel()), storage, mean)
 
     @classmethod
     def from_checkpoints(
