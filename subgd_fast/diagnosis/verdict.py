@@ -157,7 +157,8 @@ class Diagnosis:
         if self.held_out is None:
             return "unclear", (
                 "this subspace has no record of held-out tasks, which only the exact method keeps, "
-                "of whole and distinct differences. Diagnose those themselves, or pass episodes."
+                "and only of whole and distinct differences. "
+                "Diagnose the differences or the checkpoints themselves, or pass episodes."
             )
         excess, few = self._excess(), max(_FEW, self.held_out.tasks // _TASKS_PER_DIRECTION)
         with_few = max(share for rank, share in excess.items() if rank <= few)
