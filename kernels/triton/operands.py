@@ -23,7 +23,9 @@ def load_basis(
 ) -> tl.tensor:
     """[directions, strips, width], unscaled: directions `k` of the next `tiles` tiles, or zeros."""
     j = tl.arange(0, STRIPS * WIDTH)[None, :]
-    own = values + first_tile * rank * TILE + (j // TILE * rank * TILE + j % TILE)
+    own = (
+        values + tl.cast(first_tile, tl.int64) * rank * TILE + (j // TILE * rank * TILE + j % TILE)
+    )
     V = tl.load(own + k[:, None] * TILE, (j // TILE < tiles) & (k < rank)[:, None], 0)
     return tl.reshape(V, (k.shape[0], STRIPS, WIDTH)).to(tl.float32)
 
@@ -41,7 +43,7 @@ def load_scales(
     """[directions, strips], of an int8 basis."""
     tile = tl.arange(0, STRIPS)[None, :] // (TILE // WIDTH)
     wanted = (tile < tiles) & (k < rank)[:, None]
-    return tl.load(scales + (first_tile + tile) * rank + k[:, None], wanted, 0)
+    return tl.load(scales + (tl.cast(first_tile, tl.int64) + tile) * rank + k[:, None], wanted, 0)
 
 
 @triton.jit
@@ -71,7 +73,7 @@ def locate(
     entry: tl.tensor, first_tile: tl.tensor, tiles: tl.tensor, COUNT: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
     """The next rows of the basis as row-major indices, and which of them the tensor has."""
-    j, first_row = tl.arange(0, COUNT), first_tile * TILE
+    j, first_row = tl.arange(0, COUNT), tl.cast(first_tile, tl.int64) * TILE
     first = tl.load(entry + FIRST_ROW) - first_row
     end = tl.minimum(tl.load(entry + END_ROW) - first_row, tiles * TILE)
     return j - first, (j >= tl.maximum(first, 0).to(tl.int32)) & (j < end.to(tl.int32))
