@@ -11,8 +11,10 @@ from torch.nn.functional import mse_loss
 import subgd_fast as sg
 from subgd_fast.fleet.engines import differentiable_twice
 from subgd_fast.meta import episodes
+from subgd_fast.meta.dense_hessian import dense_hessian_products
 from subgd_fast.meta.meta_curvature import Curvature
 from subgd_fast.meta.mt_net import MaskedTransforms
+from subgd_fast.meta.training import MetaTraining, Settings
 from subgd_fast.subspace.layout import Layout
 
 from .families import MODULES, stack
@@ -83,6 +85,38 @@ def test_the_outer_gradient_of_meta_sgd(name, engine, loss_fn, first_order, monk
     assert_near(result.losses[0], loss.detach())
     for gradient, true in zip(seen, expected, strict=True):
         assert_near(gradient, true)
+
+
+def tied():
+    model = nn.Sequential(nn.Linear(3, 3), nn.Tanh(), nn.Linear(3, 3, bias=False), nn.ReLU())
+    model[2].weight = model[0].weight
+    return model
+
+
+def linear(inputs, outputs, frozen=False):
+    return nn.Linear(inputs, outputs).requires_grad_(not frozen)
+
+
+@pytest.mark.parametrize(
+    ("layers", "loss_fn", "written_out"),
+    [
+        (lambda: [linear(3, 7), nn.ReLU(), linear(7, 5), nn.Tanh(), linear(5, 3)], mse_loss, True),
+        (tied, lambda y, t: 3 * mse_loss(y, t), True),
+        (tied, nn.functional.huber_loss, False),
+        (lambda: [linear(3, 7, frozen=True), nn.Tanh(), linear(7, 3)], mse_loss, False),
+        (lambda: [linear(3, 7), nn.SiLU(), linear(7, 3)], mse_loss, False),
+    ],
+)
+def test_written_out_hessian_products(layers, loss_fn, written_out):
+    tasks, settings = [tuple(pair) for pair in torch.randn(5, 2, 9, 2, 3)], Settings(**SETTINGS)
+    training = MetaTraining(nn.Sequential(*layers()), tasks, loss_fn, settings)
+    assert (training.engine.name, training.dense) == ("native", written_out)
+    if written_out:
+        batch, (theta, vectors) = first_episode(tasks)[0], torch.randn(2, 3, len(training.theta))
+        assert_near(
+            dense_hessian_products(training.engine, theta, batch, vectors),
+            training.engine.hessian_products(loss_fn, theta, batch, 0, vectors),
+        )
 
 
 def test_dropout_has_the_same_masks_in_every_engines_hessian():

@@ -16,6 +16,7 @@ from ..fleet.flat_model import FlatModel
 from ..fleet.tasks import LossFn, Task, check_tasks
 from ..preconditioners.base import Preconditioner
 from ..progress import progress_bar
+from .dense_hessian import dense_hessian_products, has_dense_hessian
 from .episodes import Episodes
 
 
@@ -95,6 +96,7 @@ class MetaTraining:
         work = Work(loss_fn, pool, s.shots, queries, s.tasks_per_batch, "task", stepwise=True)
         backend = select(s.backend, device, self.model.dtype, FleetSteps())
         self.engine = choose_engine(s.engine, model, self.model, backend, work)
+        self.dense = has_dense_hessian(self.engine)
         self.theta = self.model.base.clone()
 
     def run(self, name: str, iterate: Callable[[int, Batch, Batch], Tensor]) -> Tensor:
@@ -139,9 +141,13 @@ class _TaskGradients(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, vectors: Tensor) -> tuple[Tensor, None, None, None]:
-        training, *point = ctx.arguments
+        training, theta, batch, step = ctx.arguments
+        if training.dense:
+            return dense_hessian_products(training.engine, theta, batch, vectors), None, None, None
         try:
-            products = training.engine.hessian_products(training.loss_fn, *point, vectors)
+            products = training.engine.hessian_products(
+                training.loss_fn, theta, batch, step, vectors
+            )
         except torch.OutOfMemoryError:
             raise
         except RuntimeError as error:
