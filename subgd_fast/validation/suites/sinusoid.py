@@ -1,6 +1,9 @@
 """Tables 1 and 4 and figure 2: sinusoid regression against five meta-learning methods."""
 
+from dataclasses import replace
 from typing import Any, NamedTuple
+
+from torch import nn
 
 import subgd_fast as sg
 
@@ -13,6 +16,7 @@ from ..study import Study
 
 class Size(NamedTuple):
     iterations: int
+    meta_shots: tuple[int, ...]  # each method is meta-learned on episodes of each size
     training_tasks: int
     finetuning_steps: int
     tuning_tasks: int
@@ -21,8 +25,8 @@ class Size(NamedTuple):
     shots: tuple[int, ...]
 
 
-FULL = Size(30_000, 256, 4800, 100, 200, 200, (5, 10, 20))
-QUICK = Size(100, 64, 600, 12, 60, 60, (10,))
+FULL = Size(30_000, (5, 10), 256, 4800, 100, 200, 200, (5, 10, 20))
+QUICK = Size(100, (5,), 64, 600, 12, 60, 60, (10,))
 RANK = 64
 
 # Table 5.
@@ -30,9 +34,10 @@ LEARNERS: dict[str, tuple[Any, dict[str, Any]]] = {
     "MAML": (sg.maml, {}),
     "Reptile": (sg.reptile, {"inner_lr": 0.005}),
     "MetaSGD": (sg.meta_sgd, {}),
-    "MT-net": (sg.mt_net, {"tasks_per_batch": 4, "queries": 5}),
-    "Meta-Curvature": (sg.meta_curvature, {"inner_lr": 0.001, "queries": 5}),
+    "MT-net": (sg.mt_net, {"tasks_per_batch": 4}),
+    "Meta-Curvature": (sg.meta_curvature, {"inner_lr": 0.001}),
 }
+AS_MANY_QUERIES_AS_SHOTS = "MT-net", "Meta-Curvature"
 
 # The paper's means and medians at 5, 10 and 20 shots.
 PAPER = {
@@ -61,9 +66,9 @@ def run(study: Study) -> Report:
     study.depends_on(size, RANK, [options for _, options in LEARNERS.values()])
     report = Report("Sinusoids (tables 1 and 4, figure 2)", "MSE")
     report.departures += [
-        f"Each method is meta-learned once, on 5-shot episodes, for {size.iterations:,} "
-        "iterations. "
-        "The paper does so for each support size, for 50,000 to 70,000.",
+        f"Each method is meta-learned for {size.iterations:,} iterations, on episodes of "
+        f"{' and of '.join(map(str, size.meta_shots))} shots, and the tuning tasks choose among "
+        "its versions. The paper runs 50,000 to 70,000, on episodes of the size that it tests.",
         "Episodes are drawn from a fixed pool of tasks, not afresh.",
         f"SubGD has rank {RANK}, from {size.training_tasks} tasks of "
         f"{size.finetuning_steps:,} steps. There are {size.test_tasks} test tasks, not 100.",
@@ -71,17 +76,24 @@ def run(study: Study) -> Report:
     ]
 
     methods = _methods(study, size)
+    chosen: dict[str, list[Any]] = {"shots": list(size.shots)}
     for shots in size.shots:
         for table, max_steps in (("main", size.max_steps), ("one step", 1)):
             trial = setting.trial(
                 study, shots, size.tuning_tasks, size.test_tasks, table, max_steps=max_steps
             )
-            for method in methods:
-                paper = PAPER[table].get(method.name)
-                if paper or table == "main":
-                    report.rows.append(row := trial.run(study, method))
+            for name, versions in methods.items():
+                paper = PAPER[table].get(name)
+                if not paper and table != "main":
+                    continue
+                rows = [trial.run(study, version) for version in versions]
+                best = min(range(len(rows)), key=lambda i: rows[i].tuning_loss)
+                report.rows.append(row := replace(rows[best], method=name))
                 if paper:
                     row.paper_mean, row.paper_median = paper[2 * FULL.shots.index(shots) :][:2]
+                if paper and table == "main":
+                    chosen.setdefault(name, []).append(size.meta_shots[best])
+    report.measurements["The episodes' size in the chosen versions"] = chosen
 
     _check(report, size, study.quick)
     groups = {start: [f"{start}+SGD", f"{start}+SubGD"] for start in ("Random", "Supervised")}
@@ -91,20 +103,29 @@ def run(study: Study) -> Report:
     return report
 
 
-def _methods(study: Study, size: Size) -> list[Method]:
-    methods = []
+def _methods(study: Study, size: Size) -> dict[str, list[Method]]:
+    """Each row's versions: one for each of `meta_shots`, where it is meta-learned."""
+
+    def subspace(start: str, model: nn.Module) -> sg.Subspace:
+        steps = size.finetuning_steps
+        deltas = setting.differences(study, start, model, size.training_tasks, steps)
+        return learned_subspace(deltas, model, RANK)
+
+    methods: dict[str, list[Method]] = {name: [] for name in PAPER["main"]}
     for name, (learn, options) in LEARNERS.items():
-        learned = setting.meta_learned(study, name, learn, iterations=size.iterations, **options)
-        methods.append(Method(name, *learned, trained_lr=options.get("inner_lr", 0.01)))
-    for start, model in {"MAML": methods[0].model, **setting.plain_starts(study)}.items():
-        deltas = setting.differences(
-            study, start, model, size.training_tasks, size.finetuning_steps
-        )
-        space = learned_subspace(deltas, model, RANK)
-        if start == "MAML":
-            methods.append(Method("SubGD", model, space))
-        else:
-            methods += [Method(f"{start}+SGD", model), Method(f"{start}+SubGD", model, space)]
+        for shots in size.meta_shots:
+            version = f"{shots}-shot {name}"
+            episodes = {"shots": shots, "iterations": size.iterations}
+            if name in AS_MANY_QUERIES_AS_SHOTS:
+                episodes["queries"] = shots
+            model, step = setting.meta_learned(study, version, learn, **episodes, **options)
+            inner_lr = options.get("inner_lr", 0.01)
+            methods[name].append(Method(version, model, step, trained_lr=inner_lr))
+            if name == "MAML":
+                methods["SubGD"].append(Method(f"{version}+SubGD", model, subspace(version, model)))
+    for start, model in setting.plain_starts(study).items():
+        for name, space in ((f"{start}+SGD", None), (f"{start}+SubGD", subspace(start, model))):
+            methods[name] = [Method(name, model, space)]
     return methods
 
 
