@@ -27,6 +27,17 @@ class Method(NamedTuple):
     optimizer: str = "sgd"
     trained_lr: float | None = None  # which the grid of rates then includes
 
+    def fixed_grid(self, top: float, count: int) -> dict[str, Any]:
+        """Options of `tune`: `count` rates, two to a decade, so that all methods cost the same.
+
+        At the highest rate, a step is at most `top` times the gradient.
+        """
+        if isinstance(self.space, sg.Subspace):
+            top /= float(self.space.weights.max())
+        elif self.space is not None:
+            top /= self.space.gain()
+        return {"rates": [top * 10 ** (-i / 2) for i in range(count)], "widen": False}
+
 
 @dataclass(frozen=True)
 class Trial:

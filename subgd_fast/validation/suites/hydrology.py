@@ -5,6 +5,7 @@ second, which a weight beside each target picks out.
 """
 
 import copy
+import math
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -23,15 +24,17 @@ from ..tables import read_table
 
 class Size(NamedTuple):
     generated_basins: int
+    least_tuning_basins: int  # training basins make up the number, as in the paper
     pretraining_steps: int
+    pooled_steps: int
     iterations: int
     finetuning_steps: int
     max_steps: int
     shots: tuple[int, ...]
 
 
-FULL = Size(160, 2000, 400, 200, 40, (14, 30, 60, 180, 365))
-QUICK = Size(40, 400, 2, 50, 10, (30,))
+FULL = Size(160, 28, 2000, 6000, 400, 200, 40, (14, 30, 60, 180, 365))
+QUICK = Size(40, 6, 400, 60, 2, 50, 10, (30,))
 YEAR, NOISE, BATCH, META_SHOTS = 365, 0.2, 8, 60
 # Each start's row with plain SGD, and the rate of its trajectories.
 STARTS = {
@@ -40,10 +43,10 @@ STARTS = {
     "Reptile": ("Reptile", 1e-4),
 }
 
-_FIRST_ORDER = {"first_order": True, "max_grad_norm": 1.0, "queries": 1, "lr": 1e-3}
+_FIRST_ORDER = {"first_order": True, "max_grad_norm": 1.0, "queries": 1, "lr": 2e-4}
 LEARNERS: dict[str, tuple[Any, dict[str, Any]]] = {
     "foMAML": (sg.maml, {"inner_steps": 5, "inner_lr": 1e-3, **_FIRST_ORDER}),
-    "Reptile": (sg.reptile, {"inner_steps": 10, "inner_lr": 0.01, "max_grad_norm": 0.1}),
+    "Reptile": (sg.reptile, {"inner_steps": 10, "inner_lr": 0.01, "lr": 0.3, "max_grad_norm": 0.1}),
     "MetaSGD": (sg.meta_sgd, {"inner_lr": 7.5e-5, **_FIRST_ORDER}),
     "Meta-Curvature": (sg.meta_curvature, {"inner_lr": 1e-5, **_FIRST_ORDER}),
 }
@@ -112,7 +115,22 @@ class Series:
         """Days of the first year, and the eight years after it."""
         x, y = self.windows(basin, YEAR, 0)
         y[1:, :, 1] /= y[1:, YEAR:, 0].var(correction=0)
-        return self.few_days((x[:1], y[:1]), shots, f"support {basin}"), (x[1:], y[1:])
+        support = self.few_days((x[:1], y[:1]), shots, f"support {basin}")
+        return _side_by_side(support), (x[1:], y[1:])
+
+
+def _side_by_side(sample: Task) -> Task:
+    """One sample as eight shorter ones, each with a year's warm-up for an eighth of the days.
+
+    The native engine runs eight sequences for the price of one, so this halves a step's cost.
+    """
+    scored = math.ceil(YEAR / BATCH)
+    x, y = (
+        part[0].unfold(0, 2 * YEAR - (BATCH - 1) * scored, scored).mT.clone() for part in sample
+    )
+    y[:, :-scored, 1] = 0
+    y[..., 1] *= BATCH  # the loss is a mean over samples
+    return x, y
 
 
 def run(study: Study) -> Report:
@@ -120,22 +138,25 @@ def run(study: Study) -> Report:
     found = basins.load(study, size.generated_basins)
     theirs = _authors_scores(study, [found.gauges[i] for i in found.splits["test"]])
     study.depends_on(size, STARTS, [options for _, options in LEARNERS.values()])
+    training, tuning_basins, test_basins = found.splits.values()
+    tuning_basins = (tuning_basins + training[1:])[
+        : max(size.least_tuning_basins, len(tuning_basins))
+    ]
     weather = "CAMELS weather" if study.data else "GENERATED weather (no --data)"
     report = Report(f"Rainfall-runoff on {weather} (table 3, figures 8 and 10)", "NSE", True)
     report.check("HBV-EDU conserves water", found.water_lost < 1e-9, f"to {found.water_lost:.0e}")
     if found.fit is not None:
         report.measurements["HBV-EDU on the home basin's observed discharge"] = {"NSE": [found.fit]}
     report.departures += [
-        "{} training, {} tuning and {} test basins, not 400, 50 and 225.".format(
-            *map(len, found.splits.values())
-        ),
+        f"{len(training)} training, {len(tuning_basins)} tuning and {len(test_basins)} test "
+        "basins, not 400, 50 and 225.",
         "HBV-EDU's parameters were not published. Ours are "
         + ("fitted to the home basin." if study.data else "the middles of their usual ranges."),
         f"Pre-training takes up to {size.pretraining_steps:,} steps of {BATCH} years.",
         "The LSTM predicts every day of a year after a year of warm-up, not one day from each 365.",
         f"Meta-learning is first-order and runs {size.iterations} iterations, with other "
-        "rates, from "
-        "a model trained on all training basins. The paper runs up to 50,000.",
+        f"rates, after {size.pooled_steps:,} ordinary steps on all training basins. The paper "
+        "runs up to 50,000.",
         f"Trajectories take up to {size.finetuning_steps} steps of {BATCH} years, and "
         "adapting up to "
         f"{size.max_steps} steps, not 200.",
@@ -146,16 +167,18 @@ def run(study: Study) -> Report:
     ]
 
     series = Series(study, found)
-    methods = _methods(study, size, series, found.splits["train"])
+    methods = _methods(study, size, series, training)
     for shots in size.shots:
         tuning, test = (
-            [series.episode(b, shots) for b in found.splits[s]] for s in ("gridsearch", "test")
-        )
-        options = {"max_steps": size.max_steps, "score_every": 2}
-        trial = Trial(
-            shots, tuning, test, weighted_error, efficiency, options, higher_is_better=True
+            [series.episode(b, shots) for b in group] for group in (tuning_basins, test_basins)
         )
         for name, (label, figures) in PAPER.items():
+            # A subspace holds less of the curvature, so it bears a longer step.
+            grid = methods[name].fixed_grid(3 if name.endswith("SubGD") else 0.15, 5)
+            options = {"max_steps": size.max_steps, "score_every": 4, **grid}
+            trial = Trial(
+                shots, tuning, test, weighted_error, efficiency, options, higher_is_better=True
+            )
             report.rows.append(row := trial.run(study, methods[name]))
             row.paper_mean, row.paper_median = map(
                 float, figures.split()[2 * FULL.shots.index(shots) :][:2]
@@ -226,18 +249,20 @@ def _methods(study: Study, size: Size, series: Series, training: list[int]) -> d
             seed=study.seed,
         )
 
-    def pretrained(name: str, group: list[int]) -> nn.Module:
-        every = size.pretraining_steps // 20
-        return study.trained(
-            name,
-            network,
-            lambda: tuned(network, [group], size.pretraining_steps, 5e-3, every).model(0),
-        )
+    def supervised() -> nn.Module:
+        steps = size.pretraining_steps
+        return tuned(network, [[0]], steps, 5e-3, steps // 20).model(0)
 
-    methods = {
-        "Supervised+SGD": Method("Supervised+SGD", pretrained("Supervised: pre-training", [0]))
-    }
-    pooled = pretrained("Training on all training basins", training)
+    def on_all_basins() -> nn.Module:
+        """It stands in for most of the meta-learning, whose iterations cost far more."""
+        model: nn.Module = network
+        for steps, lr in ((size.pooled_steps * 3 // 4, 5e-3), (size.pooled_steps // 4, 1e-3)):
+            model = tuned(model, [training], steps, lr, steps // 5).model(0)
+        return model
+
+    home = study.trained("Supervised: pre-training", network, supervised)
+    methods = {"Supervised+SGD": Method("Supervised+SGD", home)}
+    pooled = study.trained("Training on all training basins", network, on_all_basins)
     pool = [
         series.few_days(series.windows(b, 73, NOISE), META_SHOTS, f"meta {b}") for b in training
     ]

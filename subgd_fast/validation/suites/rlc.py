@@ -1,5 +1,6 @@
 """Table 2 and figures 7 and 9: identifying non-linear RLC circuits from a few time steps."""
 
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -28,7 +29,7 @@ class Size(NamedTuple):
     shots: tuple[int, ...]
 
 
-FULL = Size(512, 32, 256, 2000, 3000, 600, 500, (10, 20, 30, 50, 70, 100))
+FULL = Size(512, 96, 256, 2000, 9000, 600, 500, (10, 20, 30, 50, 70, 100))
 QUICK = Size(32, 8, 32, 400, 20, 100, 60, (30,))
 NOISE, WINDOW, META_WINDOW, FINETUNING_LR = 0.1, 256, 50, 1e-4
 STARTS = {"Supervised": "Supervised+SGD", "foMAML": "foMAML", "Reptile": "Reptile"}
@@ -42,7 +43,13 @@ LEARNERS: dict[str, tuple[Any, dict[str, Any]]] = {
     ),
     "Reptile": (
         sg.reptile,
-        {"tasks_per_batch": 10, "inner_steps": 5, "inner_lr": 1e-3, "max_grad_norm": 0.01},
+        {
+            "tasks_per_batch": 10,
+            "inner_steps": 5,
+            "inner_lr": 1e-3,
+            "lr": 0.3,
+            "max_grad_norm": 0.01,
+        },
     ),
     "MetaSGD": (sg.meta_sgd, {"tasks_per_batch": 6, "inner_lr": 3e-4, **_FIRST_ORDER}),
     "Meta-Curvature": (
@@ -70,31 +77,28 @@ def run(study: Study) -> Report:
     _check_simulator(study, report)
     study.depends_on(size.training_tasks, size.tuning_tasks, size.test_tasks, size.length)
     training = _record(study, "training", size.training_tasks, 3, size.length)
-    # A tuning query is eight short sequences, which run in parallel.
-    tuning = _record(study, "tuning", size.tuning_tasks, 9, size.length // 8 + 50)
+    # Tuning queries are as long as the test's: short ones would hide a model's slow drift.
+    tuning = _record(study, "tuning", size.tuning_tasks, 4, size.length)
     test = _record(study, "test", size.test_tasks, 2, size.length)
     nominal = _record(study, "nominal", 1, 3, size.length)[0]
     study.depends_on(size, FINETUNING_LR, [options for _, options in LEARNERS.values()])
     report.departures += [
         f"Meta-learning is first-order and runs {size.iterations:,} iterations from the supervised "
-        "start, with clipping and Reptile's outer rate at 1. The paper runs 50,000.",
+        "start, with clipping and Reptile's outer rate at 0.3. The paper runs 50,000.",
         f"Trajectories are {size.finetuning_steps} steps at {FINETUNING_LR:g}, not whole "
         "epochs at 5e-06 until they stop improving.",
         "SubGD keeps at most 64 directions.",
-        f"Tuning uses {size.tuning_tasks} further circuits, with queries of 8 × "
-        f"{tuning.shape[2]} steps, and scores every fifth step.",
+        f"Tuning uses {size.tuning_tasks} further circuits, five rates and ten step counts.",
     ]
 
     methods = _methods(study, size, nominal, training)
     for shots in size.shots:
-        options = {"max_steps": size.max_steps, "score_every": 5, "statistic": "median"}
-        trial = Trial(
-            shots, _episodes(tuning, shots), _episodes(test, shots), mse_loss, mse_loss, options
-        )
+        trial = Trial(shots, _episodes(tuning, shots), _episodes(test, shots), mse_loss, mse_loss)
         rows = [_regression(study, report, trial, methods["Supervised+SGD"].model)]
         for name, paper in PAPER_MEDIANS.items():
             if name != "JFR":
-                rows.append(trial.run(study, methods[name]))
+                options = _tuning(size, methods[name])
+                rows.append(replace(trial, options=options).run(study, methods[name]))
             rows[-1].paper_median = paper[FULL.shots.index(shots)]
         report.rows += rows
 
@@ -109,6 +113,13 @@ def run(study: Study) -> Report:
         responses, xlabel="time, µs", ylabel="output voltage, V"
     )
     return report
+
+
+def _tuning(size: Size, method: Method) -> dict[str, Any]:
+    return {
+        **method.fixed_grid(0.03 if method.space is None else 0.15, 5),
+        **{"max_steps": size.max_steps, "score_every": size.max_steps // 10, "statistic": "median"},
+    }
 
 
 def _check_simulator(study: Study, report: Report) -> None:
@@ -207,7 +218,7 @@ def _regression(study: Study, report: Report, trial: Trial, model: nn.Module) ->
         return trial.scores_of(fitted, episodes)
 
     def compute() -> dict[str, Tensor]:
-        ridges = torch.logspace(-2, 5, 8 if study.quick else 22).tolist()
+        ridges = torch.logspace(0.5, 3, 3 if study.quick else 6).tolist()
         ridge = min(ridges, key=lambda ridge: float(scores(trial.tuning, ridge).quantile(0.5)))
         return {"scores": scores(trial.test, ridge), "ridge": torch.tensor(ridge)}
 
