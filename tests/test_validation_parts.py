@@ -9,7 +9,7 @@ import subgd_fast as sg
 from subgd_fast.validation import basins, circuits, hbv, image_classes
 from subgd_fast.validation.report import Report, Row
 from subgd_fast.validation.study import Study
-from subgd_fast.validation.suites import hydrology, rlc
+from subgd_fast.validation.suites import hydrology, images, rlc
 from subgd_fast.validation.tables import read_table
 
 from .test_rivers import SHARED, write_basin
@@ -88,9 +88,15 @@ def test_a_query_scores_the_nash_sutcliffe_efficiency_of_other_years(tmp_path):
     study = study_in(tmp_path)
     found = basins.load(study, 30)
     assert sorted(i for part in found.splits.values() for i in part) == list(range(1, 30))
-    (x, y), (queried, truth) = hydrology.Series(study, found).episode(3, 14)
-    assert (y[0, :365, 1].count_nonzero(), y[0, 365:, 1].count_nonzero()) == (0, 14)
-    assert torch.equal(x[0, 365:], queried[0, :365])
+    series = hydrology.Series(study, found)
+    (x, y), (queried, truth) = series.episode(3, 14)
+    assert (y[:, :362, 1].count_nonzero(), y[..., 1].count_nonzero()) == (0, 14)
+    assert torch.equal(x[-1, -365:], queried[0, :365])
+    # Cut into short samples, a whole year's support has the loss of the one long sample.
+    (x, y), (long_x, long_y) = series.episode(3, 365)[0], series.windows(3, 365, 0)
+    assert hydrology.weighted_error(x[..., :1], y) == pytest.approx(
+        hydrology.weighted_error(long_x[:1, :, :1], long_y[:1]), rel=1e-5
+    )
     mean = truth[:, 365:, 0].mean().expand(8, 730, 1)
     assert float(hydrology.efficiency(mean, truth)) == pytest.approx(0, abs=1e-5)
     assert float(hydrology.efficiency(truth[..., :1], truth)) == 1
@@ -122,9 +128,28 @@ def test_a_folder_per_class(tmp_path):
             (folder / "._0.jpg").touch()
             for index in range(15):
                 Image.new("RGB", (84, 84), (50 * label, 0, 255)).save(folder / f"{index}.JPG")
-    images = image_classes.read(tmp_path)["val"][2]
-    assert images.shape == (15, 3, 32, 32)
-    assert images[0, :, 9, 9].tolist() == pytest.approx([100 / 255, 0, 1], abs=0.02)
+    read = image_classes.read(tmp_path)["val"][2]
+    assert read.shape == (15, 3, 32, 32)
+    assert read[0, :, 9, 9].tolist() == pytest.approx([100 / 255, 0, 1], abs=0.02)
     (folder / "3.JPG").write_text("not a picture")
     with pytest.raises(sg.InputError, match=r"3\.JPG cannot be read"):
         image_classes.read(tmp_path)
+
+
+@pytest.mark.parametrize("layout", ["{split}/{label:02}", "images_{split}/alphabet/{label:02}"])
+def test_omniglots_background_classes_are_split_in_two(layout, tmp_path):
+    for split, labels in (("background", range(11)), ("evaluation", range(11, 16))):
+        for label in labels:
+            (folder := tmp_path / layout.format(split=split, label=label)).mkdir(parents=True)
+            for index in range(15):
+                Image.new("L", (16, 16), label).save(folder / f"{index}.png")
+    splits = image_classes.read(tmp_path)
+    labels = [[round(255 * float(own.mean())) for own in splits[s]] for s in image_classes.SPLITS]
+    assert labels == [[*range(6)], [*range(6, 11)], [*range(11, 16)]]
+
+
+def test_images_are_tuned_by_their_errors_and_trained_by_cross_entropy():
+    logits, labels = torch.eye(4).requires_grad_(), torch.tensor([0, 1, 2, 0])
+    errors, loss = images._errors(logits, labels), torch.nn.functional.cross_entropy(logits, labels)
+    assert errors.item() == 0.25
+    assert torch.equal(*(torch.autograd.grad(value, logits)[0] for value in (errors, loss)))

@@ -1,5 +1,6 @@
 """Classes of images: read from a folder per class, or generated."""
 
+from itertools import chain
 from pathlib import Path
 
 import numpy as np
@@ -19,8 +20,8 @@ Classes = list[Tensor]  # each [images, channels, side, side]
 
 
 def read(folder: Path) -> dict[str, Classes]:
-    """miniImageNet's layout: SPLIT/CLASS/IMAGE. Large images are scaled down to 32 × 32."""
-    files = {split: _list_classes(folder / split) for split in SPLITS}
+    """SPLIT/CLASS/IMAGE, with miniImageNet's splits or Omniglot's. Large images become 32 × 32."""
+    files = _list_splits(folder)
     with _open(files["train"][0][0]) as first:
         mode = "L" if first.mode in ("1", "L") else "RGB"
         side = max(min(*first.size, _LARGEST_SIDE), _LEAST_SIDE)
@@ -38,20 +39,42 @@ def read(folder: Path) -> dict[str, Classes]:
     }
 
 
-def _list_classes(folder: Path) -> list[list[Path]]:
+def _list_splits(folder: Path) -> dict[str, list[list[Path]]]:
+    """Omniglot has no classes for tuning, so the last fifth of its background classes serve."""
+    for prefix in ("", "images_"):
+        background = folder / f"{prefix}background"
+        if background.is_dir() and not (folder / "train").is_dir():
+            classes = _list_classes(background, 2 * WAYS)
+            cut = -max(len(classes) // 5, WAYS)
+            test = _list_classes(folder / f"{prefix}evaluation")
+            return {"train": classes[:cut], "val": classes[cut:], "test": test}
+    return {split: _list_classes(folder / split) for split in SPLITS}
+
+
+def _folders(parent: Path) -> list[Path]:
+    return sorted(path for path in parent.glob("[!.]*") if path.is_dir())
+
+
+def _pictures(folder: Path) -> list[Path]:
+    return sorted(file for file in folder.glob("[!.]*") if file.suffix.lower() in _SUFFIXES)
+
+
+def _list_classes(folder: Path, least: int = WAYS) -> list[list[Path]]:
+    """A folder that holds only folders is a group of classes, as an alphabet is."""
     classes = []
-    for own in sorted(path for path in folder.glob("[!.]*") if path.is_dir()):
-        files = sorted(f for f in own.glob("[!.]*") if f.suffix.lower() in _SUFFIXES)
+    groups = ([top] if _pictures(top) else _folders(top) or [top] for top in _folders(folder))
+    for own in chain.from_iterable(groups):
+        files = _pictures(own)
         if len(files) < SHOTS + QUERIES:
             raise InputError(
                 f"{own} has {len(files)} images, and an episode takes {SHOTS + QUERIES}. "
                 "Move it away."
             )
         classes.append(files[:_MOST_PER_CLASS])
-    if len(classes) < WAYS:
+    if len(classes) < least:
         raise InputError(
-            f"{folder} has {len(classes)} folders of classes, and {WAYS} are needed. Name the "
-            "folder that holds train, val and test."
+            f"{folder} has {len(classes)} folders of classes, and {least} are needed. Name the "
+            "folder that holds train, val and test, or background and evaluation."
         )
     return classes
 

@@ -1,7 +1,7 @@
 """Figure 6 and appendix A.4: new classes of images, where the paper finds SubGD's limit."""
 
 import copy
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -28,8 +28,8 @@ class Size(NamedTuple):
     max_steps: int
 
 
-FULL = Size(32, 1000, 256, 10, 10, 100, 12)
-QUICK = Size(16, 100, 64, 5, 4, 20, 5)
+FULL = Size(32, 1000, 1024, 10, 20, 100, 20)
+QUICK = Size(16, 100, 64, 5, 4, 20, 4)
 
 
 class FreeHead(sg.Preconditioner):
@@ -68,12 +68,10 @@ def run(study: Study) -> Report:
     report.departures += [
         f"The images are {name}, at {side} × {side}. The paper's figures are for "
         "miniImageNet at 84 × 84.",
-        f"The network has {size.channels} channels, not 64, and {size.pretraining_steps:,} "
-        "steps of "
-        "pre-training, not up to 200 epochs. Each task starts from a head of zeros.",
-        f"There are {size.training_tasks} training tasks, not 1,024, and "
-        f"{size.tuning_tasks} tuning tasks, "
-        f"not 20. Adapting takes up to {size.max_steps} steps.",
+        f"Pre-training takes {size.pretraining_steps:,} steps of 64 images, not up to 200 epochs.",
+        f"There are {size.training_tasks:,} training tasks of {size.finetuning_steps} steps. "
+        f"Adapting takes up to {size.max_steps} steps, at one of three rates.",
+        "BatchNorm keeps the statistics of pre-training.",
     ]
 
     model = _pretrained(study, size, splits["train"])
@@ -98,27 +96,19 @@ def run(study: Study) -> Report:
         _episodes(study, splits, "val", size.tuning_tasks),
         _episodes(study, splits, "test", size.test_tasks),
     )
-    random, gain = (
-        sg.Subspace.random(model, space.rank, seed=study.seed),
-        float(space.weights.max()),
-    )
+    random = sg.Subspace.random(model, space.rank, seed=study.seed)
+    # Each with the longest step of its grid, and the paper's accuracy.
     methods = [
-        (Method("Adam", model, None, "adam"), 1e-3, 0.558),
-        (Method("SubGD", model, space), 1 / gain, 0.539),
-        (Method("SubGD, free head", model, FreeHead(model, deltas)), 0.1, None),
-        (Method("Random subspace", model, random), space.rank, None),
+        (Method("Adam", model, None, "adam"), 3e-3, 0.558),
+        (Method("SubGD", model, space), 0.5, 0.539),
+        (Method("SubGD, free head", model, FreeHead(model, deltas)), 0.3, None),
+        (Method("Random subspace", model, random), 3, None),
     ]
-    for method, rate, paper in methods:
-        options = {
-            "max_steps": size.max_steps,
-            "rates": [rate * 10 ** (i / 3) for i in (-2, -1, 0, 1)],
-            "score_every": 3,
-        }
-        report.rows.append(
-            Trial(
-                SHOTS, tuning, test, cross_entropy, _accuracy, options, higher_is_better=True
-            ).run(study, method)
-        )
+    for method, top, paper in methods:
+        options: dict[str, Any] = {"max_steps": size.max_steps, "score_every": size.max_steps // 2}
+        options |= method.fixed_grid(top, 3)
+        trial = Trial(SHOTS, tuning, test, _errors, _accuracy, options, higher_is_better=True)
+        report.rows.append(trial.run(study, method))
         report.rows[-1].paper_mean = paper
 
     adam, subgd, *_ = report.rows
@@ -139,6 +129,16 @@ def _accuracy(logits: Tensor, labels: Tensor) -> Tensor:
     return (logits.argmax(dim=1) == labels).float().mean()
 
 
+def _errors(logits: Tensor, labels: Tensor) -> Tensor:
+    """The share of wrong answers, with the cross-entropy's gradient.
+
+    So `tune` descends the one and chooses by the other. Choosing by the cross-entropy would stop
+    early, because it punishes confidence.
+    """
+    loss = cross_entropy(logits, labels)
+    return 1 - _accuracy(logits, labels) + (loss - loss.detach())
+
+
 def _episodes(study: Study, splits: dict[str, Classes], split: str, count: int) -> list[Episode]:
     classes, generator, episodes = splits[split], study.generator(f"{split} episodes"), []
     labels = torch.arange(WAYS).repeat(SHOTS + QUERIES)
@@ -148,12 +148,16 @@ def _episodes(study: Study, splits: dict[str, Classes], split: str, count: int) 
             own[torch.randperm(len(own), generator=generator)[: SHOTS + QUERIES]] for own in chosen
         ]
         images, cut = torch.stack(drawn, dim=1).flatten(0, 1), WAYS * SHOTS
+        images = images.contiguous(memory_format=torch.channels_last)  # faster to pool
         episodes.append(((images[:cut], labels[:cut]), (images[cut:], labels[cut:])))
     return episodes
 
 
 def _pretrained(study: Study, size: Size, classes: Classes) -> nn.Module:
-    """The four-layer network of Vinyals et al. (2016), trained on all training classes."""
+    """The four-layer network of Vinyals et al. (2016), trained on all training classes.
+
+    As in the authors' runs, it has 32 channels in full, and keeps five rows of its trained head.
+    """
     channels, side, width = classes[0].shape[1], classes[0].shape[-1], size.channels
     features = width * (side // 16) ** 2
     with study.seeded("network"):
@@ -163,27 +167,28 @@ def _pretrained(study: Study, size: Size, classes: Classes) -> nn.Module:
                 [
                     nn.Conv2d(inputs, width, 3, padding=1),
                     nn.BatchNorm2d(width),
-                    nn.ReLU(),
                     nn.MaxPool2d(2),
+                    nn.ReLU(),  # as before the pooling, on a quarter of the values
                 ]
             )
         body.append(nn.Flatten()).to(memory_format=torch.channels_last)  # type: ignore[call-overload]
-        wide_head, head = nn.Linear(features, len(classes)), nn.Linear(features, WAYS)
+        network = nn.Sequential(body, nn.Linear(features, len(classes)))
 
     def train() -> nn.Module:
         # An ordinary loop, because `finetune` would keep BatchNorm's statistics as they are.
-        model, generator = nn.Sequential(copy.deepcopy(body), wide_head), study.generator("batches")
+        model, generator = copy.deepcopy(network), study.generator("batches")
         images, adam = torch.cat(classes), torch.optim.Adam(model.parameters(), 1e-3)
         labels = torch.repeat_interleave(torch.tensor([len(own) for own in classes]))
         for batch in torch.randint(len(images), (size.pretraining_steps, 64), generator=generator):
             adam.zero_grad()
             cross_entropy(model(images[batch]), labels[batch]).backward()
             adam.step()
-        return model[0]
+        return model
 
-    for param in head.parameters():
-        nn.init.zeros_(param)
-    return nn.Sequential(study.trained("Pre-training", body, train), head).eval()
+    trained, wide_head = study.trained("Pre-training", network, train).children()
+    head = nn.utils.skip_init(nn.Linear, features, WAYS)
+    head.load_state_dict({name: rows[:WAYS] for name, rows in wide_head.state_dict().items()})
+    return nn.Sequential(trained, head).eval()
 
 
 def _check_growth(study: Study, report: Report, deltas: Tensor, model: nn.Module) -> None:
