@@ -33,7 +33,7 @@ class Size(NamedTuple):
     shots: tuple[int, ...]
 
 
-FULL = Size(160, 28, 2000, 6000, 400, 200, 40, (14, 30, 60, 180, 365))
+FULL = Size(160, 28, 2000, 6000, 300, 200, 40, (14, 30, 60, 180, 365))
 QUICK = Size(40, 6, 400, 60, 2, 50, 10, (30,))
 YEAR, NOISE, BATCH, META_SHOTS = 365, 0.2, 8, 60
 # Each start's row with plain SGD, and the rate of its trajectories.

@@ -28,7 +28,7 @@ class Size(NamedTuple):
     max_steps: int
 
 
-FULL = Size(32, 1000, 1024, 10, 20, 100, 20)
+FULL = Size(32, 1000, 512, 10, 10, 100, 20)
 QUICK = Size(16, 100, 64, 5, 4, 20, 4)
 
 
@@ -69,7 +69,8 @@ def run(study: Study) -> Report:
         f"The images are {name}, at {side} × {side}. The paper's figures are for "
         "miniImageNet at 84 × 84.",
         f"Pre-training takes {size.pretraining_steps:,} steps of 64 images, not up to 200 epochs.",
-        f"There are {size.training_tasks:,} training tasks of {size.finetuning_steps} steps. "
+        f"There are {size.training_tasks} training tasks of {size.finetuning_steps} steps, not "
+        f"1,024, and {size.tuning_tasks} tuning tasks, not 20.",
         f"Adapting takes up to {size.max_steps} steps, at one of three rates.",
         "BatchNorm keeps the statistics of pre-training.",
     ]
