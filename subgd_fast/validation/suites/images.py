@@ -71,7 +71,7 @@ def run(study: Study) -> Report:
         f"Pre-training takes {size.pretraining_steps:,} steps of 64 images, not up to 200 epochs.",
         f"There are {size.training_tasks} training tasks of {size.finetuning_steps} steps, not "
         f"1,024, and {size.tuning_tasks} tuning tasks, not 20.",
-        f"Adapting takes up to {size.max_steps} steps, at one of three rates.",
+        f"Adapting takes up to {size.max_steps} steps.",
         "BatchNorm keeps the statistics of pre-training.",
     ]
 
@@ -98,16 +98,16 @@ def run(study: Study) -> Report:
         _episodes(study, splits, "test", size.test_tasks),
     )
     random = sg.Subspace.random(model, space.rank, seed=study.seed)
-    # Each with the longest step of its grid, and the paper's accuracy.
+    # Each with the longest step of its first grid, and the paper's accuracy.
     methods = [
         (Method("Adam", model, None, "adam"), 3e-3, 0.558),
-        (Method("SubGD", model, space), 0.5, 0.539),
+        (Method("SubGD", model, space), 0.15, 0.539),
         (Method("SubGD, free head", model, FreeHead(model, deltas)), 0.3, None),
-        (Method("Random subspace", model, random), 3, None),
+        (Method("Random subspace", model, random), 0.1, None),
     ]
     for method, top, paper in methods:
         options: dict[str, Any] = {"max_steps": size.max_steps, "score_every": size.max_steps // 2}
-        options |= method.fixed_grid(top, 3)
+        options["rates"] = method.fixed_grid(top, 3)["rates"]  # which `tune` may widen
         trial = Trial(SHOTS, tuning, test, _errors, _accuracy, options, higher_is_better=True)
         report.rows.append(trial.run(study, method))
         report.rows[-1].paper_mean = paper
