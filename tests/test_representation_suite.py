@@ -52,7 +52,7 @@ def test_the_rivers_part_on_made_up_basins(tmp_path):
     basins = [(x, (x[:, :1] * torch.randn(())).tanh()) for x in torch.randn(36, 520, 4)]
     report = Report("", "MSE")
     contest.on_rivers(Study(tmp_path, 0, True, [], lambda _: None), report, basins)
-    assert [len(row.scores) for row in report.rows] == [12] * 6
+    assert [len(row.scores) for row in report.rows] == [12] * 7
     assert report.row("Head only", 5, "rivers").mean < report.row("SGD", 5, "rivers").mean / 2
 
 

@@ -12,10 +12,10 @@ from subgd_fast.cli.main import main
 
 # The rows, the pictures, and a claim that a random subspace must not bear out.
 SUITES = {
-    "sinusoid": (10 + 6, 1, "SubGD is significantly the best"),
+    "sinusoid": (10 + 6 + 2, 1, "SubGD is significantly the best"),
     "ablations": (2 + 4 * 4 + 2, 4, "Weighted SubGD beats SGD"),
-    "rlc": (9, 2, "From the supervised start, significantly"),
-    "hydrology": (8, 2, "From the supervised start, significantly"),
+    "rlc": (9 + 1, 2, "From the supervised start, significantly"),
+    "hydrology": (8 + 1, 2, "From the supervised start, significantly"),
     "images": (4, 1, "The subspace holds over five times"),
 }
 

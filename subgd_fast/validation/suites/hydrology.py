@@ -20,6 +20,7 @@ from ..comparison import Episode, Method, Task, Trial, learned_subspace
 from ..report import Report
 from ..study import Study
 from ..tables import read_table
+from ..untuned import Untuned
 
 
 class Size(NamedTuple):
@@ -168,6 +169,7 @@ def run(study: Study) -> Report:
 
     series = Series(study, found)
     methods = _methods(study, size, series, training)
+    untuned = Untuned(study, report, weighted=True, detailed=not study.quick)
     for shots in size.shots:
         tuning, test = (
             [series.episode(b, shots) for b in group] for group in (tuning_basins, test_basins)
@@ -186,6 +188,9 @@ def run(study: Study) -> Report:
             if theirs:
                 scores = theirs[label, shots]
                 row.paper_mean, row.paper_median = float(scores.mean()), float(scores.quantile(0.5))
+            if name == "Supervised+SubGD" or (name.endswith("SubGD") and not study.quick):
+                report.rows.append(untuned.beside(row, trial, methods[name]))
+    untuned.check("basins")
 
     # Two iterations make no meta-learned start, so the quick form has no claim about those.
     for start, (sgd, _) in list(STARTS.items())[: 1 if study.quick else None]:

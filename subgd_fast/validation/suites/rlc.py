@@ -16,6 +16,7 @@ from .. import circuits, plots
 from ..comparison import Episode, Method, Task, Trial, learned_subspace
 from ..report import Report, Row
 from ..study import Study
+from ..untuned import Untuned
 
 
 class Size(NamedTuple):
@@ -92,6 +93,7 @@ def run(study: Study) -> Report:
     ]
 
     methods = _methods(study, size, nominal, training)
+    untuned = Untuned(study, report, "median")
     for shots in size.shots:
         trial = Trial(shots, _episodes(tuning, shots), _episodes(test, shots), mse_loss, mse_loss)
         rows = [_regression(study, report, trial, methods["Supervised+SGD"].model)]
@@ -101,8 +103,13 @@ def run(study: Study) -> Report:
                 rows.append(replace(trial, options=options).run(study, methods[name]))
             rows[-1].paper_median = paper[FULL.shots.index(shots)]
         report.rows += rows
+        for start in list(STARTS)[: 1 if study.quick else None]:
+            method = methods[f"{start}+SubGD"]
+            tuned = replace(trial, options=_tuning(size, method))
+            report.rows.append(untuned.beside(report.row(method.name, shots), tuned, method))
 
     _check(report, size, study.quick)
+    untuned.check("circuits", shared=True)
     groups = {start: [sgd, f"{start}+SubGD"] for start, sgd in STARTS.items()}
     groups["Others"] = ["JFR", "MetaSGD", "Meta-Curvature"]
     report.figures["figure-7"] = plots.over_shots(report, groups, "median")

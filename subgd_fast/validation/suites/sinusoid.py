@@ -12,6 +12,7 @@ from .. import sinusoid_setting as setting
 from ..comparison import Method, learned_subspace
 from ..report import Report
 from ..study import Study
+from ..untuned import Untuned
 
 
 class Size(NamedTuple):
@@ -77,6 +78,7 @@ def run(study: Study) -> Report:
 
     methods = _methods(study, size)
     chosen: dict[str, list[Any]] = {"shots": list(size.shots)}
+    untuned = Untuned(study, report)
     for shots in size.shots:
         for table, max_steps in (("main", size.max_steps), ("one step", 1)):
             trial = setting.trial(
@@ -93,9 +95,16 @@ def run(study: Study) -> Report:
                     row.paper_mean, row.paper_median = paper[2 * FULL.shots.index(shots) :][:2]
                 if paper and table == "main":
                     chosen.setdefault(name, []).append(size.meta_shots[best])
+                if table == "main" and name in ("SubGD", "Supervised+SubGD"):
+                    report.rows.append(untuned.beside(row, trial, versions[best]))
     report.measurements["The episodes' size in the chosen versions"] = chosen
 
     _check(report, size, study.quick)
+    if not study.quick:
+        counts = size.tuning_tasks, size.test_tasks
+        trials = [setting.trial(study, k, *counts, max_steps=size.max_steps) for k in size.shots]
+        untuned.reach_on_sinusoids(methods["SubGD"][0], trials, size.training_tasks)
+    untuned.check("sinusoids", shared=True)
     groups = {start: [f"{start}+SGD", f"{start}+SubGD"] for start in ("Random", "Supervised")}
     report.figures["figure-2"] = plots.over_shots(
         report, {**groups, "Meta-learned": list(PAPER["main"])}, "mean"

@@ -16,6 +16,7 @@ from .. import plots, rivers, sinusoid_setting, sinusoids
 from ..comparison import Episode, Method, Task, Trial, learned_subspace
 from ..report import Report, Row
 from ..study import Study, Tensors
+from ..untuned import Untuned
 from . import common
 
 Fit = Callable[[Sequence[Task]], sg.HeadModels]
@@ -120,10 +121,12 @@ def _compare(study: Study, report: Report, family: Family, size: Size) -> None:
         Method("SubGD", family.base, usual),
         Method("SubGD, learned body", learned.model(), ours),
     ]
-    rows, settings = [], []
+    rows, settings, untuned = [], [], Untuned(study, report)
     for trial in family.trials:
         trial = replace(trial, options={"max_steps": size.max_steps, "score_every": 2})
         rows += [trial.run(study, method) for method in methods]
+        if family.name == "rivers":
+            rows.append(untuned.beside(rows[-2], trial, methods[1]))
         options, _ = common.best_options(learned, trial.tuning, grid)
         settings.append(f"{options['ridge']:.2g} to {options['prior']!r} at {trial.shots}")
         fit: Fit = partial(sg.fit_heads, learned, **options)
@@ -139,6 +142,8 @@ def _compare(study: Study, report: Report, family: Family, size: Size) -> None:
         f"On the {family.name}, the heads' ridge is {'; '.join(settings)} shots."
     )
     _check(report, family)
+    if family.name == "rivers":
+        untuned.check(family.name)
     alone = replace(report, rows=[replace(row, table="main") for row in rows])
     groups = {
         "Gradient steps": [m.name for m in methods],
