@@ -33,6 +33,7 @@ def run_sanitized(folder, module, runtime, *selection):
     # libstdc++ must be there when a sanitizer starts, or it cannot follow a C++ exception.
     runtimes = [run("g++", f"-print-file-name={n}").strip() for n in (runtime, "libstdc++.so")]
     (extension,) = folder.rglob(f"{module}.{sys.implementation.cache_tag}*.so")
+    threads = "1" if "tsan" in runtime else "2"  # it cannot follow OpenMP's barriers
     output = run(
         *(sys.executable, "-m", "pytest", "-q", "-s", "-p", "no:cacheprovider"),
         *(f"--extension={extension}", *selection),
@@ -41,6 +42,7 @@ def run_sanitized(folder, module, runtime, *selection):
         ASAN_OPTIONS="detect_leaks=0:malloc_context_size=0:quarantine_size_mb=16",
         CUDA_VISIBLE_DEVICES="",
         TSAN_OPTIONS="halt_on_error=1",
-        OMP_NUM_THREADS="1" if "tsan" in runtime else "2",  # it cannot follow OpenMP's barriers
+        OMP_NUM_THREADS=threads,
+        MKL_NUM_THREADS=threads,  # which torch obeys first
     )
     assert " passed" in output
