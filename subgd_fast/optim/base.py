@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.autograd import _profiler_enabled
+from torch.compiler import is_dynamo_compiling
 from torch.optim.optimizer import (
     Optimizer,
     _global_optimizer_post_hooks,
@@ -65,11 +66,11 @@ class SubspaceOptimizer(Optimizer):
 
     def step(self, closure: Closure | None = None) -> Any:
         """Takes one step. A closure is called first, and what it returns is returned."""
-        compiling = torch.compiler.is_compiling()
-        if not compiling and self._binding.is_replaced(self.param_groups):
+        binding, compiling = self._binding, is_dynamo_compiling()
+        if not compiling and binding.is_replaced(self.param_groups):
             self._follow_model()
-        if self._binding.uncovered:  # frozen when the optimizer was made, but perhaps no longer
-            check_uncovered(self._binding.uncovered)
+        if binding.uncovered:  # frozen when the optimizer was made, but perhaps no longer
+            check_uncovered(binding.uncovered)
         # torch's wrapper for hooks and the profiler takes longer than a small model's whole
         # step, so it runs only when somebody is listening.
         if (
@@ -91,7 +92,7 @@ class SubspaceOptimizer(Optimizer):
     def _follow_model(self) -> bool:
         """Catches up with a model that was moved, cast or sharded. Returns whether it had been."""
         binding, successors = self._binding, {}
-        if not torch.compiler.is_compiling() and binding.is_replaced(self.param_groups):
+        if not is_dynamo_compiling() and binding.is_replaced(self.param_groups):
             successors = binding.follow(self.param_groups)
             self._hand_over_state(successors)
         stale = binding.is_stale()

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from ..backends.interface import HALF_TYPES, Slot, StepPlan, Tensors
 from ..backends.selection import select
@@ -80,15 +81,18 @@ class Binding:
     def is_replaced(self, groups: Groups) -> bool:
         """Whether the groups may hold other tensors now. It is asked at every step, so it looks
         only at each group's list and its first tensor."""
-        for group, (listed, given) in zip(groups, self._given, strict=False):
-            if group["params"] is not listed or (given and listed[0] is not given[0]):
-                return True
+        try:
+            for index, listed, first in self._marks:
+                if groups[index]["params"] is not listed or listed[0] is not first:
+                    return True
+        except IndexError:
+            return True
         return False
 
     def follow(self, groups: Groups) -> dict[Tensor, Tensor]:
         """Takes over the tensors that were put in the places of ours, as Accelerate and the Trainer
         do when they shard a model. Returns the successor of each one that was replaced."""
-        old, new = [given for _, given in self._given], [group["params"] for group in groups]
+        old, new = self._given, [group["params"] for group in groups]
         if [[p.shape for p in some] for some in old] != [[p.shape for p in some] for some in new]:
             raise InputError(
                 "The optimizer's parameters were replaced by tensors of other shapes, as DeepSpeed "
@@ -108,7 +112,9 @@ class Binding:
         return successors
 
     def _note(self, groups: Groups) -> None:
-        self._given = [(group["params"], list(group["params"])) for group in groups]
+        lists = [group["params"] for group in groups]
+        self._given = list(map(list, lists))
+        self._marks = [(index, listed, listed[0]) for index, listed in enumerate(lists) if listed]
 
     def _check_ranks_agree(self) -> None:
         if (ranks := self._replicas or self.sharding.ranks).count > 1:
@@ -146,7 +152,7 @@ class Binding:
     @property
     def plan(self) -> StepPlan:
         plans = self._plans or self.plans()
-        return plans.traced if torch.compiler.is_compiling() else plans.eager
+        return plans.traced if is_dynamo_compiling() else plans.eager
 
     @torch.no_grad()
     def shaped_residuals(self) -> Tensors:
@@ -177,7 +183,7 @@ class Binding:
         earlier_releases_lack: dict[str, Any] = {
             "_rows": OwnRows(state["space"]),
             "_replicas": None,
-            "_given": [],
+            "_marks": [],
         }
         self.__dict__.update(earlier_releases_lack | state)
         self.prepare()
