@@ -94,8 +94,8 @@ def test_a_query_scores_the_nash_sutcliffe_efficiency_of_other_years(tmp_path):
     assert torch.equal(x[-1, -365:], queried[0, :365])
     # Cut into short samples, a whole year's support has the loss of the one long sample.
     (x, y), (long_x, long_y) = series.episode(3, 365)[0], series.windows(3, 365, 0)
-    assert hydrology.weighted_error(x[..., :1], y) == pytest.approx(
-        hydrology.weighted_error(long_x[:1, :, :1], long_y[:1]), rel=1e-5
+    assert hydrology.weighted_error(x[..., :1], y).item() == pytest.approx(
+        hydrology.weighted_error(long_x[:1, :, :1], long_y[:1]).item(), rel=1e-5
     )
     mean = truth[:, 365:, 0].mean().expand(8, 730, 1)
     assert float(hydrology.efficiency(mean, truth)) == pytest.approx(0, abs=1e-5)
