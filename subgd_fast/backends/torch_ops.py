@@ -55,7 +55,12 @@ def _in_slots(traced: TracedPlan, tensors: list[Tensor], slots: list[int]) -> Te
     return [placed.get(slot) for slot in range(traced.slot_count)]
 
 
-@torch.library.custom_op("subgd_fast::project", mutates_args=())
+# The schemas are written out, because torch 2.6 cannot infer them from list[...].
+@torch.library.custom_op(
+    "subgd_fast::project",
+    mutates_args=(),
+    schema="(SymInt handle, Tensor weights, Tensor[] tensors, SymInt[] slots) -> Tensor",
+)
 def project(handle: int, weights: Tensor, tensors: list[Tensor], slots: list[int]) -> Tensor:
     """`weights` gives the result's shape and device."""
     traced = plan_of(handle)
@@ -67,7 +72,12 @@ def _(handle: int, weights: Tensor, tensors: list[Tensor], slots: list[int]) -> 
     return torch.empty_like(weights)
 
 
-@torch.library.custom_op("subgd_fast::back_project", mutates_args=("params", "residuals"))
+@torch.library.custom_op(
+    "subgd_fast::back_project",
+    mutates_args=("params", "residuals"),
+    schema="(SymInt handle, Tensor steps, Tensor(a!)[] params, SymInt[] slots, "
+    "Tensor(b!)[] residuals, SymInt[] residual_slots) -> ()",
+)
 def back_project(
     handle: int,
     steps: Tensor,
