@@ -61,7 +61,14 @@ def test_the_step_under_inductor():
 
 
 def test_preconditioned_compiles_around_its_inner_optimizer():
-    assert_near(*compiled_and_eager(OPTIMIZERS["Preconditioned"], torch.float32, backend="eager"))
+    called = set()
+
+    def record(graph, _):
+        called.update(str(node.target) for node in graph.graph.nodes)
+        return graph
+
+    assert_near(*compiled_and_eager(OPTIMIZERS["Preconditioned"], torch.float32, backend=record))
+    assert {"subgd_fast.project", "subgd_fast.back_project"} <= called
 
 
 def test_a_compiled_step_skips_a_gradient_that_is_not_finite():

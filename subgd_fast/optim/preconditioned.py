@@ -131,7 +131,7 @@ class Preconditioned(SubspaceOptimizer):
                 param: copy.sub_(param) if param in stand_ins else param.sub_(copy)
                 for param, copy in copies.items()
             }
-            step = binding.weights * binding.plan.project([proposal.get(p) for p in binding.params])
+            step = self._weighted_projection([proposal.get(p) for p in binding.params])
         finally:
             for param, copy in copies.items():
                 if param not in stand_ins:
@@ -139,14 +139,14 @@ class Preconditioned(SubspaceOptimizer):
         if step.is_cpu and not step.isfinite().all():
             warn_skipped()
         else:
-            binding.plan.back_project(self._for_all_groups(step), params, binding.residuals)
+            self._back_project(step, params, binding.residuals)
         return result
 
     def _precondition_gradient(self, grads: Tensors, params: Tensors) -> None:
         binding = self._binding
-        step = self._for_all_groups(binding.weights * binding.plan.project(grads))
+        step = self._weighted_projection(grads)
         wide = [None if p is None else torch.zeros_like(self._copy_of(p)) for p in params]
-        binding.plan.back_project(step, wide, [None] * len(wide))
+        self._back_project(step, wide, [None] * len(wide))
         shown = {p: g for p, g in zip(params, wide, strict=True) if p is not None and g is not None}
         residuals = {
             param: residual
@@ -164,8 +164,14 @@ class Preconditioned(SubspaceOptimizer):
         for param, stand_in in stand_ins.items():
             torch.sub(stand_in, param.copy_(stand_in), out=residuals[param])
 
-    def _for_all_groups(self, step: Tensor) -> Tensor:
-        return step.repeat(self._binding.group_count, 1)
+    # torch.compile gives up on their callers, and so must find the plan and its op in one function.
+
+    def _weighted_projection(self, tensors: Tensors) -> Tensor:
+        return self._binding.weights * self._binding.plan.project(tensors)
+
+    def _back_project(self, step: Tensor, params: Tensors, residuals: Tensors) -> None:
+        steps = step.repeat(self._binding.group_count, 1)
+        self._binding.plan.back_project(steps, params, residuals)
 
     def _copy_of(self, param: Tensor) -> Tensor:
         """A buffer that lasts from step to step, in float32 or wider."""
