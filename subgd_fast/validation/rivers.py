@@ -97,8 +97,3 @@ def network(inputs: int) -> nn.Sequential:
 def pretrained(model: nn.Module, basins: Sequence[Task], steps: int = 4000) -> nn.Module:
     """One model for all known rivers."""
     return sg.finetune(model, [pooled(basins)], mse_loss, steps, 3e-3, 512).model(0)
-
-
-def differences(base: nn.Module, basins: Sequence[Task], steps: int = 500) -> Tensor:
-    """[basins, parameters]: how each river's own model differs from `base`."""
-    return sg.finetune(base, basins, mse_loss, steps, 1e-3, 64).deltas
