@@ -13,7 +13,7 @@ from ..backends.selection import checked_device
 from ..subspace.layout import Layout, common_device, trainable
 
 
-def _copy_module(module: nn.Module) -> nn.Module:
+def copy_module(module: nn.Module) -> nn.Module:
     # deepcopy refuses computed tensors, such as the weight that the old weight_norm caches.
     computed = {
         id(value): value.detach().clone()
@@ -33,7 +33,7 @@ class FlatModel:
 
     def __init__(self, model: nn.Module, device: torch.device | str | None = None) -> None:
         trainable(model)  # its checks come before the copy
-        self.module = _copy_module(model)  # never run
+        self.module = copy_module(model)  # never run
         if device is not None:
             self.module.to(checked_device(device))
         params = trainable(self.module)
@@ -72,7 +72,7 @@ class WorkingCopy:
     def __init__(self, model: FlatModel) -> None:
         self._layout = model.layout
         self._buffers = dict(model.module.named_buffers())
-        self.module = _copy_module(model.module)
+        self.module = copy_module(model.module)
         named = dict(self.module.named_parameters())
         self.params = {name: named[name] for name in model.layout.names}
         self._modes = {

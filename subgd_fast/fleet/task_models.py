@@ -159,9 +159,12 @@ class TaskModels:
         self.engine, self.engine_reason = budget.engine.name, budget.engine.reason
 
     def _row(self, index: int) -> Tensor:
+        self._check_index(index)
+        return self._rows[index]
+
+    def _check_index(self, index: int) -> None:
         if not -len(self) <= index < len(self):
             raise IndexError(f"There is no task {index} among {len(self)}.")
-        return self._rows[index]
 
     def _checked(self, inputs: Iterable[Tensor]) -> list[Tensor]:
         xs = [check_samples(x, f"The inputs of task {i}") for i, x in enumerate(inputs)]

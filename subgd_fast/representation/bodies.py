@@ -13,7 +13,7 @@ from ..backends.selection import checked_device
 from ..errors import InputError
 from ..fleet.batching import group_by
 from ..fleet.budget import even_chunks
-from ..fleet.flat_model import _copy_module
+from ..fleet.flat_model import copy_module
 from ..fleet.randomness import private_generator
 from ..fleet.tasks import blaming
 from .ragged import Ragged
@@ -42,7 +42,7 @@ def copy_of(body: Module, device: torch.device | str | None = None) -> Module:
         raise InputError(f"The body must be a torch.nn.Module, not a {type(body).__name__}.")
     if any(isinstance(param, nn.UninitializedParameter) for param in body.parameters()):
         raise InputError("The body has lazy parameters. Run it once to give them a shape.")
-    copied = cast(Module, _copy_module(body))
+    copied = cast(Module, copy_module(body))
     return copied if device is None else copied.to(checked_device(device))
 
 

@@ -9,7 +9,6 @@ from torch import Tensor, nn
 
 from ..errors import InputError
 from ..fleet.task_models import TaskModels
-from ..fleet.tasks import check_finite, check_samples
 from ..subspace.layout import Layout, trainable
 from .bodies import copy_of, features_of, split
 
@@ -55,14 +54,7 @@ class HeadModels(TaskModels):
 
     def predict(self, inputs: Iterable[Tensor]) -> list[Any]:
         """Each task's model, in eval mode, on that task's tensor of inputs."""
-        xs = list(inputs)
-        if len(xs) != len(self):
-            raise InputError(
-                f"There are {len(self)} tasks and {len(xs)} inputs. Pass one tensor per task; for "
-                "the same inputs everywhere, [inputs] * len(models)."
-            )
-        xs = [check_samples(x, f"The inputs of task {i}") for i, x in enumerate(xs)]
-        check_finite(xs, "The inputs of task {}".format)
+        xs = self._checked(inputs)
         body, head, scalar = split(self.base)
         outputs: dict[int, Tensor] = {}
         for features in features_of(body, xs, self.heads.device):
@@ -80,8 +72,7 @@ class HeadModels(TaskModels):
     @torch.no_grad()
     def model(self, index: int) -> nn.Module:
         """Task `index` as an ordinary module of its own, in eval mode."""
-        if not -len(self) <= index < len(self):
-            raise IndexError(f"There is no task {index} among {len(self)}.")
+        self._check_index(index)
         network = copy_of(self.base)
         head = split(network)[1]
         head.weight.copy_(self.heads[index])
