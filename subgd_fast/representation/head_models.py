@@ -2,18 +2,31 @@
 
 from collections.abc import Iterable
 from functools import cached_property
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
 
 from ..errors import InputError
+from ..files import PathLike
 from ..fleet.task_models import TaskModels
 from ..subspace.layout import Layout, trainable
 from .bodies import copy_of, features_of, split
 
 
-class HeadModels(TaskModels):
+class ModelsWithHeads(TaskModels):
+    """Each task has a head of its own, so it is more than a fleet's row of coefficients."""
+
+    def save(self, path: PathLike) -> NoReturn:
+        raise InputError("A fleet file cannot hold fitted heads. Save state_dict(i) of each task.")
+
+    def attach(self, model: nn.Module, *, backend: str = "auto") -> NoReturn:
+        raise InputError(
+            "Tasks with fitted heads cannot be attached. Use model.load_state_dict(state_dict(i))."
+        )
+
+
+class HeadModels(ModelsWithHeads):
     """`TaskModels` that differ only in their last layer, and store no more than that.
 
     Attributes:

@@ -21,7 +21,7 @@ from ..fleet.tuning import Tuning, tune
 from ..preconditioners.base import Preconditioner
 from ..subspace.subspace import Subspace
 from .bodies import split, wide
-from .head_models import HeadModels
+from .head_models import HeadModels, ModelsWithHeads
 
 _NOT_NATIVE = "its kernels start all tasks from the same weights"
 
@@ -134,7 +134,7 @@ def _outputs(base_outputs: Tensor, features: Tensor, weight: Tensor, bias: Tenso
     return (base_outputs + change.reshape(base_outputs.shape)).to(base_outputs.dtype)
 
 
-class RefinedModels(TaskModels):
+class RefinedModels(ModelsWithHeads):
     """`deltas` are measured from `base`, so they hold the fitted head and the refinement.
     `coefficients` and `steps` describe the refinement alone."""
 
