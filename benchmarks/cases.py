@@ -1,0 +1,281 @@
+"""Which works run at which sizes, and the goals that they are held against."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from .harness.case import Case, Goal, share, speed_up
+from .harness.machine import core_count
+from .harness.race import OURS, Setting
+
+M = 10**6
+ADAPT, FINETUNE = "fleet_descent.adapt", "fleet_descent.finetune"
+EULER, LSTM = "fleet_descent.finetune_euler", "fleet_descent.finetune_lstm"
+# At least sixteen, so that the curves also show what too many threads cost.
+THREADS = [2**i for i in range(max(16, core_count()).bit_length())]
+
+
+def case(
+    work: str, *goals: Goal, compiles: bool = False, backend: str = "cpu", **sizes: Any
+) -> Case:
+    return Case(work, sizes, goals, backend=backend, compiles=compiles)
+
+
+def curve(work: str, axis: str, points: Iterable[int], **sizes: Any) -> list[Case]:
+    if axis == "threads":
+        return [Case(work, sizes, curve=axis, threads=point) for point in points]
+    return [Case(work, {axis: point, **sizes}, curve=axis) for point in points]
+
+
+def step_goal(storage: str) -> Goal:
+    target = {"float32": 2, "bfloat16": 4, "float16": 4, "int8": 8}[storage]
+    return speed_up(f"step, {storage} basis, against eager", target, "eager")
+
+
+def descent_goal(name: str, target: float) -> Goal:
+    return speed_up(f"{name}, against a loop or vmap", target, "loop", "vmap(grad)")
+
+
+def pipeline_goals(name: str) -> tuple[Goal, Goal]:
+    return (
+        speed_up(f"{name}, against a loop", 100, "loop"),
+        speed_up(f"{name}, against vmap", 4, "vmap"),
+    )
+
+
+def solve_goal(shots: int) -> Goal:
+    return speed_up(f"solve, {shots} shots, against tune + adapt", 10, "tune + adapt")
+
+
+STORAGES = "float32", "bfloat16", "float16", "int8"
+SMALL_STEP = speed_up("step at n = 1,761, against eager", 3, "eager")
+HEADS = "fit_heads, {}, against scikit-learn"
+WITHIN_BUDGET = Goal(
+    "extraction: peak memory over its budget of 1GB",
+    1,
+    lambda row: (row["contenders"][OURS]["peak bytes"] or torch.nan) / 10**9,
+    at_most=True,
+)
+
+QUICK = [
+    *(
+        case("subgd_step", n=M, r=16, storage=s, compiles=s in ("float32", "int8"))
+        for s in STORAGES
+    ),
+    case("subgd_step", SMALL_STEP, n=1761, r=16),
+    case(ADAPT, descent_goal("adapt", 4), T=1024, steps=200, compiles=True),
+    case(FINETUNE, descent_goal("finetune", 4), T=256, steps=300),
+    case(EULER, T=128, steps=2),
+    case(LSTM, T=16, steps=2),
+    case("maml", T=25, iterations=200),
+    case("decomposition", T=256, n=200_000, r=32),
+    case("extraction", T=32, n=2 * M),
+    case("solve", solve_goal(5), T=200, shots=5),
+    case("fit_heads", T=2000, features=10, fewest=20, most=20),
+    case("pipeline", *pipeline_goals("pipeline"), T=256, steps=300, r=16, episodes=100, new=1000),
+    *curve("subgd_step", "n", (10**4, 10**5, M), r=16),
+    *curve("subgd_step", "r", (4, 16, 64), n=M // 4),
+    *curve("subgd_step", "threads", THREADS[::2], n=M, r=16),
+    *curve(ADAPT, "T", (16, 128, 1024), steps=50),
+    *curve(ADAPT, "r", (4, 16, 64), T=256, steps=50),
+    *curve(FINETUNE, "threads", THREADS[::2], T=64, steps=50),
+    *curve("decomposition", "T", (32, 100, 320), n=M // 10, r=16),
+    *curve("decomposition", "n", (10**4, 10**5, M), T=32, r=16),
+]
+
+FULL = [
+    *(
+        case("subgd_step", step_goal(s), *more(s), n=n, r=r, storage=s, compiles=True)
+        for n, r, more in (
+            (M, 16, lambda _: ()),
+            (M, 64, lambda _: ()),
+            (
+                11 * M,
+                32,
+                lambda s: [share(f"step, {s} basis: share of bandwidth", 0.85, "bandwidth")],
+            ),
+        )
+        for s in STORAGES
+    ),
+    case("subgd_step", SMALL_STEP, n=1761, r=16, compiles=True),
+    case(ADAPT, descent_goal("adapt", 4), T=1024, steps=200, compiles=True),
+    case(FINETUNE, descent_goal("finetune", 4), T=256, steps=300, compiles=True),
+    case(EULER, descent_goal("finetune, Euler", 25), T=128, steps=20, compiles=True),
+    case(LSTM, descent_goal("finetune, LSTM", 10), T=32, steps=6, compiles=True),
+    case("maml", T=25, iterations=500, compiles=True),
+    case(
+        "decomposition",
+        speed_up("decomposition, against torch.svd_lowrank", 4, "torch.svd_lowrank"),
+        speed_up("decomposition, against scikit-learn", 4, "scikit-learn"),
+        **{"T": 256, "n": M, "r": 32},
+    ),
+    *(case("decomposition", T=2048, n=50_000, r=32, method=m) for m in ("randomized", "sketch")),
+    case("extraction", T=32, n=8_200_000),
+    case("extraction", T=320, n=8_200_000),
+    case(
+        "extraction",
+        share("extraction: share of reading or arithmetic", 0.7, "disk read", "dgemm"),
+        WITHIN_BUDGET,
+        **{"T": 32, "n": 82 * M},
+    ),
+    *(case("solve", solve_goal(shots), T=200, shots=shots) for shots in (5, 10, 20)),
+    *(
+        case("fit_heads", speed_up(HEADS.format(name), 20, "scikit-learn"), T=10_000, **sizes)
+        for name, sizes in {
+            "more samples than features": {"features": 10, "fewest": 20, "most": 20},
+            "fewer": {"features": 64, "fewest": 10, "most": 10},
+            "mixed": {"features": 32, "fewest": 5, "most": 50},
+        }.items()
+    ),
+    *(
+        case(
+            "linear_solver",
+            speed_up(f"linear solver, {name} inputs, against Adam", 10, "Adam, fully tuned"),
+            **{"T": 1000, "correlation": correlation},
+        )
+        for name, correlation in (("white", 0.0), ("correlated", 0.9))
+    ),
+    case(
+        "pipeline",
+        *pipeline_goals("pipeline"),
+        **{"T": 256, "steps": 300, "r": 16, "episodes": 100, "new": 1000, "compiles": True},
+    ),
+    case(
+        "pipeline",
+        *pipeline_goals("pipeline of 1,200 steps and rank 64"),
+        **{"T": 256, "steps": 1200, "r": 64, "episodes": 100, "new": 1000},
+    ),
+    *(
+        case("ranks", speed_up(f"two ranks, {name}", 1.7, "one rank"), **sizes)
+        for name, sizes in {
+            "extraction of 64": {"job": "extraction", "T": 64, "n": 4 * M},
+            "extraction of 256": {"job": "extraction", "T": 256, "n": 2 * M},
+            "finetune": {"job": "finetune", "T": 512, "steps": 300},
+        }.items()
+    ),
+    case("ranks", job="extraction", T=64, n=4 * M, method="sketch"),
+    case("ranks", job="fsdp2_steps", layers=32, steps=10),
+    *(
+        case("ops.fleet_subgd_step", T=T, n=n, r=r)
+        for T, n, r in ((1024, 1761, 16), (32, M // 10, 32))
+    ),
+    case("ops.fleet_adam_step", T=1024, n=1761),
+    case("ops.gram", T=256, n=1 << 15),
+    *(case(f"ops.{op}", T=256, n=1 << 15, r=32) for op in ("combine", "sketch")),
+    *(
+        case("engine_choice", model=model, width=width, length=length, samples=samples)
+        for model, shapes in {
+            "normalized": [(48, 8), (384, 8), (768, 8)],
+            "convolutional": [(6, 12), (24, 20), (48, 28)],
+            "attentive": [(16, 12), (48, 48)],
+        }.items()
+        for width, length in shapes
+        for samples in (4, 48)
+    ),
+    *curve("subgd_step", "n", (10**3, 10**4, 10**5, M, 10 * M), r=16),
+    *curve("subgd_step", "r", (1, 4, 16, 64, 256), n=M // 2),
+    *curve("subgd_step", "threads", THREADS, n=M, r=16),
+    *curve(ADAPT, "T", (1, 16, 256, 4096), steps=50),
+    *curve(ADAPT, "r", (4, 16, 64, 256), T=256, steps=50),
+    *curve(FINETUNE, "T", (1, 16, 256, 1024), steps=50),
+    *curve(FINETUNE, "width", (16, 40, 160, 512), T=16, steps=50),
+    *curve(FINETUNE, "threads", THREADS, T=128, steps=50),
+    *curve("decomposition", "T", (32, 128, 512), n=M // 10, r=16),
+    *curve("decomposition", "n", (10**4, 10**5, M), T=64, r=16),
+    *curve("decomposition", "r", (4, 16, 64), T=128, n=M // 10),
+    *curve("solve", "T", (20, 200, 2000), shots=5),
+]
+
+# One toy case of each work. Its times mean nothing.
+TINY = [
+    case("subgd_step", step_goal("int8"), n=1000, r=4, storage="int8"),
+    case(ADAPT, T=4, steps=3),
+    case(FINETUNE, T=4, steps=3),
+    case(EULER, T=2, steps=2, length=8),
+    case(LSTM, T=2, steps=2, length=8),
+    case("maml", T=3, iterations=3),
+    case("decomposition", T=16, n=1000, r=4),
+    case("extraction", WITHIN_BUDGET, T=6, n=10**5, r=2),
+    case("solve", T=20, shots=10, r=8, known=24),
+    case("fit_heads", T=20, features=4, fewest=2, most=8),
+    case("linear_solver", T=100, correlation=0.0),
+    case("pipeline", T=8, steps=10, r=4, episodes=2, new=4),
+    case("ranks", job="finetune", T=4, steps=3),
+    case("ops.fleet_subgd_step", T=4, n=100, r=4),
+    case("ops.fleet_adam_step", T=4, n=100),
+    case("ops.gram", T=4, n=100),
+    *(case(f"ops.{op}", T=4, n=100, r=2) for op in ("combine", "sketch")),
+    case("engine_choice", model="normalized", width=4, length=4, samples=4),
+    *curve("subgd_step", "threads", (1, 2), n=1000, r=4),
+]
+
+_GPU_BANDWIDTH = "GPU step, {}, {} basis: share of bandwidth"
+ON_A_GPU = [
+    *(
+        case(
+            "subgd_step",
+            share(_GPU_BANDWIDTH.format(backend, s), 0.85, "bandwidth"),
+            *[speed_up(f"GPU step, {backend}, int8 basis, against eager", 4, "eager")]
+            * (s == "int8"),
+            **{"n": 1 << 23, "r": 32, "storage": s, "backend": backend},
+        )
+        for backend in ("cuda", "triton")
+        for s in STORAGES
+    ),
+    *(
+        case(
+            "subgd_step",
+            speed_up(f"GPU step at n = 1,761, {b}", 5, "eager"),
+            n=1761,
+            r=16,
+            backend=b,
+        )
+        for b in ("cuda", "triton")
+    ),
+    case(ADAPT, descent_goal("GPU adapt", 10), T=10_000, steps=200, backend="cuda"),
+    case(FINETUNE, T=2048, steps=200, backend="cuda"),
+    case(EULER, T=512, steps=3, backend="cuda"),
+    *(
+        each
+        for T, n, r in ((10_000, 1761, 16), (256, 1 << 19, 32))
+        for each in (
+            case("ops.fleet_subgd_step", T=T, n=n, r=r, backend="triton"),
+            case("ops.fleet_adam_step", T=T, n=n, backend="triton"),
+        )
+    ),
+    *(
+        each
+        for T, n, r in ((32, 1 << 23, 16), (256, 1 << 20, 32))
+        for each in (
+            case("ops.gram", T=T, n=n, backend="triton"),
+            case("ops.combine", T=T, n=n, r=r, backend="triton"),
+            case("ops.sketch", T=T, n=n, r=r, backend="triton"),
+        )
+    ),
+]
+
+
+@dataclass(frozen=True)
+class Form:
+    cases: Sequence[Case]
+    seconds: float  # for the rounds of one case
+    least_rounds: int
+    probe_bytes: int  # on which the limits are measured
+
+    def setting_for(self, case: Case, folder: Path) -> Setting:
+        device = torch.device("cpu" if case.backend == "cpu" else "cuda")
+        on_a_curve = case.curve is not None
+        seconds = self.seconds / 2 if on_a_curve else self.seconds
+        return Setting(
+            folder, device, case.backend, case.compiles, on_a_curve, seconds, self.least_rounds
+        )
+
+
+FORMS = {
+    "tiny": Form(TINY, 0, 1, 1 << 20),
+    "quick": Form(QUICK, 1.5, 2, 1 << 30),
+    "full": Form(FULL, 3, 3, 1 << 30),
+}

@@ -1,0 +1,1 @@
+"""How a benchmark is checked, timed and reported."""

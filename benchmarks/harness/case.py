@@ -1,0 +1,104 @@
+"""A work at one size, and its row in the results."""
+
+import statistics
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from importlib import import_module
+from typing import Any, NamedTuple
+
+import torch
+
+from subgd_fast.backends.selection import why_unavailable
+
+from .machine import Limits
+from .race import OURS, Measured, NotHereError, Race, Setting, Timer, plain_timer, run_race
+
+Row = dict[str, Any]  # docs/benchmarks.md lists its fields
+
+
+class Goal(NamedTuple):
+    """Cases that share a goal are judged by their geometric mean."""
+
+    name: str
+    target: float
+    value: Callable[[Row], float]
+    at_most: bool = False
+
+
+def speed_up(name: str, target: float, *peers: str) -> Goal:
+    """Over the fastest of these peers."""
+    return Goal(name, target, lambda row: min(row["contenders"][peer]["ratio"] for peer in peers))
+
+
+def share(name: str, target: float, *limits: str) -> Goal:
+    """Of the tightest of these limits."""
+    return Goal(name, target, lambda row: max(row["shares"][limit] for limit in limits))
+
+
+@dataclass(frozen=True)
+class Case:
+    work: str  # a function in works/, as "file.function", or as "file" if both have one name
+    sizes: Mapping[str, Any] = field(default_factory=dict)  # its keyword arguments
+    goals: Sequence[Goal] = ()
+    curve: str | None = None  # the size that varies among this case and its neighbours
+    threads: int | None = None
+    backend: str = "cpu"
+    compiles: bool = False
+
+    @property
+    def name(self) -> str:
+        return self.work.rpartition(".")[2]
+
+    @property
+    def label(self) -> str:
+        parts = [self.name, *(f"{key}={value}" for key, value in self.sizes.items())]
+        if self.threads:
+            parts.append(f"threads={self.threads}")
+        if self.backend != "cpu":
+            parts.append(self.backend)
+        return "-".join([*parts, f"curve_{self.curve}"] if self.curve else parts)
+
+    def measure(self, setting: Setting, limits: Limits, timer: Timer = plain_timer) -> Row:
+        """A work gives a Race, or a function that measures in other processes."""
+        if reason := why_unavailable(self.backend, setting.device, torch.float32):
+            raise NotHereError(f"The {self.backend} back end cannot run: {reason}.")
+        module = import_module(f"..works.{self.work.partition('.')[0]}", __package__)
+        usual = torch.get_num_threads()
+        torch.set_num_threads(self.threads or usual)
+        try:
+            torch.manual_seed(0)
+            if setting.compiles:
+                torch.compiler.reset()  # or other cases would use up its recompilations
+            work = getattr(module, self.name)(setting, **self.sizes)
+            measured = run_race(work, setting, timer) if isinstance(work, Race) else work(timer)
+            return self._row(measured, limits)
+        finally:
+            torch.set_num_threads(usual)
+
+    def _row(self, measured: Measured, limits: Limits) -> Row:
+        least = {limit: amount / limits[limit] for limit, amount in measured.needs.items()}
+        ours, contenders = measured.lanes[OURS].seconds, {}
+        for name, lane in measured.lanes.items():
+            seconds = statistics.median(lane.seconds)
+            ratios = [theirs / own for theirs, own in zip(lane.seconds, ours, strict=True)]
+            contenders[name] = {
+                "seconds": seconds,
+                "ratio": statistics.median(ratios),
+                "share of limit": max(least.values()) / seconds if least else None,
+                "error": lane.error,
+                "peak bytes": lane.peak_bytes,
+                "scaled by": lane.scale,
+                "rounds": lane.seconds,
+            }
+        row: Row = {
+            "work": self.name,
+            "sizes": dict(self.sizes),
+            "threads": torch.get_num_threads(),
+            "backend": self.backend,
+            "curve": self.curve,
+            "contenders": contenders,
+            "shares": {limit: each / statistics.median(ours) for limit, each in least.items()},
+            "figures": dict(measured.figures),
+        }
+        row["goals"] = [{**goal._asdict(), "value": goal.value(row)} for goal in self.goals]
+        return row

@@ -1,0 +1,1 @@
+"""The same work in plain torch, written to be fast."""

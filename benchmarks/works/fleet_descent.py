@@ -1,0 +1,94 @@
+"""Whole calls of finetune and adapt on the native engine, against plain and compiled torch."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import mse_loss
+
+import subgd_fast as sg
+
+from ..harness.race import OURS, Contender, Race, Setting, typical_row_error
+from ..peers import cells
+from ..peers.fleets import Gradients, Training, loop, together, vmapped_gradients
+from .sinusoids import flops_of_a_step, mlp
+
+_TOLERANCE = 1e-3
+
+
+class Runoff(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.lstm, self.head = nn.LSTM(4, 20, batch_first=True), nn.Linear(20, 1)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.head(self.lstm(x)[0][:, -1])
+
+
+def adapt(setting: Setting, T: int, steps: int, r: int = 16) -> Race:
+    """The sinusoids' network, on five samples."""
+    model = mlp().to(setting.device)
+    space = sg.Subspace.from_deltas(torch.randn(2 * r, 1761, device=setting.device), model, r)
+    basis = space.basis(), space.weights.to(setting.device)
+    work = Training(model, *_data(model, T, 5, 1), steps, 1.0, None, basis)
+    return _race(setting, work, flops_of_a_step(model, 5, r), 1000 // steps, space=space)
+
+
+def finetune(setting: Setting, T: int, steps: int, width: int = 40) -> Race:
+    """A network of two hidden layers, on batches of 64."""
+    model = mlp(width).to(setting.device)
+    work = Training(model, *_data(model, T, 512, 1), steps, 1e-4, 64)
+    return _race(setting, work, flops_of_a_step(model, 64), 1000 // steps)
+
+
+def finetune_euler(setting: Setting, T: int, steps: int, length: int = 256) -> Race:
+    """A state-space network 3-50-2, on batches of 16 sequences."""
+    model = sg.EulerStateSpace(1, 2, 50, outputs=1).to(setting.device)
+    work = Training(model, *_data(model, T, 64, length, 1), steps, 1e-5, 16)
+    return _race(setting, work, 2 * 700 * 16 * length, 1, cells.euler_gradients)
+
+
+def finetune_lstm(setting: Setting, T: int, steps: int, length: int = 365) -> Race:
+    """An LSTM 4-20, on batches of 64 sequences."""
+    model = Runoff().to(setting.device)
+    work = Training(model, *_data(model, T, 128, length, 4), steps, 1e-3, 64)
+    return _race(setting, work, 2 * 5440 * 64 * length, T, cells.lstm_gradients)
+
+
+def _data(model: nn.Module, *shape: int) -> tuple[Tensor, Tensor]:
+    device = next(model.parameters()).device
+    inputs = torch.randn(shape, device=device)
+    return inputs, torch.randn(len(inputs), *model(inputs[0]).shape, device=device) + 1
+
+
+def _race(
+    setting: Setting,
+    work: Training,
+    flops: int,
+    looped: int,
+    compile_cell: Callable[[], Gradients] | None = None,
+    space: sg.Subspace | None = None,
+) -> Race:
+    """`flops` counts the matrix products of one task's step. The loop runs `looped` tasks."""
+    model, tasks = work.model, list(zip(work.inputs, work.targets, strict=True))
+    options = {"batch_size": work.batch_size, "engine": "native", "backend": setting.backend}
+    if space is None:
+        ours = partial(sg.finetune, model, tasks, mse_loss, work.steps, work.lr, **options)
+    else:
+        ours = partial(sg.adapt, model, space, tasks, mse_loss, work.lr, work.steps, **options)
+    looped, gradients = min(max(looped, 1), len(tasks)), vmapped_gradients(model)
+    contenders = {
+        OURS: Contender(lambda: ours().deltas, _TOLERANCE),
+        "loop": Contender(partial(loop, work, looped), _TOLERANCE, scale=len(tasks) / looped),
+        "vmap(grad)": Contender(partial(together, work, gradients), _TOLERANCE),
+    }
+    if setting.compiles:
+        compiled = compile_cell() if compile_cell else cells.compile_fully(gradients)
+        together(replace(work, steps=1), compiled)
+        contenders["torch.compile"] = Contender(partial(together, work, compiled), _TOLERANCE)
+    _ = work.picks  # drawn now, outside every peer's time and memory
+    return Race(
+        contenders, "vmap(grad)", typical_row_error, {"sgemm": flops * len(tasks) * work.steps}
+    )

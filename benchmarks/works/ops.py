@@ -1,0 +1,87 @@
+"""Single ops of a back end, against eager torch."""
+
+import itertools
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from subgd_fast.backends.basis import Basis
+from subgd_fast.backends.interface import Backend, Differences, Slot
+from subgd_fast.backends.selection import select
+
+from ..harness.race import OURS, Contender, Race, Setting, relative_error
+
+_Op = Callable[[], Sequence[Tensor]]  # gives what it wrote
+
+
+def fleet_subgd_step(setting: Setting, T: int, n: int, r: int) -> Race:
+    with setting.device:
+        V, w, rates, g = torch.randn(n, r) / n**0.5, torch.rand(r), torch.rand(T), torch.randn(T, n)
+        theta, theirs, coefficients = torch.zeros(T, n), torch.zeros(T, n), torch.zeros(T, r)
+    plan = _backend(setting).plan(Basis.from_dense(V), w, [Slot("theta", (n,))])
+    scale = -rates[:, None] * w
+
+    def ours() -> list[Tensor]:
+        plan.fleet_subgd_step(rates, g, theta, coefficients)
+        return [theta]
+
+    needs = {"bandwidth": 3 * g.nbytes + 2 * V.nbytes, "sgemm": 4 * T * n * r}
+    return _race(ours, lambda: [theirs.addmm_((g @ V).mul_(scale), V.T)], needs)
+
+
+def fleet_adam_step(setting: Setting, T: int, n: int) -> Race:
+    with setting.device:
+        rates, g, theirs = torch.full((T,), 0.1), torch.randn(T, n), torch.zeros(T, n)
+        theta, mean, square = (torch.zeros(T, n) for _ in range(3))
+    backend, counts, theirs.grad = _backend(setting), itertools.count(1), g
+    adam = torch.optim.Adam([theirs], 0.1, fused=True)
+
+    def ours() -> list[Tensor]:
+        backend.fleet_adam_step(rates, g, theta, mean, square, next(counts), 0.9, 0.999, 1e-8)
+        return [theta]
+
+    return _race(ours, lambda: adam.step() or [theirs], {"bandwidth": 7 * g.nbytes})
+
+
+def gram(setting: Setting, T: int, n: int) -> Race:
+    def op(backend: Backend, block: Differences) -> list[Tensor]:
+        backend.gram(block, sums := block.values.new_zeros((T, T), dtype=torch.float64))
+        return [sums]
+
+    return _product(setting, op, T, n, {"bandwidth": 4 * T * n, "dgemm": T * T * n})
+
+
+def combine(setting: Setting, T: int, n: int, r: int) -> Race:
+    mixing = torch.randn(T, r, dtype=torch.float64, device=setting.device)
+    needs = {"bandwidth": 4 * (T + r) * n, "dgemm": 2 * T * n * r}
+    return _product(setting, lambda backend, block: backend.combine(block, mixing), T, n, needs)
+
+
+def sketch(setting: Setting, T: int, n: int, r: int) -> Race:
+    Q = torch.randn(T, r, dtype=torch.float64, device=setting.device)
+    needs = {"bandwidth": 4 * T * n, "dgemm": 4 * T * n * r}
+    return _product(setting, lambda backend, block: backend.sketch(block, Q), T, n, needs)
+
+
+def _backend(setting: Setting) -> Backend:
+    return select(setting.backend, setting.device)
+
+
+def _product(
+    setting: Setting,
+    op: Callable[[Backend, Differences], Sequence[Tensor]],
+    T: int,
+    n: int,
+    needs: Mapping[str, float],
+) -> Race:
+    with setting.device:
+        block = Differences(torch.randn(T, n), torch.randn(n))
+    reference = select("reference", setting.device)
+    return _race(partial(op, _backend(setting), block), partial(op, reference, block), needs)
+
+
+def _race(ours: _Op, eager: _Op, needs: Mapping[str, float]) -> Race:
+    contenders = {OURS: Contender(ours, 1e-4), "eager": Contender(eager, 0.0)}
+    return Race(contenders, "eager", lambda a, b: max(map(relative_error, a, b)), needs)

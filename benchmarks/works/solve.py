@@ -1,0 +1,97 @@
+"""`solve` on sinusoids, against `tune` followed by `adapt`, and Gauss-Newton in torch.func."""
+
+from functools import cache, partial
+
+import torch
+from torch import Tensor, nn
+from torch.func import functional_call, jacrev, vmap
+from torch.nn.functional import mse_loss
+from torch.nn.utils import parameters_to_vector
+
+import subgd_fast as sg
+
+from ..harness.race import OURS, Contender, Race, Setting
+from .sinusoids import draw, pretrained, stacked
+
+_QUERIES = 100
+
+
+def solve(setting: Setting, T: int, shots: int, r: int = 64, known: int = 256) -> Race:
+    """The subspace comes from `known` tasks, and `tune` gets 100 episodes for every 256 of those.
+    The error is the mean squared error on the queries. Ours may be 5% above tuned SubGD's."""
+    model, deltas = _finetuned(known)
+    space = sg.Subspace.from_deltas(deltas, model, r)
+    torch.manual_seed(shots)
+    episodes = list(zip(*draw(100 * known // 256, shots, _QUERIES), strict=True))
+    supports, queries = draw(T, shots, _QUERIES)
+    inputs, targets = stacked(queries)
+
+    def tuned() -> sg.TaskModels:
+        best = sg.tune(model, space, episodes, mse_loss)
+        return sg.adapt(model, space, supports, mse_loss, best.lr, best.steps)
+
+    def predicted(fleet: sg.TaskModels) -> Tensor:
+        return torch.stack(fleet.predict(inputs))
+
+    ours = partial(sg.solve, model, space, supports)
+    solved, usual = ours(), float(mse_loss(predicted(tuned()), targets))
+    steps, peer = int(solved.steps.sum()), _GaussNewton(model, space)
+    assert solved.noise is not None
+    contenders = {
+        OURS: Contender(ours, 1.05 * usual, predicted),
+        "tune + adapt": Contender(tuned, usual, predicted),
+        "torch.func": Contender(
+            partial(peer.fit, *stacked(supports), solved.noise[:, 0], -(-steps // T)),
+            3 * usual,
+            lambda z: vmap(peer.outputs)(peer.weights(z), inputs)[..., None],
+        ),
+    }
+    # What no implementation avoids: each step's Jacobian in the weights, times the basis.
+    needs = {"sgemm": 2 * steps * shots * space.size * r}
+    return Race(contenders, targets, lambda found, true: float(mse_loss(found, true)), needs)
+
+
+@cache
+def _finetuned(tasks: int) -> tuple[nn.Module, Tensor]:
+    model = pretrained()
+    return model, sg.finetune(model, draw(tasks, 1024)[0], mse_loss, 1200, 1e-3, 64).deltas
+
+
+class _GaussNewton:
+    """Levenberg-Marquardt on the same posterior. It is told the noise that `solve` estimated, and
+    takes as many steps as `solve` did on average."""
+
+    def __init__(self, model: nn.Module, space: sg.Subspace) -> None:
+        self._model, self._named = model, dict(model.named_parameters())
+        self._base = parameters_to_vector(self._named.values()).detach()
+        self._prior = space.basis() * space.eigenvalues.sqrt().float()
+
+    def weights(self, z: Tensor) -> Tensor:
+        return torch.addmm(self._base, z, self._prior.T)
+
+    def outputs(self, theta: Tensor, x: Tensor) -> Tensor:
+        pieces = theta.split([param.numel() for param in self._named.values()])
+        pairs = zip(self._named.items(), pieces, strict=True)
+        params = {name: piece.view_as(param) for (name, param), piece in pairs}
+        return functional_call(self._model, params, (x,))[..., 0]
+
+    def fit(self, x: Tensor, y: Tensor, noise: Tensor, steps: int) -> Tensor:
+        def residuals_at(z: Tensor) -> tuple[Tensor, Tensor]:
+            residuals = (y[..., 0] - vmap(self.outputs)(self.weights(z), x)) / noise[:, None]
+            return residuals, residuals.square().sum(dim=1) + z.square().sum(dim=1)
+
+        jacobians = vmap(vmap(jacrev(self.outputs), in_dims=(None, 0)))
+        z, damping = x.new_zeros((len(x), self._prior.shape[1])), torch.ones(len(x), 1)
+        residuals, energy = residuals_at(z)
+        for _ in range(steps):
+            J = (jacobians(self.weights(z), x) @ self._prior / noise[:, None, None]).double()
+            # The minimum of ‖residuals − J δ‖² + ‖z + δ‖² + damping ‖δ‖², in the samples' space.
+            pull, ridge = (-z / (1 + damping)).double()[..., None], 1 + damping[..., None]
+            system = J @ J.mT + ridge * torch.eye(J.shape[1])
+            change = pull + J.mT @ torch.linalg.solve(system, residuals[..., None] - J @ pull)
+            trial = z + change[..., 0].float()
+            new_residuals, new_energy = residuals_at(trial)
+            better = (new_energy < energy)[:, None]
+            z, residuals = trial.where(better, z), new_residuals.where(better, residuals)
+            energy, damping = energy.fmin(new_energy), damping * torch.where(better, 0.3, 10.0)
+        return z
