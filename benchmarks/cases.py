@@ -164,7 +164,7 @@ FULL = [
     ),
     case("ops.fleet_adam_step", T=1024, n=1761),
     case("ops.gram", T=256, n=1 << 15),
-    *(case(f"ops.{op}", T=256, n=1 << 15, r=32) for op in ("combine", "sketch")),
+    case("ops.combine", T=256, n=1 << 15, r=32),
     *(
         case("engine_choice", model=model, width=width, length=length, samples=samples)
         for model, shapes in {
@@ -268,7 +268,7 @@ class Form:
     def setting_for(self, case: Case, folder: Path) -> Setting:
         device = torch.device("cpu" if case.backend == "cpu" else "cuda")
         on_a_curve = case.curve is not None
-        seconds = self.seconds / 2 if on_a_curve else self.seconds
+        seconds = self.seconds / 4 if on_a_curve else self.seconds
         return Setting(
             folder, device, case.backend, case.compiles, on_a_curve, seconds, self.least_rounds
         )
@@ -276,6 +276,6 @@ class Form:
 
 FORMS = {
     "tiny": Form(TINY, 0, 1, 1 << 20),
-    "quick": Form(QUICK, 1.5, 2, 1 << 30),
-    "full": Form(FULL, 3, 3, 1 << 30),
+    "quick": Form(QUICK, 3, 1, 1 << 30),
+    "full": Form(FULL, 4, 3, 1 << 30),
 }

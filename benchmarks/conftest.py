@@ -9,6 +9,7 @@ from subgd_fast.files import atomic_write
 
 from . import cases
 from .harness import machine, plots, results, tables
+from .harness.limits import Limits
 
 ROOT = Path(__file__).resolve().parent.parent
 _ROWS, _LIMITS = pytest.StashKey[list](), pytest.StashKey[dict]()
@@ -50,7 +51,7 @@ def limits(pytestconfig, form, tmp_path_factory):
     """By the type of device."""
     folder, found = tmp_path_factory.mktemp("limits"), pytestconfig.stash[_LIMITS]
     for kind in ("cpu", "cuda") if torch.cuda.is_available() else ("cpu",):
-        found[kind] = machine.measure_limits(torch.device(kind), folder, form.probe_bytes)
+        found[kind] = Limits(torch.device(kind), folder, form.probe_bytes)
     return found
 
 
@@ -59,8 +60,8 @@ def rows(pytestconfig):
     return pytestconfig.stash[_ROWS]
 
 
-def pytest_benchmark_update_machine_info(config, machine_info):
-    machine_info.update(machine.describe(), limits=config.stash[_LIMITS])
+def pytest_benchmark_update_machine_info(machine_info):
+    machine_info.update(machine.describe())
 
 
 def pytest_terminal_summary(terminalreporter, config):

@@ -13,7 +13,7 @@ from pathlib import Path
 import torch
 
 from .cases import FORMS, ON_A_GPU
-from .harness.machine import measure_limits
+from .harness.limits import Limits
 from .harness.results import judged_goals
 
 
@@ -22,8 +22,8 @@ def main() -> None:
         raise SystemExit("There is no GPU. `make bench` measures the processor.")
     form, rows = FORMS["quick"], []
     with tempfile.TemporaryDirectory() as folder:
-        limits = measure_limits(torch.device("cuda"), Path(folder), form.probe_bytes)
-        print(json.dumps({"limits": limits}), flush=True)
+        limits = Limits(torch.device("cuda"), Path(folder), form.probe_bytes)
+        print(json.dumps({"limits": limits.rates}), flush=True)
         for case in ON_A_GPU:
             rows.append(case.measure(form.setting_for(case, Path(folder)), limits))
             print(json.dumps(rows[-1]), flush=True)

@@ -10,10 +10,12 @@ import torch
 
 from subgd_fast.backends.selection import why_unavailable
 
-from .machine import Limits
+from .limits import Limits
 from .race import OURS, Measured, NotHereError, Race, Setting, Timer, plain_timer, run_race
 
 Row = dict[str, Any]  # docs/benchmarks.md lists its fields
+
+_MOST_PROBES = 4
 
 
 class Goal(NamedTuple):
@@ -70,13 +72,16 @@ class Case:
             if setting.compiles:
                 torch.compiler.reset()  # or other cases would use up its recompilations
             work = getattr(module, self.name)(setting, **self.sizes)
-            measured = run_race(work, setting, timer) if isinstance(work, Race) else work(timer)
-            return self._row(measured, limits)
+            if not isinstance(work, Race):
+                return self._row(work(timer), limits.rates)
+            if self.threads:  # the limits are those of all threads
+                return self._row(run_race(work, setting, timer), limits.rates)
+            return self._row(*_beside_the_limits(work, setting, limits, timer))
         finally:
             torch.set_num_threads(usual)
 
-    def _row(self, measured: Measured, limits: Limits) -> Row:
-        least = {limit: amount / limits[limit] for limit, amount in measured.needs.items()}
+    def _row(self, measured: Measured, rates: Mapping[str, float]) -> Row:
+        least = {limit: amount / rates[limit] for limit, amount in measured.needs.items()}
         ours, contenders = measured.lanes[OURS].seconds, {}
         for name, lane in measured.lanes.items():
             seconds = statistics.median(lane.seconds)
@@ -102,3 +107,22 @@ class Case:
         }
         row["goals"] = [{**goal._asdict(), "value": goal.value(row)} for goal in self.goals]
         return row
+
+
+def _beside_the_limits(
+    race: Race, setting: Setting, limits: Limits, timer: Timer
+) -> tuple[Measured, dict[str, float]]:
+    """Measures the limits again between the rounds, and gives their medians."""
+    probed: list[dict[str, float]] = []
+
+    def probing(ours: Callable[[], None], before: Callable[[], None], rounds: int) -> list[float]:
+        def probe_first() -> None:
+            if len(probed) < _MOST_PROBES:
+                probed.append(limits.now(list(race.needs)))
+            before()
+
+        return timer(ours, probe_first, rounds)
+
+    measured = run_race(race, setting, probing)
+    probed.append(limits.now(list(race.needs)))
+    return measured, {name: statistics.median(each[name] for each in probed) for name in race.needs}

@@ -11,7 +11,8 @@ from typing import Any
 from subgd_fast.files import atomic_write
 
 from .case import Row
-from .machine import Limits, describe
+from .limits import Limits
+from .machine import describe
 
 Results = dict[str, Any]
 
@@ -23,7 +24,7 @@ def collect(
         "form": form,
         "date": datetime.now(timezone.utc).isoformat(timespec="seconds"),
         **describe(),
-        "limits": limits,
+        "limits": {device: each.rates for device, each in limits.items()},
         "goals": judged_goals(rows),
         "rows": rows,
         "not measured": missing,

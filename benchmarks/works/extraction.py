@@ -17,7 +17,7 @@ from torch import Tensor
 import subgd_fast as sg
 from subgd_fast.reference import ops
 
-from ..harness.machine import evict
+from ..harness.limits import evict
 from ..harness.race import OURS, Contender, NotHereError, Race, Setting, relative_error
 from ..peers import svds
 

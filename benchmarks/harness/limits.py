@@ -1,0 +1,80 @@
+"""What a device can do at best, in bytes or floating-point operations per second."""
+
+import os
+from collections.abc import Callable, Sequence
+from functools import partial
+from pathlib import Path
+
+import torch
+
+from subgd_fast.backends.basis import allocate
+
+from .timing import CPU, fastest, seconds_per_call
+
+_TRIES = 10  # at first
+
+
+class Limits:
+    """`rates` are measured first. On a shared machine they drift, so the quick ones can be measured
+    again beside a timing.
+
+    The bandwidth is that of reading on a processor, and of copying on a GPU. `size` bytes should be
+    far more than the caches hold.
+    """
+
+    def __init__(self, device: torch.device, folder: Path, size: int) -> None:
+        self._device = device
+        memory = allocate((size // 4,), torch.float32, device).fill_(1)
+        first, second = memory.chunk(2)
+        ways: dict[str, Callable[[], object]] = {"copy": partial(second.copy_, first)}
+        if device == CPU:
+            ways = {"sum": memory.sum, "amax": memory.amax, "dot": partial(first.dot, second)}
+        self._probes = {"bandwidth": (size, ways[fastest(ways, 1, device)])}
+
+        side = round((size / 1024) ** 0.5) * (1 if device == CPU else 6)
+        for name, dtype in (("sgemm", torch.float32), ("dgemm", torch.float64)):
+            square, out = torch.randn(2, side, side, dtype=dtype, device=device)
+            self._probes[name] = 2 * side**3, partial(torch.mm, square, square, out=out)
+
+        self.rates = {name: self._rate(name, _TRIES) for name in self._probes}
+        if device == CPU:
+            self.rates |= _disk_rates(folder / "limit", size)
+
+    def now(self, names: Sequence[str]) -> dict[str, float]:
+        """The disk's rates are not measured again."""
+        return {n: self._rate(n, 2) if n in self._probes else self.rates[n] for n in names}
+
+    def _rate(self, name: str, tries: int) -> float:
+        amount, probe = self._probes[name]
+        return amount / min(seconds_per_call(probe, 1, self._device) for _ in range(tries))
+
+
+def evict(*files: Path) -> None:
+    """Drops them from the page cache, where the system can."""
+    if hasattr(os, "posix_fadvise"):
+        for file in files:
+            with file.open("rb") as opened:
+                os.posix_fadvise(opened.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
+def _disk_rates(file: Path, size: int) -> dict[str, float]:
+    block = bytearray(os.urandom(min(size, 4 << 20)))
+
+    def write() -> None:
+        with file.open("wb", buffering=0) as opened:
+            for _ in range(size // len(block)):
+                opened.write(block)
+            os.fsync(opened.fileno())
+
+    def read() -> None:
+        with file.open("rb", buffering=0) as opened:
+            while opened.readinto(block):
+                pass
+
+    writes, reads = [], []
+    for _ in range(2):
+        writes.append(seconds_per_call(write))
+        evict(file)
+        reads.append(seconds_per_call(read))
+        file.unlink()
+    return {"disk read": size / min(reads), "disk write": size / min(writes)}
