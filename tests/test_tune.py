@@ -86,3 +86,9 @@ def test_bad_input(message, options):
     arguments = {"episodes": episodes_of(regression_tasks([9]), 5), "loss_fn": mse_loss, **options}
     with pytest.raises(sg.InputError, match=message):
         sg.tune(mlp(), None, **arguments)
+
+
+def test_outputs_that_the_loss_cannot_take_are_blamed():
+    returns_its_state = torch.nn.GRU(3, 1)
+    with pytest.raises(sg.InputError, match=r"failed on the data of task 0: 'tuple' object"):
+        sg.tune(returns_its_state, None, [regression_tasks([4, 4])], mse_loss)

@@ -37,7 +37,7 @@ def check_same_work(
 
 def _fingerprint_of_tasks(tasks: Sequence[Task]) -> tuple[list[object], str]:
     """Of their shapes and first samples. Reading all the data could take longer than training."""
-    stretches, firsts = stretches_of(tasks), list[Tensor]()
+    stretches, firsts = list(stretches_of(tasks)), list[Tensor]()
     for start, stop, stacked in stretches:
         firsts += stacked or [part[:1] for task in tasks[start:stop] for part in task]
     return [(stop, len(tasks[start][0])) for start, stop, _ in stretches], _fingerprint(firsts)

@@ -1,8 +1,7 @@
 """Tasks of any lengths, stacked into the few rectangular batches that an engine can run."""
 
 import warnings
-from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -13,19 +12,12 @@ from torch import Tensor
 from ..errors import BackendError
 from .engines import Batch, Engine, agree
 from .randomness import Shuffler, task_keys
-from .tasks import MODEL_ERRORS, LossFn, Task, blaming
+from .tasks import MODEL_ERRORS, LossFn, Task, blaming, group_by
 
 _STEPS_PER_SHUFFLE = 32
 _PADDING_TOLERANCE = 1e-5
 
 _Results = tuple[Tensor, ...]  # each with one row per task
-
-
-def group_by(key: Callable[[int], Hashable], rows: Iterable[int]) -> list[list[int]]:
-    groups = defaultdict(list)
-    for row in rows:
-        groups[key(row)].append(row)
-    return list(groups.values())
 
 
 @dataclass

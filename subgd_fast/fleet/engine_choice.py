@@ -20,7 +20,15 @@ from .randomness import private_generator
 from .recognition.recognizer import recognize_loss
 from .recognition.vetting import vet_model
 from .tasks import LossFn, Task, blaming, distinct_batches
-from .trials import Observation, check_graph, failure_of, observe, one_batch, uses_replaced_ops
+from .trials import (
+    Observation,
+    check_graph,
+    failure_of,
+    observe,
+    one_batch,
+    uses_replaced_ops,
+    warn_of_broadcasting,
+)
 
 # Beside what autograd saves, there are the gradients of it and the layer at work.
 _ACTIVATION_FACTOR = 3
@@ -97,6 +105,7 @@ def _prepare_for_any_loss(
     with blaming(0):
         outputs = outputs.detach().requires_grad_().clone()
         check_graph(one_number(loss_fn(outputs, batch.targets[0])), original)
+    warn_of_broadcasting(loss_fn, outputs, batch.targets[0])
     batching = copy.copy(engine)
     batching.batches_loss = True
     engine.batches_loss = failure_of(batching, engine, loss_fn, batch) is None

@@ -1,6 +1,6 @@
-"""Neighbouring tasks of one shape and type, so that most work on them is done once for all."""
+"""Tasks of one shape and type, so that most work on them is done once for all."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from itertools import groupby
 from operator import attrgetter
 from typing import Any, NamedTuple
@@ -13,38 +13,51 @@ _kind_of = attrgetter("shape", "dtype", "device", "layout", "requires_grad", "__
 
 
 class Stretch(NamedTuple):
+    """Neighbours of one kind."""
+
     start: int
     stop: int
     stacked: Task | None = None  # a copy of its tasks, if one is at hand
 
 
 class CheckedTasks(list[Task]):
-    """It remembers its stretches, and so must not be changed."""
+    """It remembers its tasks' kinds and its stacked stretches, and so must not be changed."""
 
-    def __init__(self, tasks: Iterable[Task], stretches: list[Stretch]) -> None:
+    def __init__(
+        self, tasks: Iterable[Task] = (), kinds: Sequence[int] = (), stacked: Sequence[Stretch] = ()
+    ) -> None:
         super().__init__(tasks)
-        self.stretches = stretches
+        self.kinds, self.stacked = kinds, stacked
 
     def part(self, start: int, stop: int) -> "CheckedTasks":
         within = []
-        for first, end, stacked in self.stretches:
-            if (low := max(first, start)) < (high := min(end, stop)):
+        for first, end, copy in self.stacked:
+            if copy and (low := max(first, start)) < (high := min(end, stop)):
                 rows = slice(low - first, high - first)
-                copy = stacked and (stacked[0][rows], stacked[1][rows])
-                within.append(Stretch(low - start, high - start, copy))
-        return CheckedTasks(self[start:stop], within)
+                within.append(Stretch(low - start, high - start, (copy[0][rows], copy[1][rows])))
+        return CheckedTasks(self[start:stop], self.kinds[start:stop], within)
 
 
-def stretches_of(tasks: Sequence[Any]) -> list[Stretch]:
-    """Raises AttributeError for what is not a tensor."""
+def kinds_of(tasks: Sequence[Any]) -> Sequence[int]:
+    """Equal for tasks that one check covers. Raises AttributeError for what is not a tensor."""
     if isinstance(tasks, CheckedTasks):
-        return tasks.stretches
-    stretches, start = [], 0
-    for _, alike in groupby(tasks, lambda task: (_kind_of(task[0]), _kind_of(task[1]))):
-        stretches.append(Stretch(start, start := start + len(list(alike))))
-    return stretches
+        return tasks.kinds
+    numbers: dict[Hashable, int] = {}
+    return [numbers.setdefault((_kind_of(x), _kind_of(y)), len(numbers)) for x, y in tasks]
+
+
+def stretches_of(tasks: Sequence[Task]) -> Iterator[Stretch]:
+    copies = {s.start: s.stacked for s in tasks.stacked} if isinstance(tasks, CheckedTasks) else {}
+    start = 0
+    for _, alike in groupby(kinds_of(tasks)):
+        stop = start + len(list(alike))
+        yield Stretch(start, stop, copies.get(start))
+        start = stop
 
 
 def one_of_each(tasks: Sequence[Task]) -> list[Task]:
-    """The first task of each stretch."""
-    return [tasks[stretch.start] for stretch in stretches_of(tasks)]
+    """The first task of each kind."""
+    firsts: dict[int, Task] = {}
+    for kind, task in zip(kinds_of(tasks), tasks, strict=True):
+        firsts.setdefault(kind, task)
+    return list(firsts.values())

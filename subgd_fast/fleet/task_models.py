@@ -17,13 +17,12 @@ from ..files import PathLike
 from ..sizes import parse_size
 from ..subspace.subspace import Subspace, check_subspace
 from . import fleet_file
-from .batching import group_by
 from .budget import DEFAULT_MEMORY, Budget, even_chunks
 from .engines import Engine, LoopEngine
 from .evaluation import evaluation_engine
 from .flat_model import FlatModel
 from .live_model import LiveModel
-from .tasks import blaming, check_finite, check_samples
+from .tasks import blaming, check_finite, check_samples, group_by
 from .training import Training
 
 _Fleet = TypeVar("_Fleet", bound="TaskModels")

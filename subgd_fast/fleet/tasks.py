@@ -1,19 +1,26 @@
 """The data that callers hand in, and its checks."""
 
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from itertools import chain
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.utils.data import DataLoader, Dataset
 
 from ..errors import InputError, SubGDError, some_of
-from .stretches import CheckedTasks, Stretch, one_of_each, stretches_of
+from .stretches import CheckedTasks, Stretch, kinds_of, one_of_each, stretches_of
 from .stretches import Task as Task
 
 Episode = tuple[Task, Task]  # support and query
 LossFn = Callable[[Any, Tensor], Tensor]
+
+_SEVERAL_TENSORS = (
+    "Check how the pairs are nested. For a model of several inputs, join them into one tensor, and "
+    "wrap the model in a module that takes them apart."
+)
 
 _CHECKED_TOGETHER = 1 << 16  # values
 _STACKED_TASKS, _MOST_STACKED_VALUES = 16, 1 << 20  # the least in a stretch, and in all
@@ -40,7 +47,7 @@ def blaming(*tasks: int) -> Iterator[None]:
         yield
     except (SubGDError, torch.OutOfMemoryError):
         raise
-    except MODEL_ERRORS as error:
+    except (*MODEL_ERRORS, AttributeError) as error:  # as torch's losses raise on a tuple
         raise InputError(
             f"The model or loss_fn failed on the data of task {some_of(tasks)}: {error}. Check "
             "that loss_fn(model(inputs), targets) works there, in shapes and dtypes."
@@ -48,10 +55,21 @@ def blaming(*tasks: int) -> Iterator[None]:
 
 
 def _pairs(items: Iterable[Any], what: str, form: str) -> list[tuple[Any, Any]]:
-    pairs = list(items) if isinstance(items, Iterable) else []
+    if isinstance(items, Mapping) or not isinstance(items, Iterable):
+        remedy = "its values()" if isinstance(items, Mapping) else f"a sequence of {form}"
+        raise InputError(
+            f"There is no {what} to be read from an object of type {type(items).__name__}. Pass "
+            f"{remedy}, and check the order of the arguments."
+        )
+    pairs = list(items)
     if not pairs:
         raise InputError(f"There is no {what}. Pass a sequence of at least one {form}.")
     for index, pair in enumerate(pairs):
+        if isinstance(pair, (Dataset, DataLoader)):
+            raise InputError(
+                f"The {what} {index} is a {type(pair).__name__}, not a pair {form}. Pass all its "
+                "samples as two tensors: dataset.tensors, or default_collate(list(dataset))."
+            )
         if not isinstance(pair, (tuple, list)) or len(pair) != 2:
             raise InputError(
                 f"The {what} {index} is not a pair {form}. Pass a sequence of such pairs, even if "
@@ -62,20 +80,40 @@ def _pairs(items: Iterable[Any], what: str, form: str) -> list[tuple[Any, Any]]:
 
 def check_samples(samples: object, label: str) -> Tensor:
     if not isinstance(samples, Tensor) or samples.ndim == 0:
+        several = isinstance(samples, (tuple, Mapping))
         raise InputError(
-            f"{label} must be a tensor with samples on axis 0. Convert with torch.as_tensor."
+            f"{label} must be one tensor with samples on axis 0, not of type "
+            f"{type(samples).__name__}. "
+            + (
+                _SEVERAL_TENSORS
+                if several
+                else "Convert with torch.as_tensor, to the model's dtype."
+            )
         )
     return samples.detach() if samples.requires_grad else samples
 
 
+def group_by(key: Callable[[int], Hashable], rows: Iterable[int]) -> list[list[int]]:
+    groups = defaultdict(list)
+    for row in rows:
+        groups[key(row)].append(row)
+    return list(groups.values())
+
+
 def check_finite(tensors: Sequence[Tensor], label: Callable[[int], str]) -> None:
+    def kind(index: int) -> Hashable:
+        return tensors[index].shape, tensors[index].dtype, tensors[index].device
+
+    _check_finite(tensors, group_by(kind, range(len(tensors))), label)
+
+
+def _check_finite(
+    tensors: Sequence[Tensor], alike: Iterable[list[int]], label: Callable[[int], str]
+) -> None:
     """Small tensors are looked at together: one by one, that would take longer than adapting."""
-    alike = defaultdict(list)
-    for index, tensor in enumerate(tensors):
-        alike[tensor.shape, tensor.dtype, tensor.device].append(index)
     suspects = []
-    for (shape, *_), indices in alike.items():
-        step = max(1, _CHECKED_TOGETHER // max(shape.numel(), 1))
+    for indices in alike:
+        step = max(1, _CHECKED_TOGETHER // max(tensors[indices[0]].numel(), 1))
         for some in (indices[start : start + step] for start in range(0, len(indices), step)):
             joined = torch.cat([tensors[i] for i in some]) if step > 1 else tensors[some[0]]
             # A sum is quicker, but may overflow, and 8-bit floats have none.
@@ -89,30 +127,28 @@ def check_finite(tensors: Sequence[Tensor], label: Callable[[int], str]) -> None
 
 
 def check_tasks(tasks: Iterable[Task], what: str = "task") -> CheckedTasks:
-    pairs = _pairs(tasks, what, "(inputs, targets)")
+    """Each kind of task is checked once, wherever its tasks lie."""
+    pairs: list[Any] = list(map(tuple, _pairs(tasks, what, "(inputs, targets)")))
     try:
-        stretches = stretches_of(pairs)
-    except AttributeError:
-        stretches = [Stretch(index, index + 1) for index in range(len(pairs))]
+        kinds = kinds_of(pairs)
+    except AttributeError:  # each is then a kind of its own, and the first bad one is named
+        kinds = range(len(pairs))
+    by_kind = group_by(kinds.__getitem__, range(len(pairs)))
+    for rows in by_kind:
+        x, y = _check_task(*pairs[rows[0]], f"{what} {rows[0]}")
+        if x is not pairs[rows[0]][0] or y is not pairs[rows[0]][1]:
+            for row in rows:
+                pairs[row] = pairs[row][0].detach(), pairs[row][1].detach()
 
-    checked, unstacked, room = CheckedTasks([], []), list[int](), _MOST_STACKED_VALUES
-    for start, stop, _ in stretches:
-        x, y = _check_task(*pairs[start], f"{what} {start}")
-        alike: list[Any] = list(map(tuple, pairs[start:stop]))
-        if x is not alike[0][0] or y is not alike[0][1]:
-            alike = [(inputs.detach(), targets.detach()) for inputs, targets in alike]
-        stacked, values = None, len(alike) * (x.numel() + y.numel())
-        if len(alike) >= _STACKED_TASKS and values <= room:
-            stacked, room = _stacked_if_finite(alike), room - values
-        if stacked is None:
-            unstacked += range(start, stop)
-        checked.extend(alike)
-        checked.stretches.append(Stretch(start, stop, stacked))
-    parts = [part for index in unstacked for part in checked[index]]
-    check_finite(
-        parts, lambda i: f"The {('inputs', 'targets')[i % 2]} of {what} {unstacked[i // 2]}"
+    stacked = list(_stacked_stretches(CheckedTasks(pairs, kinds)))
+    finite = {row for start, stop, _ in stacked for row in range(start, stop)}
+    others = ([row for row in rows if row not in finite] for rows in by_kind)
+    _check_finite(
+        list(chain.from_iterable(pairs)),
+        ([2 * row + side for row in rows] for rows in others if rows for side in (0, 1)),
+        lambda i: f"The {('inputs', 'targets')[i % 2]} of {what} {i // 2}",
     )
-    return checked
+    return CheckedTasks(pairs, kinds, stacked)
 
 
 def _check_task(inputs: object, targets: object, name: str) -> Task:
@@ -128,11 +164,21 @@ def _check_task(inputs: object, targets: object, name: str) -> Task:
     return x, y
 
 
-def _stacked_if_finite(tasks: Sequence[Task]) -> Task | None:
-    if any(type(p) is not Tensor or p.layout != torch.strided or p.itemsize == 1 for p in tasks[0]):
-        return None
-    x, y = torch.stack([x for x, _ in tasks]), torch.stack([y for _, y in tasks])
-    return (x, y) if x.sum().isfinite() and y.sum().isfinite() else None
+def _stacked_stretches(tasks: Sequence[Task]) -> Iterator[Stretch]:
+    """The long stretches of small tasks whose values are all finite, each with its copy."""
+    room = _MOST_STACKED_VALUES
+    for start, stop, _ in stretches_of(tasks):
+        if stop - start < _STACKED_TASKS or not all(map(_stacks, tasks[start])):
+            continue
+        if (values := (stop - start) * sum(part.numel() for part in tasks[start])) <= room:
+            room -= values
+            x, y = (torch.stack([task[side] for task in tasks[start:stop]]) for side in (0, 1))
+            if x.sum().isfinite() and y.sum().isfinite():
+                yield Stretch(start, stop, (x, y))
+
+
+def _stacks(part: Tensor) -> bool:
+    return type(part) is Tensor and part.layout == torch.strided and part.itemsize > 1
 
 
 def check_episodes(episodes: Iterable[Episode]) -> tuple[list[Task], list[Task]]:

@@ -55,7 +55,7 @@ class Training:
         self._update, self._loss_fn, self.schedule = update, loss_fn, schedule
         self._ranks, self._tasks = ranks, check_tasks(tasks)
         self.count = len(self._tasks)
-        self._validation = CheckedTasks([], [])
+        self._validation = CheckedTasks()
         if validation is not None:
             self._validation = check_tasks(validation, "validation set")
         if self._validation and len(self._validation) != self.count:
