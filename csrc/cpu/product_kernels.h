@@ -14,20 +14,24 @@ constexpr int kBlockRows = kPanel % 4 ? 3 : 4;
 static_assert(kChunk % kPanel == 0 && kChunk % kLanes == 0);
 
 using Doubles = double __attribute__((vector_size(8 * kDoubleLanes)));
+using Narrowed = float __attribute__((vector_size(4 * kDoubleLanes)));
 
 struct Product {
   Doubles rows[kBlockRows][3];
 };
 
 // sum over d of a[d][i] * b[d][j], where both step by kPanel.
-inline Product multiply(const double* a, const double* b, int64_t depth) {
-  Product sum = {};
+SUBGD_INLINE Product multiply(const double* a, const double* b, int64_t depth) {
+  Product sum;
+  SUBGD_UNROLL for (int i = 0; i < kBlockRows; ++i) {
+    SUBGD_UNROLL for (int j = 0; j < 3; ++j) sum.rows[i][j] = Doubles{};
+  }
 #pragma GCC unroll 4
   for (int64_t d = 0; d < depth; ++d, a += kPanel, b += kPanel) {
     Doubles bs[3];
-    for (int j = 0; j < 3; ++j) bs[j] = read<Doubles>(b + j * kDoubleLanes);
-    for (int i = 0; i < kBlockRows; ++i) {
-      for (int j = 0; j < 3; ++j) sum.rows[i][j] += a[i] * bs[j];
+    SUBGD_UNROLL for (int j = 0; j < 3; ++j) bs[j] = read<Doubles>(b + j * kDoubleLanes);
+    SUBGD_UNROLL for (int i = 0; i < kBlockRows; ++i) {
+      SUBGD_UNROLL for (int j = 0; j < 3; ++j) sum.rows[i][j] += a[i] * bs[j];
     }
   }
   return sum;
@@ -39,10 +43,6 @@ inline void subtract_as(const Value* values, const float* base, int64_t count, f
   if (count < kChunk) {
     for (int64_t i = 0; i < kChunk; ++i) padded[i] = i < count ? values[i] : Value{};
     values = padded;
-  } else {
-    // Rows lie far apart, and are too many for the hardware's prefetcher to follow.
-    for (unsigned byte = 0; byte < sizeof padded; byte += 64)
-      prefetch(values, sizeof padded + byte);
   }
   for (int64_t i = 0; i < kChunk; i += kLanes) store(out + i, load(values + i) - load(base + i));
 }
@@ -51,8 +51,21 @@ inline void subtract_as(const Value* values, const float* base, int64_t count, f
 class ChunkReader {
  public:
   ChunkReader(const Differences& d, int64_t begin, int64_t count)
-      : d_(d), begin_(begin), count_(count) {
-    for (int64_t i = 0; i < kChunk; ++i) base_[i] = d.base && i < count ? d.base[begin + i] : 0;
+      : d_(d), begin_(begin), count_(count), base_(d.base ? d.base + begin : nullptr) {
+    if (d.base && count == kChunk) return;
+    for (int64_t i = 0; i < kChunk; ++i) padded_[i] = d.base && i < count ? d.base[begin + i] : 0;
+    base_ = padded_;
+  }
+
+  // Rows lie far apart, and are too many for the hardware's prefetcher to follow. Calls between the
+  // products fetch the next chunk a few rows at a time, so that memory and arithmetic overlap.
+  SUBGD_INLINE void fetch_ahead(int64_t rows) {
+    const int64_t size = d_.dtype == Dtype::kFloat32 ? 4 : 2;
+    for (; rows > 0 && fetched_ < d_.tasks; --rows, ++fetched_) {
+      const int64_t next = (fetched_ * d_.stride + begin_ + kChunk) * size;
+      for (int64_t byte = 63; byte < kChunk * size + 63; byte += 64)
+        prefetch(d_.values, next + byte);
+    }
   }
 
   void read(int64_t task, float* out) const {
@@ -68,13 +81,14 @@ class ChunkReader {
 
  private:
   const Differences& d_;
-  int64_t begin_, count_;
-  float base_[kChunk];
+  int64_t begin_, count_, fetched_ = 0;
+  const float* base_;
+  float padded_[kChunk];
 };
 
 void gram(const Differences& d, int64_t begin, int64_t count, double* packed, double* sums) {
   const int64_t size = (d.tasks + kPanel - 1) / kPanel * kPanel;
-  const ChunkReader reader(d, begin, count);
+  ChunkReader reader(d, begin, count);
   // packed[task / kPanel][column][task % kPanel]
   for (int64_t first = 0; first < d.tasks; first += kPanel) {
     float rows[kPanel][kChunk];
@@ -90,13 +104,20 @@ void gram(const Differences& d, int64_t begin, int64_t count, double* packed, do
       for (int i = 0; i < kPanel; ++i) panel[c * kPanel + i] = rows[i][c];
     }
   }
+  // In the lower triangle, the last panel's padding meets only the last few rows.
+  const int64_t rows_ahead = 1 + 2 * kPanel * kBlockRows / d.tasks;
   for (int64_t j = 0; j < size; j += kPanel) {
-    for (int64_t i = 0; i < lesser(j + kPanel, d.tasks); i += kBlockRows) {
+    for (int64_t i = j; i < d.tasks; i += kBlockRows) {
+      double* const block = sums + i * size + j;
+      SUBGD_UNROLL for (int row = 0; row < kBlockRows; ++row) {
+        for (int byte = 0; byte < 8 * kPanel; byte += 64) prefetch(block + row * size, byte);
+      }
+      reader.fetch_ahead(rows_ahead);
       const double* a = packed + i / kPanel * kPanel * kChunk + i % kPanel;
       const Product product = multiply(a, packed + j * kChunk, count);
-      for (int row = 0; row < kBlockRows; ++row) {
-        for (int v = 0; v < 3; ++v) {
-          double* sum = sums + (i + row) * size + j + v * kDoubleLanes;
+      SUBGD_UNROLL for (int row = 0; row < kBlockRows; ++row) {
+        SUBGD_UNROLL for (int v = 0; v < 3; ++v) {
+          double* sum = block + row * size + v * kDoubleLanes;
           write(sum, read<Doubles>(sum) + product.rows[row][v]);
         }
       }
@@ -104,9 +125,30 @@ void gram(const Differences& d, int64_t begin, int64_t count, double* packed, do
   }
 }
 
+// out[i][row] = product[row][i], for the first `columns` of i and `rows` of row.
+SUBGD_INLINE void write_turned(const Product& product, int64_t columns, int64_t rows, float* out,
+                               int64_t stride) {
+  alignas(64) float block[kBlockRows][kPanel];
+  SUBGD_UNROLL for (int row = 0; row < kBlockRows; ++row) {
+    SUBGD_UNROLL for (int v = 0; v < 3; ++v) {
+      write(block[row] + v * kDoubleLanes, __builtin_convertvector(product.rows[row][v], Narrowed));
+    }
+  }
+  if (columns >= kPanel && rows >= kBlockRows) {
+    SUBGD_UNROLL for (int i = 0; i < kPanel; ++i) {
+      SUBGD_UNROLL for (int row = 0; row < kBlockRows; ++row) out[i * stride + row] = block[row][i];
+    }
+    return;
+  }
+  for (int64_t i = 0; i < lesser(kPanel, columns); ++i) {
+    for (int64_t row = 0; row < lesser(kBlockRows, rows); ++row)
+      out[i * stride + row] = block[row][i];
+  }
+}
+
 void combine(const Differences& d, int64_t begin, int64_t count, const double* mixing, int64_t rank,
              double* packed, float* out, float* mean) {
-  const ChunkReader reader(d, begin, count);
+  ChunkReader reader(d, begin, count);
   double total[kChunk] = {};
   // packed[column / kPanel][task][column % kPanel]
   for (int64_t task = 0; task < d.tasks; ++task) {
@@ -119,23 +161,13 @@ void combine(const Differences& d, int64_t begin, int64_t count, const double* m
     }
   }
   for (int64_t c = 0; c < count; ++c) mean[begin + c] = float(total[c] / d.tasks);
+  const int64_t rows_ahead = 1 + d.tasks * kBlockRows / (kChunk / kPanel * rank);
   for (int64_t c = 0; c < count; c += kPanel) {
     for (int64_t k = 0; k < rank; k += kBlockRows) {
+      reader.fetch_ahead(rows_ahead);
       const double* a = mixing + k / kPanel * kPanel * d.tasks + k % kPanel;
       const Product product = multiply(a, packed + c * d.tasks, d.tasks);
-      double block[kBlockRows][kPanel];
-      __builtin_memcpy(block, &product, sizeof block);
-      float* to = out + (begin + c) * rank + k;
-      if (k + kBlockRows <= rank && c + kPanel <= count) {
-        for (int i = 0; i < kPanel; ++i) {
-          for (int row = 0; row < kBlockRows; ++row) to[i * rank + row] = float(block[row][i]);
-        }
-      } else {
-        for (int64_t i = 0; i < lesser(kPanel, count - c); ++i) {
-          for (int64_t row = 0; row < lesser(kBlockRows, rank - k); ++row)
-            to[i * rank + row] = float(block[row][i]);
-        }
-      }
+      write_turned(product, count - c, rank - k, out + (begin + c) * rank + k, rank);
     }
   }
 }

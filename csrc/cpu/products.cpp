@@ -52,7 +52,7 @@ void gram(const Context& context, const Differences& d, double* sums) {
     });
   });
   for (int64_t i = 0; i < d.tasks; ++i) {
-    for (int64_t j = i; j < d.tasks; ++j) {
+    for (int64_t j = 0; j <= i; ++j) {
       double sum = 0;
       for (Buffer& part : partial) sum += part.data()[i * size + j];
       sums[i * d.tasks + j] += sum;

@@ -32,7 +32,10 @@ inline void look_up_torch(bool exchange_api) {
   torch.is_neg = keep(torch.tensor_type.attr("is_neg"));
   torch.untyped_storage = keep(torch.tensor_type.attr("untyped_storage"));
   torch.storage_offset = keep(torch.tensor_type.attr("storage_offset"));
-  torch.increment_version = keep(module.attr("autograd").attr("graph").attr("increment_version"));
+  // The public function only passes its list on, at a twentieth of a small step's time.
+  torch.increment_version =
+      keep(py::getattr(module.attr("_C"), "_increment_version",
+                       module.attr("autograd").attr("graph").attr("increment_version")));
   torch.nbytes = keep(module.attr("UntypedStorage").attr("nbytes"));
   torch.grad_name = PyUnicode_InternFromString("grad");
   torch.requires_grad_name = PyUnicode_InternFromString("requires_grad");
