@@ -52,6 +52,13 @@ class Case:
         return self.work.rpartition(".")[2]
 
     @property
+    def function(self) -> Callable[..., Any]:
+        """Imported now, so that only the peers of the cases that run must be installed."""
+        return getattr(
+            import_module(f"..works.{self.work.partition('.')[0]}", __package__), self.name
+        )
+
+    @property
     def label(self) -> str:
         parts = [self.name, *(f"{key}={value}" for key, value in self.sizes.items())]
         if self.threads:
@@ -64,23 +71,22 @@ class Case:
         """A work gives a Race, or a function that measures in other processes."""
         if reason := why_unavailable(self.backend, setting.device, torch.float32):
             raise NotHereError(f"The {self.backend} back end cannot run: {reason}.")
-        module = import_module(f"..works.{self.work.partition('.')[0]}", __package__)
         usual = torch.get_num_threads()
         torch.set_num_threads(self.threads or usual)
         try:
             torch.manual_seed(0)
             if setting.compiles:
                 torch.compiler.reset()  # or other cases would use up its recompilations
-            work = getattr(module, self.name)(setting, **self.sizes)
+            work = self.function(setting, **self.sizes)
             if not isinstance(work, Race):
-                return self._row(work(timer), limits.rates)
+                return self.row_of(work(timer), limits.rates)
             if self.threads:  # the limits are those of all threads
-                return self._row(run_race(work, setting, timer), limits.rates)
-            return self._row(*_beside_the_limits(work, setting, limits, timer))
+                return self.row_of(run_race(work, setting, timer), limits.rates)
+            return self.row_of(*_beside_the_limits(work, setting, limits, timer))
         finally:
             torch.set_num_threads(usual)
 
-    def _row(self, measured: Measured, rates: Mapping[str, float]) -> Row:
+    def row_of(self, measured: Measured, rates: Mapping[str, float]) -> Row:
         least = {limit: amount / rates[limit] for limit, amount in measured.needs.items()}
         ours, contenders = measured.lanes[OURS].seconds, {}
         for name, lane in measured.lanes.items():

@@ -13,6 +13,7 @@ from threadpoolctl import threadpool_limits
 from torch import Tensor
 
 _SPARE = 10
+_BLOCK = 4000  # columns; a power of two would make the rows collide in the caches
 Directions = tuple[Tensor, Tensor]
 
 
@@ -48,13 +49,16 @@ def svd_compressed(D: Tensor, r: int) -> Directions:
 
 def by_gram(D: Tensor, r: int, dtype: torch.dtype) -> Directions:
     """Our own exact method, in plain torch. In float32 it loses the small singular values."""
-    blocks = D.split(4096, dim=1)
+    blocks, buffer = D.split(_BLOCK, dim=1), torch.empty(len(D), _BLOCK, dtype=dtype)
+
+    def cast(block: Tensor) -> Tensor:
+        return block if dtype == D.dtype else buffer[:, : block.shape[1]].copy_(block)
+
     gram = torch.zeros(len(D), len(D), dtype=dtype)
-    for block in blocks:
-        wide = block.to(dtype)
-        gram.addmm_(wide, wide.T)
+    for block in map(cast, blocks):
+        gram.addmm_(block, block.T)
     squares, U = (part.flip(-1)[..., :r] for part in torch.linalg.eigh(gram))
     mixing, V = U / squares.sqrt(), torch.empty(D.shape[1], r)
-    for block, rows in zip(blocks, V.split(4096), strict=True):
-        rows.copy_(block.to(dtype).T @ mixing)
+    for block, rows in zip(map(cast, blocks), V.split(_BLOCK), strict=True):
+        rows.copy_(block.T @ mixing)
     return V, squares.sqrt()
