@@ -64,18 +64,21 @@ else()
   message(WARNING "Building without OpenMP: the kernels will run on one thread.")
 endif()
 
-if(SUBGD_PYTHON)
+# A Python module. Each file that includes pybind11 takes about ten seconds on its own, so a
+# module's files are compiled as one.
+function(add_module name)
+  pybind11_add_module(${name} NO_EXTRAS ${ARGN} ${PROJECT_SOURCE_DIR}/csrc/python/specs.cpp)
+  set_target_properties(${name} PROPERTIES UNITY_BUILD ON)
   if(SUBGD_SANITIZE)  # optimizing instrumented pybind11 code takes minutes
-    set_source_files_properties(csrc/python/module.cpp csrc/python/networks.cpp csrc/python/specs.cpp
-                                csrc/python/tensors.cpp PROPERTIES COMPILE_OPTIONS -O0)
+    target_compile_options(${name} PRIVATE -O0)
   endif()
+endfunction()
+
+if(SUBGD_PYTHON)
   find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
   find_package(pybind11 CONFIG REQUIRED)
-  pybind11_add_module(_cpu NO_EXTRAS csrc/python/module.cpp csrc/python/networks.cpp
-                      csrc/python/tensors.cpp)
-  add_library(specs OBJECT csrc/python/specs.cpp)
-  target_link_libraries(specs PRIVATE pybind11::module)
-  target_link_libraries(_cpu PRIVATE subgd_cpu specs)
+  add_module(_cpu csrc/python/module.cpp csrc/python/networks.cpp csrc/python/tensors.cpp)
+  target_link_libraries(_cpu PRIVATE subgd_cpu)
   add_subdirectory(kernels/cuda)
 endif()
 

@@ -1,31 +1,27 @@
 """Building the native code again, and running tests against such a build."""
 
 import os
-import subprocess
 import sys
-from pathlib import Path
 
 import pybind11
 
 from .helpers import ROOT
+from .processes import pytest_run, run
 
+STRICT = "-DCMAKE_CXX_FLAGS=-Werror"
 WITH_PYTHON = f"-DPython_EXECUTABLE={sys.executable}", f"-Dpybind11_DIR={pybind11.get_cmake_dir()}"
 
 
-def run(*command, **environment):
-    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
-    environment = {**os.environ, "PATH": path, **environment}
-    done = subprocess.run(command, capture_output=True, text=True, env=environment, cwd=ROOT)
-    assert done.returncode == 0, done.stdout[-4000:] + done.stderr[-4000:]
-    return done.stdout
-
-
-def build(name, *options, targets=("all",)):
+def build(name, *options, target="all"):
     folder = ROOT / "build" / name
-    common = ("-DSUBGD_NATIVE_TESTS=ON", "-DCMAKE_CXX_FLAGS=-Werror")
-    run("cmake", "-S", ROOT, "-B", folder, *common, *options)
-    run("cmake", "--build", folder, "--parallel", str(os.cpu_count()), "--target", *targets)
+    run("cmake", "-S", ROOT, "-B", folder, "-DSUBGD_NATIVE_TESTS=ON", *options)
+    run("cmake", "--build", folder, "--parallel", str(os.cpu_count()), "--target", target)
     return folder
+
+
+def build_sanitized(name, sanitizers, *options, target="all"):
+    options = f"-DSUBGD_SANITIZE={sanitizers}", "-DCMAKE_CXX_COMPILER=g++", *options
+    return build(name, STRICT, *WITH_PYTHON, *options, target=target)
 
 
 def run_sanitized(folder, module, runtime, *selection):
@@ -34,9 +30,8 @@ def run_sanitized(folder, module, runtime, *selection):
     runtimes = [run("g++", f"-print-file-name={n}").strip() for n in (runtime, "libstdc++.so")]
     (extension,) = folder.rglob(f"{module}.{sys.implementation.cache_tag}*.so")
     threads = "1" if "tsan" in runtime else "2"  # it cannot follow OpenMP's barriers
-    output = run(
-        *(sys.executable, "-m", "pytest", "-q", "-s", "-p", "no:cacheprovider"),
-        *(f"--extension={extension}", *selection),
+    output = pytest_run(
+        *("-s", f"--extension={extension}", *selection),
         LD_PRELOAD=" ".join(runtimes),
         # Python keeps much until it exits, and allocates too often to record each call stack.
         ASAN_OPTIONS="detect_leaks=0:malloc_context_size=0:quarantine_size_mb=16",

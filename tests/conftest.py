@@ -19,6 +19,9 @@ if importlib.util.find_spec("hypothesis"):  # the checks on a GPU do without it
     )
     settings.load_profile("seeded")
 
+# `make test` deals files out in order. With the short ones last, its workers end together.
+LONGEST_FIRST = "native_builds", "gpu_builds", "install", "suites", "distributed", "ops", "stacks"
+
 
 def pytest_addoption(parser):
     parser.addoption("--extension", help="test this build of _cpu or _cuda, not the installed one")
@@ -33,6 +36,11 @@ def pytest_configure(config):
         module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
         setattr(subgd_fast, name, module)
         spec.loader.exec_module(module)
+
+
+def pytest_collection_modifyitems(items):
+    places = {f"test_{name}.py": place for place, name in enumerate(LONGEST_FIRST)}
+    items.sort(key=lambda item: places.get(item.path.name, len(places)))
 
 
 def pytest_report_header():

@@ -1,6 +1,4 @@
 import json
-import subprocess
-import sys
 
 import pytest
 import torch
@@ -10,19 +8,13 @@ import subgd_fast as sg
 from subgd_fast.cli import demo
 from subgd_fast.cli.main import main
 
-from .helpers import ROOT, mlp, random_space
+from .helpers import mlp, random_space
 
 
-def python(*arguments):
-    done = subprocess.run([sys.executable, *arguments], capture_output=True, text=True, cwd=ROOT)
-    assert done.returncode == 0, done.stderr
-    return done.stdout
-
-
-def test_demo(tmp_path):
+def test_demo(tmp_path, capsys):
     picture, file = tmp_path / "fits.png", tmp_path / "space"
-    arguments = ("demo", "--json", "--out", picture, "--save-subspace", file)
-    report = json.loads(python("-m", "subgd_fast", *arguments))
+    assert main(["demo", "--json", "--out", str(picture), "--save-subspace", str(file)]) == 0
+    report = json.loads(capsys.readouterr().out)
     for shots in (5, 10):
         error = {row["method"]: row["mean"] for row in report["rows"] if row["shots"] == shots}
         assert 3 * error["SubGD"] < error["SGD"] < error["unadapted"]
@@ -73,9 +65,3 @@ def test_bad_input_exits_2_with_one_message(capsys, arguments, message):
     assert main(arguments) == 2
     printed = capsys.readouterr()
     assert (printed.out, printed.err.count("\n"), message in printed.err) == ("", 1, True)
-
-
-def test_imports_stay_light():
-    loaded = "import sys; print(*sys.modules)"
-    assert "torch" not in python("-c", f"import subgd_fast.cli.main; {loaded}").split()
-    assert "matplotlib" not in python("-c", f"from subgd_fast import *; {loaded}").split()

@@ -6,6 +6,7 @@ import signal
 import socket
 import subprocess
 import sys
+from functools import partial
 
 import pytest
 import torch
@@ -16,17 +17,16 @@ import subgd_fast as sg
 from subgd_fast.cli.main import main
 from subgd_fast.ranks import Ranks
 
-from .helpers import ROOT, assert_near, mlp, regression_tasks
+from .helpers import assert_near, mlp, regression_tasks
+from .processes import pytest_run, python
 
 LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"} if sys.platform == "linux" else {}
 
 
 def torchrun(count, *command, **environment):
-    launcher = sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={count}"
+    launcher = "-m", "torch.distributed.run", f"--nproc-per-node={count}"
     meeting = "--master-addr=127.0.0.1", f"--master-port={free_port()}"
-    environment = {**os.environ, **LOOPBACK, **environment}
-    options = {"capture_output": True, "text": True, "cwd": ROOT, "timeout": 600}
-    return subprocess.run([*launcher, *meeting, *command], env=environment, **options)
+    return python(*launcher, *meeting, *command, **LOOPBACK, **environment)
 
 
 def free_port():
@@ -38,11 +38,12 @@ def free_port():
     ("count", "chosen"), [(2, "not resuming"), (3, "not compiled and not (resuming and dtype0)")]
 )
 def test_on_ranks(count, chosen, tmp_path):
-    tests = "-m", "pytest", "-qx", "--tb=short", "-p", "no:cacheprovider", "tests/on_ranks"
-    options = {"SUBGD_SHARED_FOLDER": str(tmp_path), "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
-    done = torchrun(count, *tests, "-k", chosen, **options)
-    assert done.returncode == 0, done.stdout[-6000:] + done.stderr[-2000:]
-    assert done.stdout.count(" passed") == count
+    output = pytest_run(
+        *("-x", "--tb=short", "tests/on_ranks", "-k", chosen),
+        launcher=partial(torchrun, count),
+        SUBGD_SHARED_FOLDER=str(tmp_path),
+    )
+    assert output.count(" passed") == count
 
 
 @pytest.fixture
@@ -54,9 +55,7 @@ def extract(tmp_path):
 
 
 def test_extract_under_torchrun(extract, tmp_path):
-    done = torchrun(2, "-m", "subgd_fast", *extract)
-    assert done.returncode == 0, done.stderr
-    assert json.loads(done.stdout)["ranks"] == 2
+    assert json.loads(torchrun(2, "-m", "subgd_fast", *extract))["ranks"] == 2
     expected = sg.Subspace.from_checkpoints(extract[2], extract[3:8], 3)
     assert_near(sg.Subspace.load(tmp_path / "out").basis(), expected.basis())
 
@@ -65,7 +64,6 @@ DYING = """
 import os, signal, sys
 from subgd_fast.checkpoints.safetensors_file import Writer
 from subgd_fast.cli.main import main
-from subgd_fast.ranks import Ranks
 if os.environ["RANK"] == "0":  # which made the unfinished file
     Writer.write = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
 sys.exit(main())

@@ -9,8 +9,9 @@ from importlib.util import find_spec
 
 import pytest
 
-from .builds import WITH_PYTHON, build, run, run_sanitized
+from .builds import build_sanitized, run_sanitized
 from .helpers import ROOT
+from .processes import python, run
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs GCC and Triton on Linux")
 every_architecture = pytest.mark.parametrize("architecture", [80, 90])
@@ -18,9 +19,7 @@ every_architecture = pytest.mark.parametrize("architecture", [80, 90])
 
 @every_architecture
 def test_every_triton_launch_compiles(architecture):
-    report = run(
-        sys.executable, "-m", "tests.compile_triton", str(architecture), TRITON_INTERPRET="0"
-    )
+    report = python("-m", "tests.compile_triton", str(architecture), TRITON_INTERPRET="0")
     launches = json.loads(report)
     sources = "".join(file.read_text() for file in (ROOT / "kernels" / "triton").glob("*.py"))
     assert {row["kernel"] for row in launches} == set(re.findall(r"def (\w+_kernel)\(", sources))
@@ -62,14 +61,8 @@ def test_the_cuda_kernels_keep_everything_in_registers(source, architecture, tmp
     ids=["memory", "races"],
 )
 def test_the_cuda_kernels_on_the_host(sanitizers, runtime, chosen):
-    options = f"-DSUBGD_SANITIZE={sanitizers}", f"-DSUBGD_CUDA_SHIM={ROOT / 'tests' / 'cuda_shim'}"
-    folder = build(
-        f"shim-{runtime[3:-3]}",
-        "-DCMAKE_CXX_COMPILER=g++",
-        *options,
-        *WITH_PYTHON,
-        targets=["_cuda"],
-    )
+    shim = f"-DSUBGD_CUDA_SHIM={ROOT / 'tests' / 'cuda_shim'}"
+    folder = build_sanitized(f"shim-{runtime[3:-3]}", sanitizers, shim, target="_cuda")
     files = (f"tests/test_{name}.py" for name in ("ops", "gpu_steps", "gpu_descent"))
     tritons = "not (fleet_subgd_step or fleet_adam_step or gram or combine or sketch)"
     run_sanitized(folder, "_cuda", runtime, *files, "-k", f"cuda and {tritons} and ({chosen})")

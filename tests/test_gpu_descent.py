@@ -74,7 +74,7 @@ def test_subspace_steps_with_early_stopping(storage, backend):
     [F.l1_loss, lambda y, t: F.cross_entropy(y.flatten(0, 1), t.flatten(), ignore_index=1)],
     ids=["absolute", "cross-entropy"],
 )
-@pytest.mark.parametrize("name", ["stack", "euler"])
+@both_families
 def test_every_activation_with_frozen_and_tied_weights(name, loss_fn, backend):
     model = nn.Sequential(nn.Sigmoid(), stack(3), nn.Tanh(), nn.Linear(3, 3), nn.GELU("tanh"))
     model.extend([model[3], nn.ReLU(), nn.Linear(3, 2)])

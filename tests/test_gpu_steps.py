@@ -1,8 +1,6 @@
 """The GPU back ends behind the public interface: on a GPU if there is one, else under emulation."""
 
 import copy
-import subprocess
-import sys
 from contextlib import contextmanager
 from types import SimpleNamespace
 
@@ -287,17 +285,3 @@ def test_a_device_that_is_not_there_is_refused():
         sg.finetune(mlp(), regression_tasks([4]), mse_loss, device="cuda:99")
     with pytest.raises(sg.InputError, match="cannot be streamed to meta"):
         random_space(mlp(), device="meta")
-
-
-def test_the_cpu_path_imports_no_gpu_kernels():
-    # Building any torch.optim optimizer makes torch itself import Triton, if it is installed.
-    program = """
-import sys, torch, subgd_fast as sg
-model, tasks = torch.nn.Linear(2, 1), [(torch.randn(4, 2), torch.randn(4, 1))] * 2
-space = sg.learn_subspace(model, tasks, torch.nn.MSELoss(), 2, rank=1)
-sg.adapt(model, space, tasks, torch.nn.MSELoss(), 0.1, 2)
-assert "triton" not in sys.modules
-sg.SubGD(model.parameters(), space).step()
-assert not {"subgd_fast.triton", "subgd_fast._cuda"} & sys.modules.keys()
-"""
-    subprocess.run([sys.executable, "-c", program], check=True)

@@ -7,16 +7,15 @@ import sys
 
 import pytest
 
-from .builds import WITH_PYTHON, build, run, run_sanitized
+from .builds import STRICT, WITH_PYTHON, build, build_sanitized, run_sanitized
+from .processes import run
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs GCC on Linux")
 
 
 @pytest.fixture(scope="module")
 def sanitized():
-    return build(
-        "sanitized", "-DSUBGD_SANITIZE=address,undefined", "-DCMAKE_CXX_COMPILER=g++", *WITH_PYTHON
-    )
+    return build_sanitized("sanitized", "address,undefined")
 
 
 def test_kernels_under_the_sanitizers(sanitized):
@@ -38,7 +37,7 @@ def test_neon_under_emulation():
     if not (shutil.which(compiler) and shutil.which("qemu-aarch64")) and "CI" not in os.environ:
         pytest.skip("needs Debian's qemu-user and g++-aarch64-linux-gnu")
     folder = build(
-        *("aarch64", "-DSUBGD_PYTHON=OFF", f"-DCMAKE_CXX_COMPILER={compiler}"),
+        *("aarch64", STRICT, "-DSUBGD_PYTHON=OFF", f"-DCMAKE_CXX_COMPILER={compiler}"),
         *("-DCMAKE_SYSTEM_NAME=Linux", "-DCMAKE_SYSTEM_PROCESSOR=aarch64"),
     )
     lines = run(
@@ -51,7 +50,7 @@ def test_neon_under_emulation():
     platform.machine() != "x86_64" or not shutil.which("qemu-x86_64"), reason="needs qemu-user"
 )
 def test_a_processor_without_avx_gets_the_portable_variant():
-    folder = build("plain", "-DSUBGD_PYTHON=OFF", "-DCMAKE_CXX_FLAGS_RELEASE=-O1")
+    folder = build("release", *WITH_PYTHON, target="test_kernels")  # on the objects of `make setup`
     lines = run("qemu-x86_64", "-cpu", "Nehalem", folder / "test_kernels").splitlines()
     assert lines[:2] == ["avx512: only compiled", "avx2: only compiled"]
     assert lines[2].endswith("values right")

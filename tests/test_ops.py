@@ -60,9 +60,11 @@ class Case:
     def theta(self):
         return self.flatten(self.params).double() + self.flatten(self.residuals)
 
+    def grads(self):
+        return [param.grad if param.requires_grad else None for param in self.params]
+
     def projection(self):
-        grads = [param.grad if param.requires_grad else None for param in self.params]
-        return ops.project(self.V, self.flatten(grads).double())
+        return ops.project(self.V, self.flatten(self.grads()).double())
 
     def assert_moved_by(self, steps):
         changes = ops.back_project(self.V, steps.double()).split(self.sizes, dim=1)
@@ -84,7 +86,7 @@ class Case:
 
 
 def check_project(case):
-    grads = [param.grad if param.requires_grad else None for param in case.params]
+    grads = case.grads()
     # Each entry sums terms of this size, however much they cancel.
     terms = (case.V**2).T @ case.flatten(grads).double() ** 2
     assert ((case.plan.project(grads) - case.projection()).abs() <= 1e-5 * terms.sqrt()).all()

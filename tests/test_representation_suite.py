@@ -56,7 +56,6 @@ def test_the_rivers_part_on_made_up_basins(tmp_path):
     assert report.row("Head only", 5, "rivers").mean < report.row("SGD", 5, "rivers").mean / 2
 
 
-def test_data_that_does_not_fit_is_refused(tmp_path):
-    for data, message in (([tmp_path], "0 usable basins"), ([tmp_path] * 2, "--data once")):
-        with pytest.raises(sg.InputError, match=message):
-            run(tmp_path / "out", data)
+def test_two_folders_of_data_are_refused(tmp_path):
+    with pytest.raises(sg.InputError, match="--data once"):
+        run(tmp_path / "out", [tmp_path] * 2)

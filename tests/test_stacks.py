@@ -6,7 +6,6 @@ import peft
 import pytest
 import torch
 import transformers
-from torch import nn
 from torch.nn.functional import mse_loss
 from torch.utils.data import DataLoader
 
@@ -158,7 +157,7 @@ class Regression(lightning.LightningModule):
         self.network, self.make = mlp(), lambda params: make(params, space)
 
     def training_step(self, batch, _):
-        return nn.functional.mse_loss(self.network(batch[0]), batch[1])
+        return mse_loss(self.network(batch[0]), batch[1])
 
     def configure_optimizers(self):
         optimizer = self.make(self.parameters())

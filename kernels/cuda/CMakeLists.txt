@@ -1,14 +1,17 @@
 # subgd_fast._cuda. It needs nvcc, and no GPU, to be built.
 set(kernel_sources descent.cu step.cu)
+set_source_files_properties(${kernel_sources} PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 
 if(SUBGD_CUDA_SHIM)
   set_source_files_properties(${kernel_sources} PROPERTIES LANGUAGE CXX COMPILE_OPTIONS
-                                                           "-xc++;-Wno-unknown-pragmas")
-  set_source_files_properties(module.cpp PROPERTIES COMPILE_OPTIONS -O0)  # for the time it takes
+                                                           "-xc++;-O1;-Wno-unknown-pragmas")
   include_directories(${SUBGD_CUDA_SHIM})
 else()
   if(NOT SUBGD_CUDA OR SUBGD_SANITIZE)
     return()
+  endif()
+  if(NOT CMAKE_CUDA_COMPILER)  # nvcc may have come since an earlier build looked for it
+    unset(CMAKE_CUDA_COMPILER CACHE)
   endif()
   include(CheckLanguage)
   check_language(CUDA)
@@ -28,6 +31,5 @@ else()
   add_compile_options($<$<COMPILE_LANGUAGE:CUDA>:-lineinfo>)
 endif()
 
-pybind11_add_module(_cuda NO_EXTRAS module.cpp ${kernel_sources})
+add_module(_cuda module.cpp ${kernel_sources})
 target_include_directories(_cuda PRIVATE ..)
-target_link_libraries(_cuda PRIVATE specs)
