@@ -16,9 +16,7 @@ assert not {"torch", "numpy"} & sys.modules.keys()
 EVERY_NAME = """
 import sys, torch
 before = set(sys.modules)
-import subgd_fast as sg
-for name in set(sg.__all__) - {"precondition_fn"}:  # which registers itself with Dynamo
-    getattr(sg, name)
+from subgd_fast import *
 print(*set(sys.modules) - before)
 """
 

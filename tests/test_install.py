@@ -150,7 +150,7 @@ def test_the_reference_alone_from_a_git_url_without_a_compiler(checkout, tmp_pat
     assert files_in(wheel) == PACKAGE
 
     programs = installed(wheel, tmp_path / "venv")
-    assert not subgd(programs, "info")["backends"]["cpu"]["available"]
+    assert "reference-only install" in subgd(programs, "info")["backends"]["cpu"]["reason"]
     done = attempt(programs / "python", "-c", ONE_STEP, cwd=tmp_path, **machine)
     assert done.returncode == 0, done.stderr
     assert "Using the slower reference back end" in done.stderr

@@ -18,6 +18,11 @@ try:
     import subgd_fast._cpu as _cpu
 
     UNAVAILABLE = None
+except ModuleNotFoundError:
+    UNAVAILABLE = (
+        "this is a reference-only install, with no native extension; reinstall subgd_fast with "
+        "GCC or Clang, and without SUBGD_REFERENCE_ONLY"
+    )
 except ImportError as error:
     UNAVAILABLE = (
         f"the native extension did not load ({error}); reinstall subgd_fast with GCC or Clang"

@@ -39,7 +39,6 @@ class _Precondition(torch.autograd.Function):
         return _Precondition.apply(inputs[0], inputs[1].movedim(axes[1], 0)), 0
 
 
-@torch.compiler.allow_in_graph  # Dynamo would break its graph at a function with a jvp
 def _precondition(handle: int, grads: Tensor) -> Tensor:
     return _Precondition.apply(int(handle), grads)  # which Dynamo may have made symbolic
 
@@ -61,6 +60,9 @@ def precondition_fn(
     chosen = select(backend, device, dtype, FleetSteps(ordered.dtype))
     plan = chosen.plan(ordered.storage.to(device), ordered.weights, [Slot("theta", (layout.size,))])
     traced = TracedPlan(plan, ordered.weights, 1)
+    # Dynamo would break its graph at a function with a jvp. As a decorator, this would make the
+    # import wait seconds for Dynamo.
+    torch.compiler.allow_in_graph(_precondition)
 
     def precondition(grads: Any) -> Any:
         if isinstance(grads, Mapping):
