@@ -252,6 +252,15 @@ def test_a_sparse_gradient_changes_nothing(make, backend):
     assert torch.equal(flat(model), start)
 
 
+def test_a_parameter_whose_rows_overlap_is_refused(backend):
+    model = nn.ParameterList([torch.zeros(5).unfold(0, 3, 1)])
+    optimizer = sg.SubGD(model.named_parameters(), random_space(model), backend=backend)
+    model[0].grad = torch.ones(3, 3)
+    with pytest.raises(sg.InputError, match="entries that share memory"):
+        optimizer.step()
+    assert not model[0].any()
+
+
 def test_weights_survive_an_inner_optimizer_that_fails_halfway():
     class Failing(torch.optim.SGD):
         def step(self, closure=None):

@@ -174,10 +174,8 @@ def fleet_adam_kernel(
     BLOCK: tl.constexpr,
 ) -> None:
     program, blocks = tl.program_id(0).to(tl.int64), tl.cdiv(size, BLOCK)
-    rate, columns = (
-        tl.load(rates + program // blocks),
-        program % blocks * BLOCK + tl.arange(0, BLOCK),
-    )
+    rate = tl.load(rates + program // blocks)
+    columns = program % blocks * BLOCK + tl.arange(0, BLOCK)
     at, inside = program // blocks * size + columns, columns < tl.where(rate != 0, size, 0)
     g = tl.load(grads + at, inside, 0)
     m = beta1 * tl.load(mean + at, inside, 0) + rest1 * g

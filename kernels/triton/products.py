@@ -55,10 +55,8 @@ def gram_kernel(
     COLUMNS: tl.constexpr,
 ) -> None:
     if tl.program_id(0) <= tl.program_id(1):  # the other half is its mirror image
-        s, t = (
-            _span(tl.program_id(0) * TASKS, TASKS)[:, None],
-            _span(tl.program_id(1) * TASKS, TASKS)[None, :],
-        )
+        s = _span(tl.program_id(0) * TASKS, TASKS)[:, None]
+        t = _span(tl.program_id(1) * TASKS, TASKS)[None, :]
         part, sums = tl.program_id(2).to(tl.int64), tl.zeros((TASKS, TASKS), tl.float64)
         for first in range(part * COLUMNS, columns, tl.num_programs(2) * COLUMNS):
             j = _span(first, COLUMNS)
@@ -116,10 +114,8 @@ def sketch_kernel(
     DIRECTIONS: tl.constexpr,
 ) -> None:
     """`partials` [parts, tasks, rank + 1] gains D Dᵀ Q, and the squared lengths of D's rows."""
-    k, part = (
-        _span(tl.program_id(0) * DIRECTIONS, DIRECTIONS)[None, :],
-        tl.program_id(1).to(tl.int64),
-    )
+    k = _span(tl.program_id(0) * DIRECTIONS, DIRECTIONS)[None, :]
+    part = tl.program_id(1).to(tl.int64)
     own = partials + part * tasks * (rank + 1)
     for first_column in range(part * COLUMNS, columns, tl.num_programs(1) * COLUMNS):
         j, DtQ = _span(first_column, COLUMNS), tl.zeros((COLUMNS, DIRECTIONS), tl.float32)

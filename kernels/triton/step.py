@@ -55,10 +55,8 @@ def _apply_rule(
     if tl.load(group + RATE_ADDRESS) != 0:
         rate = tl.load(pointer_at(group + RATE_ADDRESS, tl.float32)).to(tl.float64)
     beta2 = _setting(group + BETA2)
-    c_at, m_at = (
-        pointer_at(group + COEFFICIENTS, tl.float32) + k,
-        pointer_at(group + MEAN, tl.float32) + k,
-    )
+    c_at = pointer_at(group + COEFFICIENTS, tl.float32) + k
+    m_at = pointer_at(group + MEAN, tl.float32) + k
     c, m = tl.load(c_at, wanted, 0).to(tl.float64), tl.load(m_at, wanted, 0).to(tl.float64)
     if rule == SUBGD:
         direction = p + decay * c

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from ..errors import InputError
 from .interface import HALF_TYPES, Slot, Tensors
+from .strides import may_overlap_itself
 
 
 def check_dense(tensor: Tensor, label: str) -> None:
@@ -40,17 +41,13 @@ def check_targets(
     for slot, param, residual in zip(slots, params, residuals, strict=True):
         if param is None or not param.numel():
             continue
-        if any(n > 1 and not step for n, step in zip(slot.shape, param.stride(), strict=True)):
-            raise overlap_error(slot.name)
+        if may_overlap_itself(param):
+            raise InputError(
+                f"Parameter {slot.name!r} has entries that share memory, as after expand(). "
+                "Replace it with a clone()."
+            )
         if param.dtype in HALF_TYPES and residual is None:
             raise InputError(f"Parameter {slot.name!r} needs a rounding residual.")
-
-
-def overlap_error(name: str) -> InputError:
-    return InputError(
-        f"Parameter {name!r} has entries that share memory, as after expand(). Replace it with a "
-        "clone()."
-    )
 
 
 def check_addressable(tensor: Tensor, label: str) -> None:

@@ -12,6 +12,7 @@ both moments and the count. SubGD has momentum in β₁, `nesterov` in β₂ and
 import math
 import struct
 from collections.abc import Hashable, Sequence
+from functools import partial
 from itertools import accumulate
 from typing import Any, NamedTuple
 
@@ -21,9 +22,10 @@ from torch.autograd.graph import increment_version
 
 from ..errors import InputError
 from .basis import TILE, Basis, count_tiles, unit_of
-from .checks import check_addressable, check_exactly, check_sources, check_targets, overlap_error
+from .checks import check_addressable, check_exactly, check_sources, check_targets
 from .interface import HALF_TYPES, Slot, SubAdamGroup, SubGDGroup, Tensors, operands
 from .queues import Uploads, on_device, upload
+from .strides import merged_axes
 
 PROJECT, SUBGD, SUBADAM, BACK_PROJECT = range(4)
 
@@ -36,26 +38,6 @@ class Table(NamedTuple):
     words: Tensor
     entries: int
     pieces: int
-
-
-def _merged_axes(tensor: Tensor) -> list[tuple[int, int]]:
-    """Lengths and strides, from the innermost outwards. A contiguous tensor has one."""
-    axes: list[tuple[int, int]] = []
-    for length, stride in zip(tensor.shape[::-1], tensor.stride()[::-1], strict=True):
-        if axes and stride == axes[-1][0] * axes[-1][1]:
-            axes[-1] = axes[-1][0] * length, axes[-1][1]
-        elif length != 1:
-            axes.append((length, stride))
-    return axes or [(1, 1)]
-
-
-def _overlaps(axes: list[tuple[int, int]]) -> bool:
-    reach = 0
-    for length, stride in sorted(axes, key=lambda axis: axis[1]):
-        if stride <= reach:
-            return True
-        reach += (length - 1) * stride
-    return False
 
 
 def _key_of(tensors: Tensors) -> Hashable:
@@ -94,7 +76,7 @@ class TablePlan:
 
     def project(self, tensors: Tensors) -> Tensor:
         with on_device(self.device):
-            sources, out = self._source_table(tensors), self._workspace(0)
+            sources, out = self._table(tensors), self._workspace(0)
             self.launch(PROJECT, sources, sources, self._settings_of([]), out)
         return out[0, :-1]
 
@@ -103,7 +85,7 @@ class TablePlan:
         shape = max(len(steps), self._group_count), self.rank
         check_exactly(steps, shape, self.device, "The steps")
         with on_device(self.device):
-            targets, out = self._target_table(params, residuals), self._workspace(len(steps))
+            targets, out = self._table(params, residuals), self._workspace(len(steps))
             out[1:, :-1] = steps
             self.launch(BACK_PROJECT, targets, targets, self._settings_of([]), out)
         increment_version([param for param in params if param is not None])
@@ -139,7 +121,7 @@ class TablePlan:
         if len(groups) < self._group_count:
             raise InputError("Expected settings for each parameter group.")
         grads, moved = operands(params)
-        tables = self._source_table(grads), self._target_table(moved, residuals)
+        tables = self._table(grads), self._table(moved, residuals)
         return *tables, self._settings_of(groups), self._workspace(len(groups))
 
     def _workspace(self, groups: int) -> Tensor:
@@ -151,39 +133,32 @@ class TablePlan:
             return float(rate)
         return rate.detach().float().reshape(())
 
-    def _source_table(self, tensors: Tensors) -> Table:
-        def make() -> Table:
-            check_sources(self._slots, tensors, self.device, "The gradient of")
-            return self._table(tensors, None)
-
-        key = _key_of(tensors)
-        return make() if key is None else self._sources.get(key, make)
-
-    def _target_table(self, params: Tensors, residuals: Tensors) -> Table:
-        def make() -> Table:
-            check_targets(self._slots, params, residuals, self.device)
-            return self._table(params, residuals)
-
-        key = _key_of(params + residuals)
-        return make() if key is None else self._targets.get(key, make)
-
-    def _table(self, tensors: Tensors, residuals: Tensors | None) -> Table:
+    def _table(self, tensors: Tensors, residuals: Tensors | None = None) -> Table:
         """The tensors are written if there are `residuals`."""
+        uploads = self._sources if residuals is None else self._targets
+        key = _key_of(tensors if residuals is None else tensors + residuals)
+        make = partial(self._new_table, tensors, residuals)
+        return make() if key is None else uploads.get(key, make)
+
+    def _new_table(self, tensors: Tensors, residuals: Tensors | None) -> Table:
+        role = "The gradient of" if residuals is None else "Parameter"
+        if residuals is None:
+            check_sources(self._slots, tensors, self.device, role)
+        else:
+            check_targets(self._slots, tensors, residuals, self.device)
         entries, pieces = [], 0
         for index, (slot, tensor) in enumerate(zip(self._slots, tensors, strict=True)):
             first, end = self._starts[index : index + 2]
             if tensor is None or first == end:
                 continue
-            label = f"{'The gradient of' if residuals is None else 'Parameter'} {slot.name!r}"
+            label = f"{role} {slot.name!r}"
             check_addressable(tensor, label)
-            axes, residual = _merged_axes(tensor), 0
+            axes, residual = merged_axes(tensor), 0
             if tensor.dtype not in _DTYPES or len(axes) > _MOST_AXES:
                 raise InputError(
                     f"{label} has an unsupported dtype or too many strided axes. Make it a "
                     "contiguous float32, bfloat16, float16 or float64 tensor."
                 )
-            if residuals is not None and _overlaps(axes):
-                raise overlap_error(slot.name)
             if residuals is not None and tensor.dtype in HALF_TYPES:
                 residual = self._address(residuals[index], (end - first,), "A rounding residual")
             lengths, strides = zip(*axes, *[(1, 0)] * (_MOST_AXES - len(axes)), strict=True)

@@ -45,9 +45,8 @@ def plan_of(handle: int) -> TracedPlan:
 
 
 def _present(tensors: Tensors) -> tuple[list[Tensor], list[int]]:
-    return [t for t in tensors if t is not None], [
-        i for i, t in enumerate(tensors) if t is not None
-    ]
+    slots = [slot for slot, tensor in enumerate(tensors) if tensor is not None]
+    return [tensor for tensor in tensors if tensor is not None], slots
 
 
 def _in_slots(traced: TracedPlan, tensors: list[Tensor], slots: list[int]) -> Tensors:

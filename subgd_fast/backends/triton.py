@@ -58,11 +58,10 @@ def unavailable(device: torch.device) -> str | None:
     return None
 
 
-def _check_fleet(rates: Tensor, **matrices: Tensor) -> None:
-    theta = matrices["theta"]
-    check_exactly(rates, theta.shape[:1], theta.device, "The rates")
+def _check_fleet(rates: Tensor, size: int, device: torch.device, **matrices: Tensor) -> None:
+    check_exactly(rates, (rates.numel(),), device, "The rates")
     for name, matrix in matrices.items():
-        check_exactly(matrix, (len(rates), theta.shape[-1]), theta.device, name)
+        check_exactly(matrix, (len(rates), size), device, name)
 
 
 class TritonPlan(TablePlan):
@@ -88,9 +87,8 @@ class TritonPlan(TablePlan):
     def fleet_subgd_step(
         self, rates: Tensor, grads: Tensor, theta: Tensor, coefficients: Tensor
     ) -> None:
-        check_exactly(theta, (len(rates), self.size), self.device, "The weights")
+        _check_fleet(rates, self.size, self.device, grads=grads, theta=theta)
         check_exactly(coefficients, (len(rates), self.rank), self.device, "The coefficients")
-        _check_fleet(rates, grads=grads, theta=theta)
         with on_device(self.device):
             self._fleet_kernels.fleet_subgd_step(
                 self._basis, self.weights, rates, grads, theta, coefficients
@@ -124,7 +122,8 @@ class TritonBackend:
         beta2: float,
         eps: float,
     ) -> None:
-        _check_fleet(rates, grads=grads, theta=theta, mean=mean, square=square)
+        matrices = {"grads": grads, "theta": theta, "mean": mean, "square": square}
+        _check_fleet(rates, theta.shape[-1], theta.device, **matrices)
         with on_device(theta.device):
             self._fleet.fleet_adam_step(rates, grads, theta, mean, square, count, beta1, beta2, eps)
         increment_version([theta, mean, square])
