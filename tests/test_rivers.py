@@ -47,6 +47,33 @@ def test_bad_folders_are_refused(tmp_path):
             rivers.read_basins(tmp_path)
 
 
+@pytest.mark.parametrize(
+    ("kind", "old", "new", "message"),
+    [
+        ("forcing", " 100000000", "0", "its area is 0"),
+        ("forcing", "01 03 12\t1\t0", "01 03 12\t1\tnan", "line 7: 'nan' is not finite"),
+        ("forcing", "tmax(C)", "tmax(F)", r"lacks 'tmax\(c\)'"),
+        ("streamflow", "1980 01 04 100", "1980 01 03 200", "line 2: that day has another flow"),
+        ("streamflow", "1980 01 04 100.00", "1980 01 04", "line 2: expected a gauge"),
+    ],
+)
+def test_the_fault_in_a_file_is_named(tmp_path, kind, old, new, message):
+    write_basin(tmp_path, days=9)
+    (file,) = tmp_path.glob(f"*{kind}*")
+    file.write_text(file.read_text().replace(old, new))
+    with pytest.raises(ValueError, match=f"{file.name}.*{message}"):
+        rivers.read_basins(tmp_path)
+
+
+def test_hidden_files_and_basins_without_flows_are_passed_over(tmp_path, capsys):
+    for file in (write_basin(tmp_path), *tmp_path.glob("*streamflow*")):
+        file.with_name(f"._{file.name}").write_bytes(b"\0\5\x16\7")
+    write_basin(tmp_path, "02000000", days=9)
+    (tmp_path / "02000000_streamflow_qc.txt").unlink()
+    assert len(rivers.read_basins(tmp_path)) == 1
+    assert "there is no 02000000_streamflow_qc.txt" in capsys.readouterr().err
+
+
 def test_held_out_basins_are_standardized_by_the_known_ones():
     generator = torch.Generator().manual_seed(0)
     basins = [

@@ -10,7 +10,7 @@ from subgd_fast.validation import basins, circuits, hbv, image_classes
 from subgd_fast.validation.report import Report, Row
 from subgd_fast.validation.study import Study
 from subgd_fast.validation.suites import hydrology, images, rlc
-from subgd_fast.validation.tables import read_table
+from subgd_fast.validation.tables import finite, read_table
 
 from .test_rivers import SHARED, write_basin
 
@@ -40,13 +40,8 @@ def test_intervals_and_significance():
     worse, noisy = Row("b", 1, row.scores + 1), Row("c", 1, row.scores + (-1) ** torch.arange(100))
     errors, accuracies = Report("", ""), Report("", "", higher_is_better=True)
     verdicts = [errors.beats(row, other) for other in (worse, noisy, row)]
-    assert [*verdicts, accuracies.beats(row, worse), accuracies.beats(worse, row)] == [
-        1,
-        0,
-        0,
-        0,
-        1,
-    ]
+    assert verdicts == [True, False, False]
+    assert (accuracies.beats(row, worse), accuracies.beats(worse, row)) == (False, True)
 
 
 def test_the_circuits_input_has_its_deviation():
@@ -119,6 +114,33 @@ def test_a_table_as_a_spreadsheet_saves_it(tmp_path):
     file.write_text("split\ntesting")
     with pytest.raises(sg.InputError, match="'testing' is none of"):
         read_table(file, split=basins.split_name)
+
+
+@pytest.mark.parametrize("delimiter", ",;\t")
+def test_a_tables_delimiter(tmp_path, delimiter):
+    (file := tmp_path / "pet.csv").write_text("month,pet\n1,0.5\n".replace(",", delimiter))
+    assert read_table(file, pet=finite, month=int) == [(0.5, 1)]
+
+
+@pytest.mark.parametrize(
+    ("rows", "message"),
+    [
+        ("1,0.5\n2,0,5", "line 3: 3 cells under 2 columns"),
+        ("1", "line 2: 1 cells under 2 columns"),
+        ("1,NaN", "line 2: 'NaN' is not finite"),
+        ("", "no rows follow"),
+    ],
+)
+def test_the_fault_in_a_table_is_named(tmp_path, rows, message):
+    (file := tmp_path / "pet.csv").write_text(f"month,pet\n{rows}")
+    with pytest.raises(sg.InputError, match=message):
+        read_table(file, month=int, pet=finite)
+
+
+def test_a_basin_cannot_be_in_two_splits(tmp_path):
+    (tmp_path / "paper_split.csv").write_text("gauge_id,split\n7,train\n7,test")
+    with pytest.raises(sg.InputError, match="puts 00000007 in train and in test"):
+        basins._split(study_in(tmp_path, data=[tmp_path]), [], np.random.default_rng(0))
 
 
 def test_a_folder_per_class(tmp_path):

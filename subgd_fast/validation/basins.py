@@ -1,16 +1,16 @@
 """The basins of the hydrology suite: real or generated weather, and HBV-EDU's runoff from it."""
 
 from datetime import date
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 import torch
 
-from ..errors import InputError
+import subgd_fast as sg
+
 from . import camels, hbv
 from .study import Study
-from .tables import read_table
+from .tables import finite, read_table
 
 HOME = "01031500"  # the basin that HBV-EDU is fitted to, and that supervised training sees
 FIRST_DAY, END_DAY = date(1980, 10, 1).toordinal(), date(1999, 10, 1).toordinal()
@@ -79,13 +79,10 @@ def load(study: Study, generated: int) -> Basins:
 
 
 def _read(study: Study) -> tuple[list[str], np.ndarray, np.ndarray]:
-    files: dict[str, Path] = {}
-    for folder in study.data:
-        for file in sorted(folder.rglob(f"*{camels.FORCING_SUFFIX}")):
-            files.setdefault(file.name.split("_")[0], file)
+    files = camels.files_by_gauge(study.data, camels.FORCING_SUFFIX)
     flows = study.find(f"{HOME}{camels.FLOW_SUFFIX}")
     if HOME not in files or flows is None:
-        raise InputError(
+        raise sg.InputError(
             f"--data lacks the Daymet forcing or the streamflow of basin {HOME}. Name the folder "
             "that holds CAMELS-US's basin_mean_forcing and usgs_streamflow."
         )
@@ -94,12 +91,12 @@ def _read(study: Study) -> tuple[list[str], np.ndarray, np.ndarray]:
     for gauge in gauges:
         area, days, values = camels.read_weather(files[gauge], COLUMNS)
         if days[0] > FIRST_DAY or days[-1] < END_DAY - 1:
-            raise InputError(f"{files[gauge]} does not cover 1980-10 to 1999-09. Move it away.")
+            raise sg.InputError(f"{files[gauge]} does not cover 1980-10 to 1999-09. Move it away.")
         series.append((area, values[FIRST_DAY - days[0] : END_DAY - days[0]]))
     discharge = camels.read_discharge(flows)
     observed = np.array([discharge.get(day, np.nan) for day in range(FIRST_DAY, END_DAY)])
     if np.isfinite(observed[TRAINING_FROM + hbv.WARM_UP :]).sum() < 365:
-        raise InputError(
+        raise sg.InputError(
             f"{flows} has under a year of measurements from 1990 to 1999. Unpack it again."
         )
     return (
@@ -124,9 +121,11 @@ def _generate(count: int, random: np.random.Generator) -> np.ndarray:
 def _home_climate(study: Study, weather: np.ndarray, temperature: np.ndarray) -> np.ndarray:
     """[2, days]: the potential evaporation and the mean temperature of each day's month."""
     if file := study.find(f"{HOME}_monthly_pet_temp.csv"):
-        table = np.array(sorted(read_table(file, month=int, pet_mm_per_day=float, tair_c=float)))
-        if [row[0] for row in table] != list(range(1, 13)) or not np.isfinite(table).all():
-            raise InputError(f"{file} must have one row for each month from 1 to 12. Correct it.")
+        table = np.array(sorted(read_table(file, month=int, pet_mm_per_day=finite, tair_c=finite)))
+        if [row[0] for row in table] != list(range(1, 13)):
+            raise sg.InputError(
+                f"{file} must have one row for each month from 1 to 12. Correct it."
+            )
         return table[_MONTHS, 1:].T
     # Hargreaves' radiation formula. Daymet's W/m² are a mean over about twelve hours of daylight.
     evaporation = np.maximum(0.0135 * (temperature + 17.8) * weather[:, 1] * 0.0432 / 2.45, 0)
@@ -138,7 +137,12 @@ def _home_climate(study: Study, weather: np.ndarray, temperature: np.ndarray) ->
 
 def _split(study: Study, gauges: list[str], random: np.random.Generator) -> dict[str, list[int]]:
     if file := study.find("paper_split.csv"):
-        role = dict(read_table(file, gauge_id=gauge_id, split=split_name))
+        role: dict[str, str] = {}
+        for gauge, name in read_table(file, gauge_id=gauge_id, split=split_name):
+            if role.setdefault(gauge, name) != name:
+                raise sg.InputError(
+                    f"{file} puts {gauge} in {role[gauge]} and in {name}. Keep one."
+                )
         # The home basin is trained on, so it may not be tested.
         splits = {
             name: [
@@ -154,5 +158,7 @@ def _split(study: Study, gauges: list[str], random: np.random.Generator) -> dict
         splits = {name: part.tolist() for name, part in zip(_SPLITS, parts, strict=True)}
     if min(map(len, splits.values())) < 2:
         sizes = ", ".join(f"{len(members)} {name}" for name, members in splits.items())
-        raise InputError(f"The basins split into {sizes}; each needs two. Give --data more basins.")
+        raise sg.InputError(
+            f"The basins split into {sizes}; each needs two. Give --data more basins."
+        )
     return splits

@@ -11,8 +11,8 @@ from torch.nn.utils import parameters_to_vector
 
 import subgd_fast as sg
 
-from .comparison import Episode
 from .study import Tensors
+from .tasks import Episode
 
 _DELTA = 0.05
 

@@ -1,13 +1,17 @@
 """Reading the text files of CAMELS-US (Newman et al., 2015; Addor et al., 2017)."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from datetime import date
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
-from ..errors import InputError
+import subgd_fast as sg
+
+from .tables import finite, places_in
 
 FORCING_SUFFIX, FLOW_SUFFIX = "_lump_cida_forcing_leap.txt", "_streamflow_qc.txt"
 MM_M2_PER_CFS_DAY = 0.3048**3 * 86400 * 1000  # 1 ft³/s for a day, spread over 1 m², in mm
@@ -19,36 +23,71 @@ class Weather(NamedTuple):
     values: np.ndarray  # [days, columns]
 
 
-def _lines(path: Path) -> list[list[str]]:
-    return [line.split() for line in path.read_text("utf-8-sig").splitlines() if line.strip()]
-
-
-def _day(fields: list[str]) -> int:
-    return date(*map(int, fields)).toordinal()
+def files_by_gauge(folders: Iterable[Path], suffix: str) -> dict[str, Path]:
+    """At any depth. Of several for one gauge, the first; macOS's hidden twins are none."""
+    files: dict[str, Path] = {}
+    for folder in folders:
+        for file in sorted(folder.rglob(f"[!.]*{suffix}")):
+            files.setdefault(file.name.split("_")[0], file)
+    return files
 
 
 def read_weather(path: Path, columns: Sequence[str]) -> Weather:
     """`columns` are the header's names in lower case."""
-    try:
-        _latitude, _elevation, (area,), header, *rows = _lines(path)
-        places = [
-            [name.lower() for name in header].index(c) for c in ("year", "mnth", "day", *columns)
-        ]
-        if any(len(row) != len(header) for row in rows):
-            raise ValueError("a row does not fit the header")
-        days = [_day([row[i] for i in places[:3]]) for row in rows]
-        values = np.array([[float(row[i]) for i in places[3:]] for row in rows])
-        if days != list(range(days[0], days[0] + len(days))) or not np.isfinite(values).all():
-            raise ValueError("days are missing or out of order")
-        return Weather(float(area), days, values)
-    except (ValueError, IndexError) as error:
-        raise InputError(f"{path} is no CAMELS forcing file ({error}). Unpack it again.") from error
+    with _refusing(path, "forcing"):
+        lines = _lines(path)
+        if len(lines) < 5 or [len(fields) for _, fields in lines[:3]] != [1, 1, 1]:
+            raise ValueError("it must have latitude, elevation and area, a header, and the days")
+        (_, (area,)), (_, header), *rows = lines[2:]
+        if finite(area) <= 0:
+            raise ValueError(f"its area is {area}")
+        places = places_in(header, ["year", "mnth", "day", *columns])
+        days, values = list[int](), []
+        for number, fields in rows:
+            try:
+                if len(fields) != len(header):
+                    raise ValueError(f"{len(fields)} values under {len(header)} columns")
+                day = _day([fields[i] for i in places[:3]])
+                if days and day != days[-1] + 1:
+                    raise ValueError("days are missing or out of order")
+                days.append(day)
+                values.append([finite(fields[i]) for i in places[3:]])
+            except ValueError as error:
+                raise ValueError(f"line {number}: {error}") from error
+        return Weather(float(area), days, np.array(values))
 
 
 def read_discharge(path: Path) -> dict[int, float]:
     """ft³/s by day, where it was measured: -999 marks the other days."""
+    flows: dict[int, float] = {}
+    with _refusing(path, "flow"):
+        for number, fields in _lines(path):
+            try:
+                if len(fields) != 6:
+                    raise ValueError("expected a gauge, a year, a month, a day, a flow and a flag")
+                flow = float(fields[4])
+                if flows.setdefault(_day(fields[1:4]), flow) != flow and flow >= 0:
+                    raise ValueError("that day has another flow already")
+            except ValueError as error:
+                raise ValueError(f"line {number}: {error}") from error
+    return {day: flow for day, flow in flows.items() if 0 <= flow < math.inf}
+
+
+@contextmanager
+def _refusing(path: Path, kind: str) -> Iterator[None]:
     try:
-        flows = {_day([y, m, d]): float(q) for _gauge, y, m, d, q, _flag in _lines(path)}
+        yield
     except ValueError as error:
-        raise InputError(f"{path} is no CAMELS flow file ({error}). Unpack it again.") from error
-    return {day: flow for day, flow in flows.items() if flow >= 0}
+        raise sg.InputError(
+            f"{path} is no CAMELS {kind} file ({error}). Unpack it again."
+        ) from error
+
+
+def _lines(path: Path) -> list[tuple[int, list[str]]]:
+    """The number and the fields of each that is not blank."""
+    lines = enumerate(path.read_text("utf-8-sig").splitlines(), start=1)
+    return [(number, fields) for number, line in lines if (fields := line.split())]
+
+
+def _day(fields: list[str]) -> int:
+    return date(*map(int, fields)).toordinal()

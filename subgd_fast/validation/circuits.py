@@ -12,8 +12,9 @@ import numpy as np
 from scipy.integrate import solve_ivp
 from scipy.signal import lfilter
 
-from ..errors import InputError
-from .tables import read_table
+import subgd_fast as sg
+
+from .tables import finite, read_table
 
 STEP = 1e-6  # s
 INPUT_VOLTS, OUTPUT_VOLTS = 80.0, 90.0
@@ -87,9 +88,9 @@ def error_against_rk45(random: np.random.Generator, steps: int = 150) -> float:
 
 def error_against_trace(file: Path) -> float:
     """The RMS, in units of 90 V. The file holds v / 90 and v_in / 80."""
-    table = np.array(read_table(file, v_c=float, v_in=float))
-    if len(table) < 2 or not np.isfinite(table).all():
-        raise InputError(f"{file} has no rows, or values that are not finite. Fetch it again.")
+    table = np.array(read_table(file, v_c=finite, v_in=finite))
+    if len(table) < 2:
+        raise sg.InputError(f"{file} has only one row. Fetch it again.")
     v, v_in = table.T
     ours = NOMINAL.simulate(INPUT_VOLTS * v_in[None, None, :-1])[0, 0] / OUTPUT_VOLTS
     return float(np.sqrt(np.mean((ours - v[1:]) ** 2)))

@@ -12,9 +12,7 @@ import subgd_fast as sg
 
 from .report import Row
 from .study import Study, Tensors
-
-Task = tuple[Tensor, Tensor]
-Episode = tuple[Task, Task]
+from .tasks import Episode
 
 # Scores are cut off here, so that means and JSON stay finite.
 _EXTREME = 1e12
@@ -60,31 +58,20 @@ class Trial:
         worst = -_EXTREME if self.higher_is_better else _EXTREME
         return torch.stack(scores).nan_to_num(worst).clamp(-_EXTREME, _EXTREME)
 
+    def tune_and_adapt(self, method: Method) -> tuple[sg.Tuning, sg.TaskModels]:
+        start, rule, options = (method.model, method.space), method.optimizer, dict(self.options)
+        if method.trained_lr:
+            options["rates"] = [method.trained_lr * 10 ** (i / 3) for i in range(-3, 5)]
+        best = sg.tune(*start, self.tuning, self.loss_fn, optimizer=rule, **options)
+        supports = [support for support, _ in self.test]
+        return best, sg.adapt(*start, supports, self.loss_fn, best.lr, best.steps, optimizer=rule)
+
     def run(self, study: Study, method: Method) -> Row:
         def compute() -> Tensors:
-            arguments = method.model, method.space
-            options = dict(self.options)
-            if method.trained_lr:
-                options["rates"] = [method.trained_lr * 10 ** (i / 3) for i in range(-3, 5)]
             with warnings.catch_warnings(record=True) as caught:
                 warnings.simplefilter("always", sg.SubGDWarning)
                 warnings.filterwarnings("ignore", ".* tasks diverged")  # the row counts them
-                best = sg.tune(
-                    *arguments,
-                    self.tuning,
-                    self.loss_fn,
-                    optimizer=method.optimizer,
-                    **options,
-                )
-                supports = [support for support, _ in self.test]
-                fleet = sg.adapt(
-                    *arguments,
-                    supports,
-                    self.loss_fn,
-                    best.lr,
-                    best.steps,
-                    optimizer=method.optimizer,
-                )
+                best, fleet = self.tune_and_adapt(method)
             for warning in caught:  # beside the method that it is about
                 study.announce(f"{method.name}: {warning.message}")
             settings = torch.tensor([best.lr, best.steps, len(fleet.diverged)], dtype=torch.float64)

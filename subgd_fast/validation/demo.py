@@ -14,13 +14,12 @@ from torch.nn.functional import mse_loss
 import subgd_fast as sg
 
 from .sinusoids import X_RANGE, Sinusoid, network
+from .tasks import Task, squared_errors
 
 SHOTS = (5, 10)
 TRAINING_TASKS, TUNING_TASKS, TEST_TASKS, PICTURED_TASKS = 256, 48, 200, 3
 RANK = 32
 LEVEL = 0.9
-
-_Task = tuple[Tensor, Tensor]
 
 
 @dataclass(frozen=True)
@@ -40,7 +39,7 @@ class Row:
 class Fit:
     """One test task: its samples, and curves over `x` by name."""
 
-    support: _Task
+    support: Task
     x: Tensor
     curves: dict[str, Tensor]
     interval: tuple[Tensor, Tensor]  # of `solve`, at LEVEL
@@ -109,8 +108,8 @@ def _test(
     method: str,
     base: nn.Module,
     space: sg.Subspace | None,
-    supports: list[_Task],
-    queries: list[_Task],
+    supports: list[Task],
+    queries: list[Task],
     lr: float | None,
     steps: int,
 ) -> Row:
@@ -122,12 +121,11 @@ def _row(
     method: str,
     shots: int,
     fleet: sg.TaskModels,
-    queries: list[_Task],
+    queries: list[Task],
     lr: float | None,
     steps: int,
 ) -> Row:
-    outputs = fleet.predict(x for x, _ in queries)
-    errors = torch.stack([mse_loss(out, y) for out, (_, y) in zip(outputs, queries, strict=True)])
+    errors = squared_errors(fleet, queries)
     mean, median = float(errors.mean()), float(errors.quantile(0.5))
     return Row(method, shots, mean, median, lr, steps, len(fleet.diverged))
 
@@ -139,7 +137,7 @@ def _intervals(fleet: sg.SolvedModels, inputs: list[Tensor]) -> tuple[Tensor, Te
 
 
 def _curves(
-    base: nn.Module, space: sg.Subspace, support: _Task, x: Tensor, settings: list[Row]
+    base: nn.Module, space: sg.Subspace, support: Task, x: Tensor, settings: list[Row]
 ) -> dict[str, Tensor]:
     """Adapts one model as a user's own loop would."""
     curves = {}

@@ -5,20 +5,34 @@ from torch import Tensor, nn
 
 import subgd_fast as sg
 
+from .report import Report
+from .study import Study
+
 # Over the last doubling of the tasks, unrelated ones raise it by a factor of up to 2.
 FLAT_GROWTH = 1.15
 
 
-def halvings(tasks: int) -> list[int]:
-    return [tasks >> shift for shift in reversed(range(tasks.bit_length()))]
+def rank_curves(
+    study: Study, report: Report, deltas: dict[str, Tensor], model: nn.Module
+) -> dict[str, tuple[list[int], Tensor]]:
+    """Numbers of tasks, and the effective rank of the first so many. The report gets them too.
 
+    There is a curve for each of `deltas`, which have one shape, and one for Gaussian rows.
+    """
+    shape = next(iter(deltas.values())).shape
+    every = {**deltas, "Gaussian": torch.randn(shape, generator=study.generator("Gaussian"))}
+    counts = [shape[0] >> shift for shift in reversed(range(shape[0].bit_length()))]
 
-def effective_ranks(deltas: Tensor, model: nn.Module) -> Tensor:
-    """Of the first k differences, for each k of `halvings`."""
-    spaces = (
-        sg.Subspace.from_deltas(deltas[:k], model, 1, method="exact") for k in halvings(len(deltas))
+    def effective_ranks(D: Tensor) -> Tensor:
+        spaces = (sg.Subspace.from_deltas(D[:count], model, 1, method="exact") for count in counts)
+        return torch.tensor([space.effective_rank for space in spaces])
+
+    ranks = study.stage(
+        "Effective ranks", lambda: {k: effective_ranks(D) for k, D in every.items()}
     )
-    return torch.tensor([space.effective_rank for space in spaces])
+    columns = {name: ranks[name].tolist() for name in every}
+    report.measurements["effective rank"] = {"tasks": counts, **columns}
+    return {name: (counts, ranks[name]) for name in every}
 
 
 def last_growth(ranks: Tensor) -> float:

@@ -9,7 +9,7 @@ from PIL import Image
 from torch import Tensor
 from torch.nn.functional import interpolate
 
-from ..errors import InputError
+import subgd_fast as sg
 
 SPLITS = "train", "val", "test"
 WAYS, SHOTS, QUERIES = 5, 5, 10
@@ -66,13 +66,13 @@ def _list_classes(folder: Path, least: int = WAYS) -> list[list[Path]]:
     for own in chain.from_iterable(groups):
         files = _pictures(own)
         if len(files) < SHOTS + QUERIES:
-            raise InputError(
+            raise sg.InputError(
                 f"{own} has {len(files)} images, and an episode takes {SHOTS + QUERIES}. "
                 "Move it away."
             )
         classes.append(files[:_MOST_PER_CLASS])
     if len(classes) < least:
-        raise InputError(
+        raise sg.InputError(
             f"{folder} has {len(classes)} folders of classes, and {least} are needed. Name the "
             "folder that holds train, val and test, or background and evaluation."
         )
@@ -84,7 +84,9 @@ def _open(file: Path) -> Image.Image:
         image = Image.open(file)
         image.load()
     except OSError as error:
-        raise InputError(f"{file} cannot be read as an image ({error}). Move it away.") from error
+        raise sg.InputError(
+            f"{file} cannot be read as an image ({error}). Move it away."
+        ) from error
     return image
 
 

@@ -10,10 +10,15 @@ from torch.nn.functional import mse_loss
 
 import subgd_fast as sg
 
-from ..errors import InputError
-from .camels import FLOW_SUFFIX, FORCING_SUFFIX, MM_M2_PER_CFS_DAY, read_discharge, read_weather
-
-Task = tuple[Tensor, Tensor]
+from .camels import (
+    FLOW_SUFFIX,
+    FORCING_SUFFIX,
+    MM_M2_PER_CFS_DAY,
+    files_by_gauge,
+    read_discharge,
+    read_weather,
+)
+from .tasks import Episode, Task, pooled
 
 MEMORIES = torch.tensor([2.0, 5, 15, 45, 120])  # of the exponential averages, in days
 WARM_UP = 365  # days, until those averages have settled
@@ -48,26 +53,21 @@ def read_basin(forcing: Path, streamflow: Path) -> Task:
 
 def read_basins(folder: Path, least: int = 1) -> list[Task]:
     """Every basin with a year of measurements, at any depth of the folder, in order of gauge."""
-    flows = {path.name.split("_")[0]: path for path in folder.rglob(f"*{FLOW_SUFFIX}")}
-    forcings = {path.name.split("_")[0]: path for path in folder.rglob(f"*{FORCING_SUFFIX}")}
+    flows, forcings = (files_by_gauge([folder], end) for end in (FLOW_SUFFIX, FORCING_SUFFIX))
     basins = []
     for gauge, forcing in sorted(forcings.items()):
-        basin = read_basin(forcing, flows[gauge]) if gauge in flows else None
-        if basin is not None and len(basin[0]) >= LEAST_MEASURED_DAYS:
+        if gauge not in flows:
+            print(f"Skipping basin {gauge}: there is no {gauge}{FLOW_SUFFIX}.", file=sys.stderr)
+        elif len((basin := read_basin(forcing, flows[gauge]))[0]) >= LEAST_MEASURED_DAYS:
             basins.append(basin)
         else:
             print(f"Skipping basin {gauge}: under a year of measurements.", file=sys.stderr)
     if len(basins) < least:
-        raise InputError(
+        raise sg.InputError(
             f"{folder} holds {len(basins)} usable basins, and {least} are needed. Name the folder "
             "that holds CAMELS-US's basin_mean_forcing and usgs_streamflow."
         )
     return basins
-
-
-def pooled(basins: Sequence[Task]) -> Task:
-    inputs, targets = zip(*basins, strict=True)
-    return torch.cat(inputs), torch.cat(targets)
 
 
 def split(
@@ -83,7 +83,7 @@ def split(
 
 def episode(
     basin: Task, shots: int, queries: int, generator: torch.Generator | None = None
-) -> tuple[Task, Task]:
+) -> Episode:
     """A few measured days to adapt on, and other days to be scored on."""
     days = torch.randperm(len(basin[0]), generator=generator)[: shots + queries]
     x, y = basin[0][days], basin[1][days]

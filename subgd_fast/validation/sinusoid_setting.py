@@ -9,9 +9,10 @@ from torch.nn.functional import mse_loss
 
 import subgd_fast as sg
 
-from .comparison import Task, Trial
+from .comparison import Trial
 from .sinusoids import Sinusoid, network
 from .study import Study
+from .tasks import Episode, Task
 
 
 def tasks(study: Study, purpose: str, count: int, samples: int) -> list[Task]:
@@ -42,31 +43,19 @@ def plain_starts(study: Study) -> dict[str, nn.Module]:
 
 
 def differences(study: Study, name: str, model: nn.Module, count: int, steps: int) -> Tensor:
-    def compute() -> dict[str, Tensor]:
+    def finetune() -> sg.TaskModels:
         training = tasks(study, "training", count, 4096)
-        return {
-            "deltas": sg.finetune(
-                model, training, mse_loss, steps, 1e-3, 64, seed=study.seed
-            ).deltas
-        }
+        return sg.finetune(model, training, mse_loss, steps, 1e-3, 64, seed=study.seed)
 
-    return study.stage(f"{name}: fine-tuning on {count} tasks", compute)["deltas"]
+    return study.differences(f"{name}: fine-tuning on {count} tasks", finetune)
 
 
 def trial(
     study: Study, shots: int, tuning: int, test: int, table: str = "main", **options: Any
 ) -> Trial:
-    def episodes(purpose: str, count: int) -> list[tuple[Task, Task]]:
-        return list(
-            zip(tasks(study, purpose, count, shots), tasks(study, purpose, count, 100), strict=True)
-        )
+    def episodes(purpose: str, count: int) -> list[Episode]:
+        supports, queries = (tasks(study, purpose, count, samples) for samples in (shots, 100))
+        return list(zip(supports, queries, strict=True))
 
-    return Trial(
-        shots,
-        episodes("tuning", tuning),
-        episodes("test", test),
-        mse_loss,
-        mse_loss,
-        options,
-        table,
-    )
+    parts = episodes("tuning", tuning), episodes("test", test)
+    return Trial(shots, *parts, mse_loss, mse_loss, options, table)

@@ -31,7 +31,7 @@ class Sinusoid:
         return x, self(x)
 
 
-def network(seed: int) -> nn.Module:
+def network(seed: int) -> nn.Sequential:
     """The paper's: two hidden layers of 40 ReLUs, 1,761 parameters."""
     with torch.random.fork_rng([]):
         torch.default_generator.manual_seed(seed)

@@ -15,7 +15,6 @@ from torch import Tensor, nn
 
 import subgd_fast as sg
 
-from ..errors import InputError
 from ..files import atomic_write
 
 Tensors = dict[str, Tensor]
@@ -64,7 +63,12 @@ class Study:
 
     def refuse_data(self, suite: str) -> None:
         if self.data:
-            raise InputError(f"The {suite} suite generates its tasks. Leave --data out.")
+            raise sg.InputError(f"The {suite} suite generates its tasks. Leave --data out.")
+
+    def only_folder(self, suite: str) -> Path | None:
+        if len(self.data) > 1:
+            raise sg.InputError(f"The {suite} suite reads one folder. Give --data once.")
+        return self.data[0] if self.data else None
 
     def stage(self, name: str, compute: Callable[[], Tensors]) -> Tensors:
         digest = self._digest.copy()
@@ -82,6 +86,10 @@ class Study:
         with atomic_write(file) as temporary:
             save_file(tensors, temporary, {"stage": name})
         return tensors
+
+    def differences(self, name: str, fit: Callable[[], sg.TaskModels]) -> Tensor:
+        """A stage that keeps a fleet's `deltas`."""
+        return self.stage(name, lambda: {"deltas": fit().deltas})["deltas"]
 
     def trained(self, name: str, model: nn.Module, train: Callable[[], nn.Module]) -> nn.Module:
         """A stage that gives `model` other weights. The copy is in eval mode."""

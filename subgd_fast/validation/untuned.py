@@ -12,9 +12,10 @@ from torch import Tensor
 import subgd_fast as sg
 
 from . import sinusoid_setting
-from .comparison import Method, Task, Trial, learned_subspace
+from .comparison import Method, Trial, learned_subspace
 from .report import Report, Row
 from .study import Study, Tensors
+from .tasks import Task
 
 LEVEL, COVERAGE = 0.9, (0.85, 0.95)
 MARGIN = 0.05
@@ -164,9 +165,8 @@ class Untuned:
 
 def _seconds_of_subgd(trial: Trial, method: Method) -> float:
     """Timed again, since its row may come from an earlier run."""
-    start, supports = time.perf_counter(), [support for support, _ in trial.test]
+    start = time.perf_counter()
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", sg.SubGDWarning)  # its row has said them
-        best = sg.tune(method.model, method.space, trial.tuning, trial.loss_fn, **trial.options)
-        sg.adapt(method.model, method.space, supports, trial.loss_fn, best.lr, best.steps)
+        trial.tune_and_adapt(method)
     return time.perf_counter() - start

@@ -12,7 +12,7 @@ import subgd_fast as sg
 from .. import bounds, plots
 from .. import sinusoid_setting as setting
 from ..comparison import Method, Trial, learned_subspace
-from ..effective_rank import FLAT_GROWTH, effective_ranks, halvings, last_growth
+from ..effective_rank import FLAT_GROWTH, last_growth, rank_curves
 from ..report import Report, Row, wilcoxon
 from ..study import Study
 
@@ -42,8 +42,8 @@ def run(study: Study) -> Report:
     report = Report("Ablations on sinusoids (figures 3 to 5, bounds 7 and 15)", "MSE")
     report.departures.append(
         f"MAML runs {size.iterations:,} iterations, not 50,000. Ranks go from "
-        f"{size.ranks[0]} to {size.ranks[-1]:,}, "
-        f"not from 2 to 1,761, and are tuned on {size.tuning_tasks} tasks, not 100."
+        f"{size.ranks[0]} to {size.ranks[-1]:,}, not from 2 to 1,761, and are tuned on "
+        f"{size.tuning_tasks} tasks, not 100."
     )
     model = setting.meta_learned(study, "MAML", sg.maml, iterations=size.iterations)[0]
     starts = {**setting.plain_starts(study), "MAML": model}
@@ -70,23 +70,13 @@ def run(study: Study) -> Report:
 
 
 def _saturation(study: Study, report: Report, deltas: dict[str, Tensor], model: nn.Module) -> None:
-    gaussian = torch.randn(deltas["MAML"].shape, generator=study.generator("Gaussian"))
-    every = {**deltas, "Gaussian": gaussian}
-    ranks = study.stage(
-        "Effective ranks", lambda: {k: effective_ranks(D, model) for k, D in every.items()}
-    )
-    counts = halvings(len(gaussian))
-    report.measurements["effective rank"] = {
-        "tasks": counts,
-        **{k: ranks[k].tolist() for k in every},
-    }
+    lines = rank_curves(study, report, deltas, model)
     report.check(
         "The effective rank saturates from each start: the last doubling of the tasks adds "
         f"under {FLAT_GROWTH - 1:.0%}",
-        all(last_growth(ranks[name]) < FLAT_GROWTH for name in deltas),
-        "; ".join(f"{k} {ranks[k][-2]:.1f} to {ranks[k][-1]:.1f}" for k in every),
+        all(last_growth(lines[name][1]) < FLAT_GROWTH for name in deltas),
+        "; ".join(f"{k} {ranks[-2]:.1f} to {ranks[-1]:.1f}" for k, (_, ranks) in lines.items()),
     )
-    lines = {name: (counts, ranks[name]) for name in every}
     report.figures["figure-3"] = plots.curves(
         lines, xlabel="tasks", ylabel="effective rank", xscale="log", yscale="log"
     )
@@ -187,10 +177,8 @@ def _bounds(
 ) -> None:
     runs = []
     for rank in size.ranks:
-        row, directions = (
-            report.row(f"unweighted, rank {rank}", SHOTS),
-            space.truncate(rank).reweight("uniform"),
-        )
+        row = report.row(f"unweighted, rank {rank}", SHOTS)
+        directions = space.truncate(rank).reweight("uniform")
         measure = partial(
             bounds.measure,
             model,
@@ -209,8 +197,7 @@ def _bounds(
             f"{claim} holds on every run",
             len(shares) and (shares <= 1 + 1e-4).all(),
             f"{len(shares)} of {len(runs) * size.bound_runs} runs moved and stayed finite; "
-            "they reach "
-            f"{max(shares.tolist(), default=0):.2g} of it at most",
+            f"they reach {max(shares.tolist(), default=0):.2g} of it at most",
         )
     gaps, terms = ([float(run[name].mean()) for run in runs] for name in ("gap", "complexity"))
     report.measurements["bound 7, unweighted"] = {

@@ -16,10 +16,11 @@ from torch.nn.functional import pad
 import subgd_fast as sg
 
 from .. import basins, plots
-from ..comparison import Episode, Method, Task, Trial, learned_subspace
+from ..comparison import Method, Trial, learned_subspace
 from ..report import Report
 from ..study import Study
-from ..tables import read_table
+from ..tables import finite, read_table
+from ..tasks import Episode, Task, pooled
 from ..untuned import Untuned
 
 
@@ -159,8 +160,7 @@ def run(study: Study) -> Report:
         f"rates, after {size.pooled_steps:,} ordinary steps on all training basins. The paper "
         "runs up to 50,000.",
         f"Trajectories take up to {size.finetuning_steps} steps of {BATCH} years, and "
-        "adapting up to "
-        f"{size.max_steps} steps, not 200.",
+        f"adapting up to {size.max_steps} steps, not 200.",
         "The paper's figures are the authors' on these test basins."
         if theirs
         else "The paper's figures are table 3's, on other basins; paper_per_basin_nse.csv under "
@@ -212,7 +212,7 @@ def _authors_scores(study: Study, gauges: list[str]) -> dict[tuple[str, int], Te
     """Empty unless their file has all of these basins."""
     if (file := study.find("paper_per_basin_nse.csv")) is None:
         return {}
-    table = read_table(file, gauge_id=basins.gauge_id, support=int, method=str.lower, nse=float)
+    table = read_table(file, gauge_id=basins.gauge_id, support=int, method=str.lower, nse=finite)
     known = {(gauge, shots, method): nse for gauge, shots, method, nse in table}
     try:
         return {
@@ -235,10 +235,7 @@ def _methods(study: Study, size: Size, series: Series, training: list[int]) -> d
         model: nn.Module, groups: list[list[int]], steps: int, lr: float, every: int
     ) -> sg.TaskModels:
         def joined(group: list[int], stride: int, validation: bool) -> Task:
-            xs, ys = zip(
-                *(series.windows(b, stride, NOISE, validation) for b in group), strict=True
-            )
-            return torch.cat(xs), torch.cat(ys)
+            return pooled([series.windows(b, stride, NOISE, validation) for b in group])
 
         tasks = [joined(group, 73, False) for group in groups]
         held_out = [joined(group, YEAR, True) for group in groups]
@@ -267,7 +264,7 @@ def _methods(study: Study, size: Size, series: Series, training: list[int]) -> d
 
     home = study.trained("Supervised: pre-training", network, supervised)
     methods = {"Supervised+SGD": Method("Supervised+SGD", home)}
-    pooled = study.trained("Training on all training basins", network, on_all_basins)
+    general = study.trained("Training on all training basins", network, on_all_basins)
     pool = [
         series.few_days(series.windows(b, 73, NOISE), META_SHOTS, f"meta {b}") for b in training
     ]
@@ -278,16 +275,12 @@ def _methods(study: Study, size: Size, series: Series, training: list[int]) -> d
             "iterations": size.iterations,
             "seed": study.seed,
         }
-        learning = partial(learn, pooled, pool, weighted_error, **episodes, **options)
+        learning = partial(learn, general, pool, weighted_error, **episodes, **options)
         methods[name] = Method(name, *study.meta_learned(f"{name}: meta-learning", learning))
-
-    def trajectories(model: nn.Module, lr: float) -> dict[str, Tensor]:
-        return {
-            "deltas": tuned(model, [[b] for b in training], size.finetuning_steps, lr, 10).deltas
-        }
 
     for start, (sgd, lr) in STARTS.items():
         model = methods[sgd].model
-        deltas = study.stage(f"{start}: fine-tuning", partial(trajectories, model, lr))["deltas"]
+        trajectories = partial(tuned, model, [[b] for b in training], size.finetuning_steps, lr, 10)
+        deltas = study.differences(f"{start}: fine-tuning", trajectories)
         methods[f"{start}+SubGD"] = Method(f"{start}+SubGD", model, learned_subspace(deltas, model))
     return methods

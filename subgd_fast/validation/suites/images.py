@@ -9,13 +9,13 @@ from torch.nn.functional import cross_entropy
 
 import subgd_fast as sg
 
-from ...errors import InputError
 from .. import image_classes, plots
-from ..comparison import Episode, Method, Trial, learned_subspace
-from ..effective_rank import FLAT_GROWTH, effective_ranks, halvings, last_growth
+from ..comparison import Method, Trial, learned_subspace
+from ..effective_rank import FLAT_GROWTH, last_growth, rank_curves
 from ..image_classes import QUERIES, SHOTS, WAYS, Classes
 from ..report import Report, wilcoxon
 from ..study import Study
+from ..tasks import Episode
 
 
 class Size(NamedTuple):
@@ -54,15 +54,13 @@ class FreeHead(sg.Preconditioner):
 
 def run(study: Study) -> Report:
     size = QUICK if study.quick else FULL
-    if len(study.data) > 1:
-        raise InputError("The images suite takes one data set at a time. Give --data once.")
-    splits = (
-        image_classes.read(study.data[0])
-        if study.data
-        else image_classes.generate(study.generator("images"))
-    )
+    folder = study.only_folder("images")
+    if folder is None:
+        name = "GENERATED patterns (no --data)"
+        splits = image_classes.generate(study.generator("images"))
+    else:
+        name, splits = folder.resolve().name, image_classes.read(folder)
     study.depends_on(size, *(images for classes in splits.values() for images in classes))
-    name = study.data[0].resolve().name if study.data else "GENERATED patterns (no --data)"
     report = Report(f"5-way 5-shot classes of {name} (figure 6, appendix A.4)", "accuracy", True)
     side = splits["train"][0].shape[-1]
     report.departures += [
@@ -77,26 +75,18 @@ def run(study: Study) -> Report:
 
     model = _pretrained(study, size, splits["train"])
 
-    def trajectories() -> dict[str, Tensor]:
-        supports = [
-            support for support, _ in _episodes(study, splits, "train", size.training_tasks)
-        ]
-        return {
-            "deltas": sg.finetune(
-                model, supports, cross_entropy, size.finetuning_steps, 1e-3
-            ).deltas
-        }
+    def trajectories() -> sg.TaskModels:
+        episodes = _episodes(study, splits, "train", size.training_tasks)
+        supports = [support for support, _ in episodes]
+        return sg.finetune(model, supports, cross_entropy, size.finetuning_steps, 1e-3)
 
-    deltas = study.stage("Fine-tuning", trajectories)["deltas"]
+    deltas = study.differences("Fine-tuning", trajectories)
     _check_growth(study, report, deltas, model)
-
     _check_overlap(report, deltas, model)
 
     space = learned_subspace(deltas, model)
-    tuning, test = (
-        _episodes(study, splits, "val", size.tuning_tasks),
-        _episodes(study, splits, "test", size.test_tasks),
-    )
+    tuning = _episodes(study, splits, "val", size.tuning_tasks)
+    test = _episodes(study, splits, "test", size.test_tasks)
     random = sg.Subspace.random(model, space.rank, seed=study.seed)
     # Each with the longest step of its first grid, and the paper's accuracy.
     methods = [
@@ -193,26 +183,14 @@ def _pretrained(study: Study, size: Size, classes: Classes) -> nn.Module:
 
 
 def _check_growth(study: Study, report: Report, deltas: Tensor, model: nn.Module) -> None:
-    every = {
-        "tasks' differences": deltas,
-        "Gaussian": torch.randn(deltas.shape, generator=study.generator("Gaussian")),
-    }
-    ranks, counts = (
-        {name: effective_ranks(D, model) for name, D in every.items()},
-        halvings(len(deltas)),
-    )
-    report.measurements["effective rank"] = {
-        "tasks": counts,
-        **{k: v.tolist() for k, v in ranks.items()},
-    }
-    ours = ranks["tasks' differences"]
+    lines = rank_curves(study, report, {"tasks' differences": deltas}, model)
+    _, ours = lines["tasks' differences"]
     report.check(
         "The effective rank does not flatten: the last doubling of the tasks adds "
         f"{FLAT_GROWTH - 1:.0%} or more",
         last_growth(ours) >= FLAT_GROWTH,
         f"{ours[-2]:.1f} to {ours[-1]:.1f}",
     )
-    lines = {name: (counts, values) for name, values in ranks.items()}
     report.figures["figure-6"] = plots.curves(lines, xlabel="tasks", ylabel="effective rank")
 
 

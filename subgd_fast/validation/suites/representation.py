@@ -1,8 +1,6 @@
 """Few-shot learning by a shared representation (Du et al., 2020), and how it compares to SubGD."""
 
-from ...errors import InputError
 from .. import rivers
-from ..comparison import Task
 from ..report import Report
 from ..study import Study
 from ..transfer import contest
@@ -16,7 +14,9 @@ LEAST_BASINS = 24
 
 
 def run(study: Study) -> Report:
-    basins = _basins(study)
+    # Read first, so that a wrong folder costs no time.
+    folder = study.only_folder("representation")
+    basins = rivers.read_basins(folder, LEAST_BASINS) if folder else []
     linear = Setting(study)
     report = Report("A shared representation" + ("" if basins else ", WITHOUT the rivers"), "MSE")
     report.departures += [
@@ -36,10 +36,3 @@ def run(study: Study) -> Report:
     else:
         report.departures.append("The rivers are skipped. Pass the CAMELS-US folder as --data.")
     return report
-
-
-def _basins(study: Study) -> list[Task]:
-    """Read first, so that a wrong folder costs no time."""
-    if len(study.data) > 1:
-        raise InputError("The representation suite reads one folder. Pass --data once.")
-    return rivers.read_basins(study.data[0], LEAST_BASINS) if study.data else []

@@ -11,11 +11,11 @@ from torch.nn.functional import mse_loss, pad
 
 import subgd_fast as sg
 
-from ...errors import InputError
 from .. import circuits, plots
-from ..comparison import Episode, Method, Task, Trial, learned_subspace
+from ..comparison import Method, Trial, learned_subspace
 from ..report import Report, Row
 from ..study import Study
+from ..tasks import Episode, Task
 from ..untuned import Untuned
 
 
@@ -132,7 +132,9 @@ def _tuning(size: Size, method: Method) -> dict[str, Any]:
 def _check_simulator(study: Study, report: Report) -> None:
     trace = study.find(TRACE)
     if study.data and trace is None:
-        raise InputError(f"There is no {TRACE} under --data. Name its folder, or leave --data out.")
+        raise sg.InputError(
+            f"There is no {TRACE} under --data. Name its folder, or leave --data out."
+        )
     if trace:
         error = circuits.error_against_trace(trace)
         report.check(
@@ -182,7 +184,10 @@ def _methods(study: Study, size: Size, nominal: Tensor, training: Tensor) -> dic
     with study.seeded("network"):
         network = sg.EulerStateSpace(1, 2, 50, outputs=1, initial_state=True)
         for name, param in network.named_parameters():
-            nn.init.normal_(param, std=1e-4) if name.endswith("weight") else nn.init.zeros_(param)
+            if name.endswith("weight"):
+                nn.init.normal_(param, std=1e-4)
+            else:
+                nn.init.zeros_(param)
 
     def pretrain() -> nn.Module:
         task = _windows(nominal, WINDOW, 1)
@@ -204,16 +209,15 @@ def _methods(study: Study, size: Size, nominal: Tensor, training: Tensor) -> dic
         )
         methods[name] = Method(name, *study.meta_learned(f"{name}: meta-learning", learning))
 
-    def trajectories(model: nn.Module) -> dict[str, Tensor]:
+    def trajectories(model: nn.Module) -> sg.TaskModels:
         tasks = [_windows(record, WINDOW, 16) for record in training]
-        tuned = sg.finetune(
+        return sg.finetune(
             model, tasks, mse_loss, size.finetuning_steps, FINETUNING_LR, 16, seed=study.seed
         )
-        return {"deltas": tuned.deltas}
 
     for start, sgd in STARTS.items():
         model = methods[sgd].model
-        deltas = study.stage(f"{start}: fine-tuning", partial(trajectories, model))["deltas"]
+        deltas = study.differences(f"{start}: fine-tuning", partial(trajectories, model))
         space = learned_subspace(deltas, model, min(64, len(deltas)), scaling="sqrt_n")
         methods[f"{start}+SubGD"] = Method(f"{start}+SubGD", model, space)
     return methods

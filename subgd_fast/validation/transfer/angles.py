@@ -12,7 +12,6 @@ import subgd_fast as sg
 from .. import plots
 from ..comparison import learned_subspace
 from ..report import Report
-from ..study import Tensors
 from . import common
 from .linear_setting import Setting
 
@@ -25,16 +24,16 @@ def angles(setting: Setting, report: Report) -> None:
     model = nn.Linear(setting.d, 1, bias=False)
     nn.init.zeros_(model.weight)
 
-    def differences(name: str, samples: int) -> Tensors:
+    def finetune(name: str, samples: int) -> sg.TaskModels:
         tasks = sources.sample(samples, study.generator(name))  # those of the representation
-        return {"deltas": sg.finetune(model, tasks, mse_loss, 50, 0.2, optimizer="sgd").deltas}
+        return sg.finetune(model, tasks, mse_loss, 50, 0.2, optimizer="sgd")
 
     found: dict[str, list[float]] = {}
     for samples in sizes:
         name = f"{samples} samples for the angles"
         B = setting.learn(name, sources, samples).body.get_parameter("weight").detach().T
-        tuned = study.stage(f"linear, {name}: fine-tuning", partial(differences, name, samples))
-        V = learned_subspace(tuned["deltas"], model, setting.k).basis()
+        D = study.differences(f"linear, {name}: fine-tuning", partial(finetune, name, samples))
+        V = learned_subspace(D, model, setting.k).basis()
         for label, a, b in (
             ("SubGD to learned", V, B),
             ("SubGD to true", V, setting.B),

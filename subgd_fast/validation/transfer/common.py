@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 import subgd_fast as sg
 
-from ..comparison import Episode, Task
 from ..study import Study, Tensors
+from ..tasks import Episode, Task, squared_errors
 
 
 def learn(body: nn.Module, tasks: Sequence[Task], **options: Any) -> sg.Representation:
@@ -35,20 +35,12 @@ def learned(
         return sg.Representation.load(file, body)
 
 
-def errors(fleet: sg.TaskModels, queries: Sequence[Task]) -> Tensor:
-    """Each task's mean squared error."""
-    outputs = fleet.predict(x for x, _ in queries)
-    return torch.stack(
-        [(o - y).square().mean() for o, (_, y) in zip(outputs, queries, strict=True)]
-    )
-
-
 def best_options(
     body: sg.Representation | nn.Module, episodes: Sequence[Episode], grid: Sequence[dict[str, Any]]
 ) -> tuple[dict[str, Any], float]:
     """The options of `fit_heads` with the lowest mean error on the queries, and that error."""
     supports, queries = zip(*episodes, strict=True)
-    means = [float(errors(sg.fit_heads(body, supports, **o), queries).mean()) for o in grid]
+    means = [float(squared_errors(sg.fit_heads(body, supports, **o), queries).mean()) for o in grid]
     return grid[int(np.argmin(means))], min(means)
 
 

@@ -13,9 +13,10 @@ from torch.nn.functional import mse_loss
 import subgd_fast as sg
 
 from .. import plots, rivers, sinusoid_setting, sinusoids
-from ..comparison import Episode, Method, Task, Trial, learned_subspace
+from ..comparison import Method, Trial, learned_subspace
 from ..report import Report, Row
 from ..study import Study, Tensors
+from ..tasks import Episode, Task
 from ..untuned import Untuned
 from . import common
 
@@ -54,7 +55,7 @@ def on_sinusoids(study: Study, report: Report) -> None:
     ]
     family = Family(
         "sinusoids",
-        nn.Sequential(*sinusoids.network(study.seed_for("network")).children()),
+        sinusoids.network(study.seed_for("network")),
         sinusoid_setting.plain_starts(study)["Supervised"],
         sinusoid_setting.tasks(study, "training", count, 4096),
         trials,
@@ -100,22 +101,19 @@ def on_rivers(study: Study, report: Report, basins: Sequence[Task]) -> None:
 
 def _compare(study: Study, report: Report, family: Family, size: Size) -> None:
     def subspace(name: str, model: nn.Module) -> sg.Subspace:
-        def compute() -> Tensors:
+        def finetune() -> sg.TaskModels:
             steps = size.finetuning_steps
-            tuned = sg.finetune(model, family.sources, mse_loss, steps, 1e-3, 64, seed=study.seed)
-            return {"deltas": tuned.deltas}
+            return sg.finetune(model, family.sources, mse_loss, steps, 1e-3, 64, seed=study.seed)
 
-        deltas = study.stage(f"{family.name}: fine-tuning {name}", compute)["deltas"]
+        deltas = study.differences(f"{family.name}: fine-tuning {name}", finetune)
         return learned_subspace(deltas, model, min(RANK, len(deltas)))
 
     grid: list[dict[str, Any]] = [
         {"ridge": r, "prior": p} for p in ("zero", "mean", "sources") for r in size.ridges
     ]
     learned = _best_representation(study, family, size, grid)
-    usual, ours = (
-        subspace("the usual start", family.base),
-        subspace("the learned body", learned.model()),
-    )
+    usual = subspace("the usual start", family.base)
+    ours = subspace("the learned body", learned.model())
     methods = [
         Method("SGD", family.base),
         Method("SubGD", family.base, usual),

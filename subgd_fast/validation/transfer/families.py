@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor, nn
 
-from ..comparison import Task
+from ..tasks import Task
 
 
 @dataclass(frozen=True)

@@ -6,15 +6,16 @@ from statistics import fmean
 from typing import NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 from torch.nn.functional import mse_loss
 
 import subgd_fast as sg
 
 from .. import plots
-from ..comparison import Episode, Method, Trial
+from ..comparison import Method, Trial
 from ..report import Report, Row
 from ..study import Study, Tensors
+from ..tasks import Episode, Task, squared_errors
 from . import common
 from .families import Tasks, two_layer_body
 
@@ -70,7 +71,7 @@ def two_layer(study: Study, report: Report) -> None:
         return list(zip(*parts, strict=True))
 
     def candidates(count: int, draw: int) -> list[sg.Representation]:
-        def data() -> list[tuple[Tensor, Tensor]]:
+        def data() -> list[Task]:
             purpose = "sources" + "'" * draw
             return tasks(purpose, count).sample(size.source_samples, study.generator(purpose))
 
@@ -148,7 +149,7 @@ def _risks(bodies: Sequence[sg.Representation | nn.Module], trial: Trial) -> Ten
     tuned = [(*common.best_options(body, trial.tuning, grid), body) for body in bodies]
     options, _, body = min(tuned, key=lambda found: found[1])
     supports, queries = zip(*trial.test, strict=True)
-    return {"risks": common.errors(sg.fit_heads(body, supports, **options), queries)}
+    return {"risks": squared_errors(sg.fit_heads(body, supports, **options), queries)}
 
 
 def _check_square_root_rate(
