@@ -3,9 +3,11 @@
 import math
 import sys
 import warnings
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from numbers import Integral
 from typing import Any
+
+_NOT_THE_CALLER = ("subgd_fast", "torch", "contextlib")
 
 
 class SubGDError(Exception):
@@ -29,9 +31,9 @@ class SubGDWarning(UserWarning):
 
 
 def warn(message: str) -> None:
-    """Warns, pointing at the nearest caller outside this package and torch."""
+    """Warns, pointing at the nearest caller that is the user's code."""
     frame, level = sys._getframe(), 1
-    while frame.f_back and frame.f_globals.get("__name__", "").startswith(("subgd_fast", "torch.")):
+    while frame.f_back and frame.f_globals.get("__name__", "").split(".")[0] in _NOT_THE_CALLER:
         frame, level = frame.f_back, level + 1
     warnings.warn(message, SubGDWarning, stacklevel=level)
 
@@ -45,6 +47,12 @@ def some_of(items: Sequence[object], most: int = 5) -> str:
 def check_choice(name: str, value: object, choices: Collection[str]) -> None:
     if not isinstance(value, str) or value not in choices:
         raise InputError(f"{name}={value!r} is unknown. Use one of {some_of(list(choices), 9)}.")
+
+
+def check_options(given: Iterable[str], known: Sequence[str]) -> None:
+    """For the names in a call's `**options`."""
+    if unknown := sorted(set(given) - set(known)):
+        raise InputError(f"There is no option {some_of(unknown)}. Use {', '.join(known)}.")
 
 
 def check_count(name: str, value: object, least: int) -> None:

@@ -14,6 +14,9 @@ def network():
     return nn.Sequential(*layers)
 
 
+NAMES = [name for name, _ in network().named_parameters()]
+
+
 def family(model, count=4):
     """The base's state dict and those of `count` tasks, with buffers changed too."""
     base = {name: tensor.clone() for name, tensor in model.state_dict().items()}

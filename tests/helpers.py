@@ -62,6 +62,17 @@ def random_space(model, rank=4, tasks=7, **options):
     return sg.Subspace.from_deltas(deltas, model, rank, **options)
 
 
+def base_of(size):
+    return nn.ParameterList([torch.zeros(size)])
+
+
+def with_singular_values(sigma, size):
+    U, V = (
+        torch.linalg.qr(torch.randn(rows, len(sigma)).double()).Q for rows in (len(sigma), size)
+    )
+    return (U * sigma) @ V.T
+
+
 def precondition(space, vector):
     V = space.basis().double()
     return V @ (space.weights.double() * (V.T @ vector))

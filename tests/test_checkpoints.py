@@ -11,11 +11,12 @@ from hypothesis import strategies as st
 from torch import nn
 
 import subgd_fast as sg
-from subgd_fast.checkpoints import entries
+from subgd_fast.checkpoints import entries, safetensors_file
 from subgd_fast.checkpoints.opening import open_checkpoint
 
 from .checkpoint_files import (
     FORMATS,
+    NAMES,
     as_safetensors,
     as_shards,
     as_torch,
@@ -25,8 +26,6 @@ from .checkpoint_files import (
     renamed,
 )
 from .helpers import assert_near, flat, least_memory
-
-NAMES = [name for name, _ in network().named_parameters()]
 
 
 def extract(folder, base, states, save=as_safetensors, **options):
@@ -183,6 +182,26 @@ def test_headers_are_checked_before_any_long_read(tmp_path, monkeypatch):
         extract(tmp_path, base, states)
 
 
+def test_each_header_is_read_once(tmp_path, monkeypatch):
+    paths, load = [], safetensors_file._load_json
+    monkeypatch.setattr(safetensors_file, "_load_json", lambda p: paths.append(p) or load(p))
+    extract(tmp_path, *family(nn.Linear(2, 2)))
+    assert sorted(paths) == sorted(tmp_path.iterdir())
+
+
+def test_names_that_changed_in_saving_get_the_remedy(tmp_path):
+    model = nn.ModuleDict({"body": nn.Linear(2, 2), "lm_head": nn.Linear(2, 3)})
+    base, states = family(model)
+    base, *states = (renamed(s, lambda n: n.replace("lm_head", "out")) for s in (base, *states))
+    space = extract(tmp_path, base, states)
+    for call in (
+        lambda: sg.SubGD(model.named_parameters(), space),
+        lambda: sg.Subspace.from_checkpoints(model, tmp_path / "task-*"),
+    ):
+        with pytest.raises(sg.InputError, match=r"'out\.bias'.*save_original_format=False"):
+            call()
+
+
 def test_other_refusals(tmp_path):
     base, states = family(network())
     for message, options in [
@@ -190,11 +209,14 @@ def test_other_refusals(tmp_path):
         ("'head' matches no tensor", {"include": "head"}),
         ("No tensor is left", {"exclude": "*"}),
         ("Give a rank", {"method": "sketch"}),
+        ("writes no file. Call save", {"out": tmp_path / "space"}),
     ]:
         with pytest.raises(sg.InputError, match=message):
             extract(tmp_path, base, states, **options)
     with pytest.raises(sg.InputError, match="no checkpoint"):
         sg.Subspace.from_checkpoints(tmp_path / "base.safetensors", [tmp_path / "gone"])
+    with pytest.raises(sg.InputError, match="by a path, not by a NoneType"):
+        sg.Subspace.from_checkpoints(tmp_path / "base.safetensors", None)
     with pytest.raises(sg.InputError, match="several checkpoints"):
         sg.Subspace.from_checkpoints(tmp_path, [tmp_path])
     with pytest.raises(sg.InputError, match=r"both '0\.bias' and 'module\.0\.bias'"):
@@ -221,6 +243,13 @@ def test_a_file_that_changes_between_passes_is_noticed(tmp_path):
     as_safetensors({"other": torch.ones(10**4)}, files[2])
     with pytest.raises(sg.InputError, match="changed while it was being read"):
         extraction.in_memory()
+
+
+def test_dicts_that_hold_each_other(tmp_path):
+    outer = {"model": {}}
+    outer["model"]["model"] = outer
+    with pytest.raises(sg.InputError, match="holds no state dict"):
+        open_checkpoint(as_torch(outer, tmp_path / "x"))
 
 
 def test_a_pickle_is_never_run(tmp_path):
@@ -350,3 +379,18 @@ def test_wildcards_over_shards_and_snapshots(tmp_path):
     with pytest.warns(sg.SubGDWarning, match="several snapshots"):
         space = sg.Subspace.from_checkpoints(base_file, tmp_path / "**" / "*.safetensors")
     assert_decomposes(space, base, states, NAMES)
+
+
+def test_several_sharded_checkpoints_in_one_folder(tmp_path):
+    base, states = family(nn.Linear(2, 2), 3)
+    for site, state in enumerate(states):
+        shards = {
+            name: as_safetensors({name: state[name]}, tmp_path / f"{site}-0000{i}-of-00002").name
+            for i, name in enumerate(state, start=1)
+        }
+        (tmp_path / f"{site}.safetensors.index.json").write_text(json.dumps({"weight_map": shards}))
+    arguments = as_safetensors(base, tmp_path / "base"), tmp_path / "*.safetensors"
+    assert_decomposes(sg.Subspace.from_checkpoints(*arguments), base, states, base)
+    (tmp_path / "2.safetensors.index.json").unlink()
+    with pytest.raises(sg.InputError, match=r"has no 2\.safetensors\.index\.json"):
+        sg.Subspace.from_checkpoints(*arguments)

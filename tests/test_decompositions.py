@@ -10,10 +10,18 @@ from torch.nn.functional import mse_loss
 
 import subgd_fast as sg
 from subgd_fast.subspace.planning import Options, make_plan
-from subgd_fast.subspace.sources import MatrixSource
+from subgd_fast.subspace.share import Share
+from subgd_fast.subspace.sources import MatrixSource, Reader
 
-from .helpers import assert_near, flat, least_memory, mlp, regression_tasks
-from .test_subspace import base_of, with_singular_values
+from .helpers import (
+    assert_near,
+    base_of,
+    flat,
+    least_memory,
+    mlp,
+    regression_tasks,
+    with_singular_values,
+)
 
 SPECTRA = {
     "1/k": 1 / torch.arange(1, 301).double(),
@@ -79,7 +87,8 @@ def test_power_iterations_help_and_the_seed_decides():
     ],
 )
 def test_auto_says_why(tasks, options, method, reason):
-    plan = make_plan(MatrixSource(torch.empty(tasks, 10**9, device="meta")), Options(**options))
+    source = MatrixSource(torch.empty(tasks, 10**9, device="meta"))
+    plan = make_plan(source, Options(**options), Share(source.size))
     assert (plan.method, reason in plan.reason) == (method, True)
 
 
@@ -118,6 +127,31 @@ def test_the_error_bound_holds_for_an_order_that_defeats_the_sketch():
     sketch = sg.Sketch(base_of(50), 2, oversampling=2)
     sketch.update(D)
     assert 0.8 < missed_share(sketch.subspace(), D) <= sketch.error_bound
+    narrower = sketch.subspace().truncate(1)
+    assert sketch.error_bound < missed_share(narrower, D) <= narrower.error_bound < 1
+
+
+def test_the_error_bound_counts_what_a_saved_subspace_had_dropped():
+    D, base = torch.eye(4, 50) * torch.tensor([2.0, 2, 1, 1])[:, None], base_of(50)
+    sketch = sg.Sketch.from_subspace(sg.Subspace.from_deltas(D, base, 2), base, rank=4)
+    assert sketch.error_bound == pytest.approx(2 / 10)
+
+
+def test_a_sketch_is_analysed_once_after_each_update(monkeypatch):
+    sketch, passes, gram = sg.Sketch(base_of(50), 2, oversampling=2), [], Reader.gram
+    sketch.update(torch.randn(10, 50))
+    monkeypatch.setattr(Reader, "gram", lambda reader: passes.append(None) or gram(reader))
+    before = sketch.error_bound
+    assert (sketch.error_bound, sketch.subspace().error_bound, len(passes)) == (before, before, 1)
+    sketch.update(100 * torch.randn(1, 50))
+    assert sketch.error_bound < before / 100
+
+
+@pytest.mark.parametrize("method", ["exact", "randomized", "sketch"])
+@pytest.mark.parametrize("size", [5, 50])
+def test_every_method_records_that_its_rows_were_increments(method, size):
+    space = sg.Subspace.from_deltas(torch.randn(4, 3, size), base_of(size), 2, method=method)
+    assert (space.task_count, space.contents.rows_per_task) == (12, 3)
 
 
 def test_a_sketch_needs_as_many_tasks_as_its_rank():

@@ -11,8 +11,7 @@ import subgd_fast as sg
 from subgd_fast.cli.main import main
 from subgd_fast.subspace import extraction
 
-from .checkpoint_files import as_safetensors, assert_decomposes, family, network
-from .test_checkpoints import NAMES
+from .checkpoint_files import NAMES, as_safetensors, assert_decomposes, family, network
 
 
 @pytest.fixture

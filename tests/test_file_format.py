@@ -111,3 +111,12 @@ def test_saving_keeps_permissions_and_links(path):
     assert (sg.Subspace.load(path).rank, path.stat().st_mode & 0o777) == (2, 0o640)
     with pytest.raises(sg.InputError, match="folder does not exist"):
         random_space(mlp()).save(path.parent / "missing" / "space")
+
+
+def test_an_opened_file_is_found_from_another_folder(path, monkeypatch):
+    monkeypatch.chdir(path.parent)
+    stored = sg.Subspace.open(path.name)
+    monkeypatch.chdir(path.parent.parent)
+    assert stored.identity == sg.Subspace.load(path).identity
+    with pytest.raises(sg.InputError, match=r"Read this one with Subspace\.load"):
+        sg.diagnose(stored)

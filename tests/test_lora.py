@@ -113,12 +113,13 @@ def test_adapters_beside_a_whole_checkpoint(tmp_path, base):
     [
         ("use_dora.*merge_and_unload", {"use_dora": True}, {}),
         ("'pissa', which changes the base", {"init_lora_weights": "pissa"}, {}),
-        ("is a IA3 adapter", {"peft_type": "IA3"}, {}),
+        ("peft_type='IA3'", {"peft_type": "IA3"}, {}),
+        ("use_rslora='false'", {"use_rslora": "false"}, {}),
         ("no usable lora_alpha", {"alpha_pattern": {"(": 1}}, {}),
         (r"in shape \[7, 20\]", {}, factors("layer.v", 4, 7, 20)[0]),
         ("not a plain LoRA factor", {}, {"layer.q.lora_magnitude_vector": torch.ones(30)}),
         ("lacks a fitting A and B", {}, {"layer.v.lora_A.weight": torch.ones(4, 20)}),
-        ("'other.weight', which the base", {}, factors("other", 2, 3, 3)[0]),
+        ("'other.weight', which the base.*save_original_format", {}, factors("other", 2, 3, 3)[0]),
     ],
 )
 def test_refusals(tmp_path, base, message, config, extra):

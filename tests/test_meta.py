@@ -110,7 +110,7 @@ def linear(inputs, outputs, frozen=False):
 def test_written_out_hessian_products(layers, loss_fn, written_out):
     tasks, settings = [tuple(pair) for pair in torch.randn(5, 2, 9, 2, 3)], Settings(**SETTINGS)
     training = MetaTraining(nn.Sequential(*layers()), tasks, loss_fn, settings)
-    assert (training.engine.name, training.dense) == ("native", written_out)
+    assert (training.engine.name, training.has_dense_hessian) == ("native", written_out)
     if written_out:
         batch, (theta, vectors) = first_episode(tasks)[0], torch.randn(2, 3, len(training.theta))
         assert_near(

@@ -59,6 +59,22 @@ def test_it_is_its_matrix(make, engine):
     assert_near(flat_grad(model), expected)
 
 
+@pytest.mark.parametrize("masked", [False, True])
+def test_a_subclass_that_holds_no_floats(masked):
+    class Doubling(sg.Preconditioner):
+        def forward(self, g):
+            return 2 * g * getattr(self, "mask", 1)
+
+    model, doubling = copy.deepcopy(MODEL), Doubling(MODEL)
+    if masked:
+        doubling.register_buffer("mask", torch.arange(len(C)) < 9)
+    model(torch.ones(3)).backward()
+    expected = doubling(flat_grad(model))
+    doubling.apply_to(model)
+    assert_near(flat_grad(model), expected)
+    assert doubling.gain() == pytest.approx(2)
+
+
 def test_a_tensor_that_never_moved_gets_no_direction():
     deltas = DELTAS.clone()
     deltas[:, :12] = 0

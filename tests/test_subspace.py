@@ -10,18 +10,7 @@ import subgd_fast as sg
 from subgd_fast.backends.basis import Basis
 from subgd_fast.sizes import format_size, parse_size
 
-from .helpers import assert_near, flat, mlp, random_space
-
-
-def base_of(size):
-    return nn.ParameterList([torch.zeros(size)])
-
-
-def with_singular_values(sigma, size):
-    U, V = (
-        torch.linalg.qr(torch.randn(rows, len(sigma)).double()).Q for rows in (len(sigma), size)
-    )
-    return (U * sigma) @ V.T
+from .helpers import assert_near, base_of, flat, mlp, random_space, with_singular_values
 
 
 @given(st.integers(1, 20), st.integers(1, 200))
@@ -50,8 +39,9 @@ def test_small_singular_values_are_accurate_over_many_blocks():
 def test_directions_below_the_noise_floor_are_dropped():
     D = torch.randn(10, 3) @ torch.randn(3, 500)
     assert sg.Subspace.from_deltas(D, base_of(500)).rank == 3
-    with pytest.warns(sg.SubGDWarning, match="span only 3"):
+    with pytest.warns(sg.SubGDWarning, match="span only 3") as caught:
         assert sg.Subspace.from_deltas(D, base_of(500), rank=5).rank == 3
+    assert caught[0].filename == __file__
 
 
 def test_effective_rank_weights_and_truncation():
@@ -128,6 +118,7 @@ def test_the_fingerprint_follows_the_values_and_not_the_strides():
         ("at least 1", None, {"rank": 0}),
         ("whole number", None, {"rank": 2.5}),
         ("weighting='square' is unknown", None, {"weighting": "square"}),
+        ("no option 'weights'. Use method, memory", None, {"weights": "uniform"}),
         ("cannot be stored as", None, {"dtype": torch.float64}),
         ("tasks 3 are not finite", lambda D: D.index_fill(0, torch.tensor(3), torch.nan), {}),
         ("tasks 0 are not finite", lambda D: D.index_fill(0, torch.tensor(0), torch.inf), {}),
@@ -150,6 +141,8 @@ def test_bad_requests_of_a_subspace():
         space.truncate(3)
     with pytest.raises(sg.InputError, match="neither a device nor"):
         space.to("int4")
+    with pytest.raises(sg.InputError, match=r"index=99\) cannot be used"):
+        space.to("cuda:99")
 
 
 def test_sizes():

@@ -3,11 +3,9 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-import torch
-
 from ..errors import InputError, some_of
 from .entries import FLOAT_TYPES, Checkpoint, Entry
-from .names import added_prefix
+from .names import IF_RENAMED, added_prefix
 from .selection import OR_EXCLUDE, Selection, check_patterns
 from .ties import same_values, tie_groups
 from .warning_signs import warn_if_rounding_shows, warn_if_untied
@@ -37,12 +35,12 @@ def align(base: Checkpoint, checkpoints: Sequence[Checkpoint], selection: Select
         _check_headers(checkpoint, wanted)
 
     groups = tie_groups(wanted, checkpoints)
-    tasks = [[_entry_for(group, checkpoint) for group in groups] for checkpoint in checkpoints]
+    tasks = [[_entry_for(group, c, base) for group in groups] for c in checkpoints]
     for checkpoint, entries in zip(checkpoints, tasks, strict=True):
         for name, entry in checkpoint.entries.items():
             if name not in base.entries and selection.wants(name, entry):
                 _add_alias(name, checkpoint, groups, entries, base)
-    for adapter in [checkpoint for checkpoint in checkpoints if checkpoint.is_adapter][:1]:
+    if adapter := next((c for c in checkpoints if c.is_adapter), None):
         warn_if_untied(adapter, base, groups)
 
     # Adapters leave most of the base alone, and rows of zeros would only take room.
@@ -90,9 +88,7 @@ def _with_base_prefix(checkpoint: Checkpoint, base: Checkpoint) -> Checkpoint:
 
 def _check_dtype(label: str, name: str, entry: Entry) -> None:
     if entry.dtype not in FLOAT_TYPES:
-        kind = (
-            entry.dtype if isinstance(entry.dtype, torch.dtype) else "a quantized or unusual type"
-        )
+        kind = entry.dtype or "a quantized or unusual type"
         raise InputError(
             f"{label} stores {name!r} as {kind}. Save it in 16 bits or more, {OR_EXCLUDE}."
         )
@@ -110,13 +106,14 @@ def _check_headers(checkpoint: Checkpoint, wanted: dict[str, Entry]) -> None:
             )
 
 
-def _entry_for(names: list[str], checkpoint: Checkpoint) -> Entry | None:
+def _entry_for(names: list[str], checkpoint: Checkpoint, base: Checkpoint) -> Entry | None:
     found = [checkpoint.entries[name] for name in names if name in checkpoint.entries]
     if not found and not checkpoint.is_adapter:
+        others = [name for name in checkpoint.entries if name not in base.entries]
+        instead = f", and has {some_of(others, 2)}, which the base lacks" if others else ""
         raise InputError(
-            f"{checkpoint.label} lacks {names[0]!r}; it has "
-            f"{some_of(list(checkpoint.entries), 2)}. "
-            f"Use the base that it was tuned from, {OR_EXCLUDE}."
+            f"{checkpoint.label} lacks {names[0]!r}{instead}. Use the base that it was tuned "
+            f"from, {OR_EXCLUDE}.{IF_RENAMED if others else ''}"
         )
     if not all(same_values(found[0], other) for other in found[1:]):
         raise InputError(
@@ -144,4 +141,5 @@ def _add_alias(
     raise InputError(
         f"{checkpoint.label} holds {name!r}, which the base {base.label} lacks. Use the base that "
         f"it was tuned from (saved by torch.save, if this is a tied weight), {OR_EXCLUDE}."
+        f"{IF_RENAMED if checkpoint.is_adapter else ''}"
     )

@@ -19,8 +19,7 @@ def check_limits(path: Path, header_bytes: int = 0, tensors: int = 0) -> None:
     if header_bytes > MAX_HEADER_BYTES or tensors > MAX_TENSORS:
         raise InputError(
             f"{path} is beyond the limits of a {MAX_HEADER_BYTES:,}-byte header and "
-            f"{MAX_TENSORS:,} "
-            "tensors. Save the model's state dict alone."
+            f"{MAX_TENSORS:,} tensors. Save the model's state dict alone."
         )
 
 
@@ -31,7 +30,7 @@ class File:
     """
 
     def __init__(self, path: Path) -> None:
-        self.path = path
+        self.path = path.absolute()  # the working folder may change before the last read
         self._stamp = self._stamp_of(path.stat())
 
     def read_into(self, offset: int, out: Tensor) -> None:
@@ -87,7 +86,7 @@ class Entry:
         return out
 
 
-def _copy_rows(rows: Tensor, skipped: int, out: Tensor) -> None:
+def copy_from_rows(rows: Tensor, skipped: int, out: Tensor) -> None:
     out.copy_(rows.reshape(-1)[skipped : skipped + len(out)])
 
 
@@ -131,7 +130,7 @@ class StoredTensor(Entry):
             shape = (stop - first, *self.shape[1:])
             stored = torch.empty(self.extent(shape), dtype=self.dtype)
             self.file.read_into(self.offset + first * self.strides[0] * self._itemsize, stored)
-            _copy_rows(stored.as_strided(shape, self.strides), skipped, out)
+            copy_from_rows(stored.as_strided(shape, self.strides), skipped, out)
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -150,7 +149,7 @@ class HeldTensor(Entry):
     def read_into(self, start: int, out: Tensor) -> None:
         tensor = torch.atleast_1d(self.tensor)
         first, stop, skipped = rows_holding(tuple(tensor.shape), start, len(out))
-        _copy_rows(tensor[first:stop], skipped, out)
+        copy_from_rows(tensor[first:stop], skipped, out)
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, HeldTensor) and self._place() == other._place()
@@ -168,3 +167,4 @@ class Checkpoint:
     entries: dict[str, Entry]
     is_adapter: bool = False  # then what it lacks is as in the base
     ties_embeddings: bool = False  # by its config, which says more than its tensors do
+    format: str | None = None  # by the metadata of a safetensors file

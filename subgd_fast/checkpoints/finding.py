@@ -4,7 +4,7 @@ import glob
 import os
 import re
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
 from ..errors import InputError, some_of, warn
@@ -26,12 +26,13 @@ def find_base(path: PathLike) -> Path:
     return found[0]
 
 
-def find_checkpoints(
-    paths: PathLike | Iterable[PathLike], is_other: Callable[[Path], bool]
-) -> list[Path]:
-    """Passes over what `is_other` picks out: a wildcard easily catches the base or a subspace."""
-    named = [paths] if isinstance(paths, str | os.PathLike) else list(paths)
-    found = [file for path in named for file in _expand(path) if not is_other(file)]
+def find_checkpoints(paths: PathLike | Iterable[PathLike]) -> list[Path]:
+    if isinstance(paths, str | os.PathLike) or not isinstance(paths, Iterable):
+        return _expand(paths)
+    return [file for path in paths for file in _expand(path)]
+
+
+def check_one_per_task(found: Sequence[Path]) -> None:
     if not found:
         raise InputError("There are no checkpoints beside the base. Name the fine-tuned ones.")
     if len({path.resolve() for path in found}) < len(found):
@@ -42,7 +43,6 @@ def find_checkpoints(
             f"Each of several snapshots in {some_of(repeated, 2)} counts as a task. For one task "
             "per run, name only its last checkpoint."
         )
-    return found
 
 
 def _run_of(file: Path) -> Path:
@@ -80,11 +80,15 @@ def _within(folder: Path) -> list[Path]:
     return _among(children, lambda child: child.suffix in _SUFFIXES)
 
 
-def _index_beside(shard: Path) -> Path:
-    for pattern in (f"*{shard.suffix}.index.json", "*.index.json"):
-        if indexes := list(shard.parent.glob(pattern)):
-            return min(indexes)
-    raise InputError(f"{shard} is a shard, but its folder has no index. Copy that too.")
+def _index_of(shard: Path) -> Path:
+    """The one that is named after it, or else the only one that can be meant."""
+    own = shard.with_name(f"{_SHARD.sub('.', shard.name)}.index.json")
+    if own.is_file():
+        return own
+    for pattern in (f"[!.]*{shard.suffix}.index.json", "[!.]*.index.json"):
+        if len(indexes := list(shard.parent.glob(pattern))) == 1:
+            return indexes[0]
+    raise InputError(f"{shard} is a shard, but its folder has no {own.name}. Copy that too.")
 
 
 def _among(paths: Iterable[Path], is_weights: Callable[[Path], bool]) -> list[Path]:
@@ -93,7 +97,7 @@ def _among(paths: Iterable[Path], is_weights: Callable[[Path], bool]) -> list[Pa
         if path.is_dir():
             found += _within(path)
         elif _SHARD.search(path.name):
-            found.append(_index_beside(path))
+            found.append(_index_of(path))
         elif path.name.endswith(".index.json") or (
             is_weights(path) and path.stem.rstrip("_0123456789") not in _TRAINER_FILES
         ):

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from ..errors import InputError
-from .entries import FLOAT_TYPES, Checkpoint, Entry, rows_holding
+from .entries import FLOAT_TYPES, Checkpoint, Entry, copy_from_rows, rows_holding
 
 _FACTOR = re.compile(r"(?P<module>.+)\.lora_(?P<embedding>embedding_)?(?P<factor>[AB])(\.weight)?")
 
@@ -46,7 +46,7 @@ class LowRankDifference(Entry):
         A, B = self.a.read().view(rank, -1), self.b.read().view(-1, rank)
         left, right = (A.T, B.T) if self.transposed else (B, A)
         first, stop, skipped = rows_holding(self.shape, start, len(out))
-        out.copy_((self.scale * left[first:stop] @ right).view(-1)[skipped : skipped + len(out)])
+        copy_from_rows(self.scale * left[first:stop] @ right, skipped, out)
 
 
 def adapter_checkpoint(
@@ -71,9 +71,8 @@ def adapter_checkpoint(
         if a is None or b is None or not _fit(a, b):
             raise InputError(f"{label} lacks a fitting A and B for {module!r}. Save it again.")
         rank = a.shape[0]
-        scale = _alpha(label, config, module) / (
-            math.sqrt(rank) if config.get("use_rslora") else rank
-        )
+        divisor = math.sqrt(rank) if config.get("use_rslora") else rank
+        scale = _alpha(label, config, module) / divisor
         target = f"{module}.weight"
         if _in_base(f"{module}.in_proj_weight", base):  # nn.MultiheadAttention
             target = f"{module}.in_proj_weight"
@@ -151,8 +150,11 @@ def _refusal(label: str, problem: str) -> InputError:
 
 
 def _check_config(label: str, config: dict[str, Any]) -> None:
-    if config.get("peft_type", "LORA") != "LORA":
-        raise _refusal(label, f"is a {config['peft_type']} adapter, and only LoRA can be read")
+    if (kind := config.get("peft_type", "LORA")) != "LORA":
+        raise _refusal(label, f"has peft_type={kind!r} in its config, and only 'LORA' can be read")
+    for flag in ("use_rslora", "fan_in_fan_out"):  # the text "false" would count as true
+        if (value := config.get(flag)) not in (True, False, None):
+            raise InputError(f"{label} has {flag}={value!r} in its config. Write true or false.")
     for option in _UNSUPPORTED:
         if config.get(option):
             raise _refusal(label, f"sets {option}, so its difference is not scale · B A")

@@ -16,6 +16,12 @@ _WRAPPER_SEGMENTS = {"module", "_orig_mod"}  # added by DistributedDataParallel 
 _BUFFERS = ("running_mean", "running_var", "inv_freq", "masked_bias")
 _MASKS = ("attn.bias", "attention.bias")  # unless it is a vector: then it is a layer's bias
 
+# For where two sides each have names that the other lacks.
+IF_RENAMED = (
+    " Transformers 5 saves some models under other names than they have in memory: save such "
+    "checkpoints again with save_pretrained(..., save_original_format=False)."
+)
+
 
 def plain_name(name: str) -> str:
     *path, leaf = name.split(".")

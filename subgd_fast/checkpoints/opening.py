@@ -1,15 +1,19 @@
-"""From a path to a checkpoint, whatever its format."""
+"""From a path or a live model to a checkpoint, whatever its format."""
 
 import json
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from torch import nn
+
 from ..errors import InputError
 from . import safetensors_file, torch_file
-from .entries import Checkpoint, Entry, check_limits
+from .entries import Checkpoint, Entry, HeldTensor, check_limits
 from .lora import adapter_checkpoint
-from .names import natural_order, with_plain_names
+from .names import natural_order, plain_name, with_plain_names
+from .selection import Selection
 
 # The files by which a folder is one model, the preferred first.
 MODEL_FILES = (
@@ -22,16 +26,12 @@ MODEL_FILES = (
 
 def open_checkpoint(path: Path, base: Checkpoint | None = None) -> Checkpoint:
     """`path` is a file of weights, or an index of shards. An adapter is read against `base`."""
-    entries = _read_shards(path) if path.suffix == ".json" else _read_file(path)
-    label, entries = str(path), with_plain_names(str(path), entries)
+    stored, metadata = (_read_shards(path), {}) if path.suffix == ".json" else _read_file(path)
+    label, entries = str(path), with_plain_names(str(path), stored)
     if path.stem == "adapter_model":
         config = _read_json(path.with_name("adapter_config.json"))
         return adapter_checkpoint(label, config, entries, base.entries if base else {})
-    if (
-        base
-        and all(".lora_A" not in n for n in base.entries)
-        and any(".lora_A" in n for n in entries)
-    ):
+    if base and _has_lora_factors(entries) and not _has_lora_factors(base.entries):
         raise InputError(
             f"{path} holds LoRA factors without their config. Save the adapter with PEFT's "
             "save_pretrained(), and name that folder."
@@ -39,15 +39,32 @@ def open_checkpoint(path: Path, base: Checkpoint | None = None) -> Checkpoint:
     model_config = path.with_name("config.json")
     is_hub_base = base is None and path.name in MODEL_FILES and model_config.is_file()
     ties = is_hub_base and _read_json(model_config).get("tie_word_embeddings") is True
-    return Checkpoint(label, entries, ties_embeddings=ties)
+    return Checkpoint(label, entries, ties_embeddings=ties, format=metadata.get("format"))
 
 
-def _read_file(path: Path) -> Mapping[str, Entry]:
+def open_module(model: nn.Module, selection: Selection) -> tuple[Checkpoint, Selection]:
+    """A live model says for certain what is trainable, what is a buffer and what is tied."""
+    state = with_plain_names("The base model", model.state_dict())
+    params = model.named_parameters(remove_duplicate=False)
+    wanted = {plain_name(name) for name, param in params if param.requires_grad}
+    if selection.buffers:
+        wanted |= {plain_name(name) for name, _ in model.named_buffers(remove_duplicate=False)}
+    entries = {n: HeldTensor.of(t, counted=False) for n, t in state.items() if hasattr(t, "shape")}
+    selection = replace(selection, buffers=True, frozen=frozenset(state.keys() - wanted))
+    return Checkpoint("model", dict(entries)), selection
+
+
+def _has_lora_factors(entries: Mapping[str, Entry]) -> bool:
+    return any(".lora_A" in name for name in entries)
+
+
+def _read_file(path: Path) -> tuple[Mapping[str, Entry], dict[str, str]]:
+    """The tensors and the metadata."""
     with path.open("rb") as file:
         start = file.read(9)
     if path.suffix == ".safetensors" or (start[8:] == b"{" and not start.startswith(b"PK\3\4")):
-        return safetensors_file.read_header(path)[0]
-    return torch_file.read_entries(path)
+        return safetensors_file.read_header(path)
+    return torch_file.read_entries(path), {}
 
 
 def _read_json(path: Path) -> dict[str, Any]:
@@ -70,9 +87,8 @@ def _read_shards(index: Path) -> dict[str, Entry]:
             f"{index} has no weight_map of file names. Name a checkpoint or its index."
         )
     check_limits(index, tensors=len(shard_of))
-    shards = {
-        name: _read_file(_shard_path(index, name)) for name in dict.fromkeys(shard_of.values())
-    }
+    names = dict.fromkeys(shard_of.values())
+    shards = {name: _read_file(_shard_path(index, name))[0] for name in names}
     for name, shard in shard_of.items():
         if name not in shards[shard]:
             raise InputError(

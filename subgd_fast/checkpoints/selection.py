@@ -25,11 +25,10 @@ class Selection:
         # A quantized weight is no buffer: it is wanted, so that it can be refused aloud.
         if not entry.size or (integer and not name.endswith("weight")) or name in self.frozen:
             return False
-        if (is_buffer(name, entry.shape) and not (self.buffers or name in self.include)) or matches(
-            name, self.exclude
-        ):
+        if is_buffer(name, entry.shape) and not (self.buffers or name in self.include):
             return False
-        return not self.include or matches(name, self.include)
+        included = not self.include or matches(name, self.include)
+        return included and not matches(name, self.exclude)
 
 
 def check_patterns(

@@ -18,6 +18,7 @@ from .entries import Entry, File, HeldTensor, StoredTensor, check_limits
 # Mere data, which Lightning's save_hyperparameters() often stores.
 _INERT: list = [Namespace, PosixPath, PurePosixPath]
 _NESTS = ("state_dict", "model_state_dict", "model", "module")
+_MOST_NESTS = 16
 
 
 def read_entries(path: Path) -> Mapping[str, Entry]:
@@ -73,12 +74,7 @@ def _load(path: Path, device: str, mapped: bool = False) -> dict[str, Tensor]:
             "torch.load). Copy it again, or leave it out."
         ) from error
 
-    while isinstance(saved, Mapping):
-        nest = next((key for key in _NESTS if isinstance(saved.get(key), Mapping)), None)
-        if nest is None:
-            break
-        saved = dict(saved).pop(nest) if saved[nest] is not saved else None
-    items = saved.items() if isinstance(saved, Mapping) else ()
+    items = _innermost(saved).items() if isinstance(saved, Mapping) else ()
     tensors = {k: t for k, t in items if isinstance(k, str) and isinstance(t, Tensor)}
     if not tensors:
         raise InputError(
@@ -91,6 +87,12 @@ def _load(path: Path, device: str, mapped: bool = False) -> dict[str, Tensor]:
     return tensors
 
 
+def _innermost(saved: Mapping) -> Mapping:
+    for _ in range(_MOST_NESTS):  # a dict may hold itself
+        saved = next((saved[key] for key in _NESTS if isinstance(saved.get(key), Mapping)), saved)
+    return saved
+
+
 def _locate(file: File, tensor: Tensor, records: dict[int, int]) -> StoredTensor | None:
     start = getattr(tensor.untyped_storage(), "_checkpoint_offset", None)
     if start not in records or tensor.is_neg():
@@ -98,6 +100,5 @@ def _locate(file: File, tensor: Tensor, records: dict[int, int]) -> StoredTensor
     skipped = int(tensor.storage_offset()) * tensor.itemsize
     strides = None if tensor.is_contiguous() else tensor.stride()
     entry = StoredTensor(tuple(tensor.shape), tensor.dtype, file, start + skipped, strides)
-    return (
-        entry if skipped + entry.extent(entry.shape) * tensor.itemsize <= records[start] else None
-    )
+    end = skipped + entry.extent(entry.shape) * tensor.itemsize
+    return entry if end <= records[start] else None

@@ -24,11 +24,10 @@ def warn_if_rounding_shows(
         if rounding > 0.05 * difference:
             warn(
                 f"{label} is stored as {narrower[0][0].dtype} and the base is not, and the "
-                "rounding "
-                "is a good part of their difference. If it was tuned in that type, save the base "
-                "in it too, or the rounding error becomes a direction."
+                "rounding is a good part of their difference. If it was tuned in that type, save "
+                "the base in it too, or the rounding error becomes a direction."
             )
-        return
+        return  # one checkpoint speaks for all
 
 
 def warn_if_untied(checkpoint: Checkpoint, base: Checkpoint, groups: list[list[str]]) -> None:
@@ -40,6 +39,5 @@ def warn_if_untied(checkpoint: Checkpoint, base: Checkpoint, groups: list[list[s
     if split:
         warn(
             f"{checkpoint.label} changes one side of the tied weight {split[0]!r}, and the "
-            "subspace "
-            f"will move both. Train with ensure_weight_tying=True, {OR_EXCLUDE}."
+            f"subspace will move both. Train with ensure_weight_tying=True, {OR_EXCLUDE}."
         )

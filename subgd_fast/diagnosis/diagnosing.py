@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..backends.selection import checked_device, select
+from ..backends.selection import checked_device
 from ..errors import InputError, check_choice, check_count
 from ..files import PathLike
 from ..fleet.task_models import TaskModels
@@ -16,9 +16,10 @@ from ..subspace.contents import Contents
 from ..subspace.extraction import DEFAULT_MEMORY, Extraction
 from ..subspace.held_out import cross_validate, sampled
 from ..subspace.layout import Layout, trainable
-from ..subspace.sources import PIECE_VALUES, MatrixSource, Reader
-from ..subspace.spectrum import eigenpairs, growth_of, kept_rank
-from ..subspace.subspace import Subspace, checked_deltas
+from ..subspace.sources import MatrixSource, Reader, checked_deltas
+from ..subspace.spectrum import check_moved, eigenpairs, growth_of
+from ..subspace.stored import StoredSubspace
+from ..subspace.subspace import Subspace, check_subspace
 from ..subspace.transfer import streamed_to
 from .measurement import checked_episodes, measure
 from .verdict import Diagnosis
@@ -61,6 +62,8 @@ def diagnose(
     options: dict[str, Any] = {"backend": backend, "device": device, "progress": progress}
     choice: dict[str, Any] = {"include": include, "exclude": exclude, "buffers": buffers}
 
+    if isinstance(differences, StoredSubspace):
+        check_subspace(differences)  # which says how to read it instead
     if isinstance(differences, Tensor | TaskModels | Subspace) and any(choice.values()):
         raise InputError("include, exclude and buffers are for checkpoints. Leave them out.")
     if isinstance(differences, Subspace):
@@ -105,25 +108,26 @@ def _one_row_per_task(differences: Tensor | TaskModels, base: object) -> Tensor:
             )
         sound = sorted(set(range(len(differences))) - set(differences.diverged))
         differences = differences.deltas[sound] if differences.diverged else differences.deltas
-    size = differences.shape[-1] if differences.ndim else 0
-    D = checked_deltas(
-        differences, Layout.of(trainable(base)).size if isinstance(base, nn.Module) else size
-    )
+    if isinstance(base, nn.Module):
+        size = Layout.of(trainable(base)).size
+    else:
+        size = differences.shape[-1] if differences.ndim else 0
+    D = checked_deltas(differences, size)
     if not D.numel():
         raise InputError("There are no differences. Fine-tune on several tasks.")
     if not D.sum().isfinite() and not D.isfinite().all():
-        raise MatrixSource(D).blame([], 0, D.shape[1])
+        raise MatrixSource(D).blame([], 0, size)
     # A task's increments add up to its difference.
-    return D.unflatten(0, (len(differences), -1)).sum(dim=1) if differences.ndim > 2 else D
+    return D.flatten(1, -2).sum(dim=1) if D.ndim > 2 else D
 
 
 def _gram(D: Tensor, backend: str, device: torch.device | str | None) -> Tensor:
     source = streamed_to(MatrixSource(D), None if device is None else checked_device(device))
-    return Reader(source, select(backend, source.device, source.dtype), PIECE_VALUES // 32).gram()
+    return Reader.of_all(source, backend).gram()
 
 
 def _of_gram(gram: Tensor, tasks: int, size: int) -> Diagnosis:
     squares, U = eigenpairs(gram := gram.cpu())
-    kept_rank(squares, None)  # refuses differences that are all zero
+    check_moved(float(squares[0]))
     growth = growth_of(U * squares.sqrt(), gram.diagonal(), size)
     return Diagnosis(tasks, size, growth[-1][1], growth, cross_validate(gram))

@@ -1,9 +1,14 @@
 """The evidence of a diagnosis, drawn."""
 
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from .verdict import Diagnosis
+if TYPE_CHECKING:
+    from .verdict import Diagnosis
 
 
 def figure_of(found: Diagnosis, spare_panels: int = 0) -> Figure:

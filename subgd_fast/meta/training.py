@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from ..backends.selection import select
 from ..backends.self_checks import FleetSteps
-from ..errors import InputError, check_count, check_number, check_seed, some_of, warn
+from ..errors import InputError, check_count, check_number, check_options, check_seed, warn
 from ..fleet.engine_choice import Work, choose_engine
 from ..fleet.engines import Batch
 from ..fleet.flat_model import FlatModel
@@ -55,8 +55,10 @@ class Settings:
             check_count(name, getattr(self, name), 1)
         check_count("iterations", self.iterations, 0)
         check_count("queries", self.queries, 0)
-        for name in ("inner_lr", "lr", *(() if self.max_grad_norm is None else ("max_grad_norm",))):
-            check_number(name, getattr(self, name))
+        check_number("inner_lr", self.inner_lr)
+        check_number("lr", self.lr)
+        if self.max_grad_norm is not None:
+            check_number("max_grad_norm", self.max_grad_norm)
         if not self.inner_lr:
             raise InputError("inner_lr must be above 0, or there is no adapting to learn from.")
         if self.max_grad_norm == 0:
@@ -65,9 +67,7 @@ class Settings:
 
     @classmethod
     def of(cls, options: dict[str, Any]) -> "Settings":
-        known = [setting.name for setting in fields(cls)]
-        if unknown := sorted(options.keys() - set(known)):
-            raise InputError(f"There is no option {some_of(unknown)}. Use {', '.join(known)}.")
+        check_options(options, [setting.name for setting in fields(cls)])
         return cls(**options)
 
 
@@ -96,7 +96,7 @@ class MetaTraining:
         work = Work(loss_fn, pool, s.shots, queries, s.tasks_per_batch, "task", stepwise=True)
         backend = select(s.backend, device, self.model.dtype, FleetSteps())
         self.engine = choose_engine(s.engine, model, self.model, backend, work)
-        self.dense = has_dense_hessian(self.engine)
+        self.has_dense_hessian = has_dense_hessian(self.engine)
         self.theta = self.model.base.clone()
 
     def run(self, name: str, iterate: Callable[[int, Batch, Batch], Tensor]) -> Tensor:
@@ -142,7 +142,7 @@ class _TaskGradients(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, vectors: Tensor) -> tuple[Tensor, None, None, None]:
         training, theta, batch, step = ctx.arguments
-        if training.dense:
+        if training.has_dense_hessian:
             return dense_hessian_products(training.engine, theta, batch, vectors), None, None, None
         try:
             products = training.engine.hessian_products(

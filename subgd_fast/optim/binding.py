@@ -108,6 +108,8 @@ class Binding:
             self.uncovered = [(name, successors.get(p, p)) for name, p in self.uncovered]
             self.params = params
             self.prepare()
+            if self.sharding.applies:  # only now is it known which ranks step together
+                self._check_ranks_agree()
         self._note(groups)
         return successors
 

@@ -40,6 +40,8 @@ class Preconditioned(SubspaceOptimizer):
         backend: "auto", or a back end that must then run.
     """
 
+    optimizer: Optimizer
+    _precondition: str
     param_groups = _inner_attribute("param_groups")
     state = _inner_attribute("state")
     defaults = _inner_attribute("defaults")
@@ -74,9 +76,6 @@ class Preconditioned(SubspaceOptimizer):
         for hooks in ("state_dict_pre", "state_dict_post"):  # the inner optimizer runs these
             for name in (f"_optimizer_{hooks}_hooks", f"_optimizer_load_{hooks}_hooks"):
                 setattr(self, name, getattr(self.optimizer, name))
-
-    optimizer: Optimizer
-    _precondition: str
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         self.optimizer.zero_grad(set_to_none)

@@ -35,25 +35,24 @@ class Preconditioner(nn.Module):
         self.check_fits(model)
         params = list(trainable(model).values())
         grads = [torch.zeros_like(p) if p.grad is None else p.grad.to_dense() for p in params]
-        g = torch.cat([grad.flatten() for grad in grads]).to(self._any_tensor())
-        for param, piece in zip(
-            params, self.layout.unflatten(self(g[None])[0]).values(), strict=True
-        ):
+        g = self._as_own(torch.cat([grad.flatten() for grad in grads]))
+        pieces = self.layout.unflatten(self(g[None])[0]).values()
+        for param, piece in zip(params, pieces, strict=True):
             param.grad = piece.to(param)
 
     @torch.no_grad()
     def gain(self) -> float:
         """About the largest factor by which it stretches a gradient."""
         generator = torch.Generator().manual_seed(0)
-        g = torch.randn(1, self.layout.size, generator=generator, device="cpu").to(
-            self._any_tensor()
-        )
+        g = self._as_own(torch.randn(1, self.layout.size, generator=generator, device="cpu"))
         for _ in range(8):
             g = self(g / g.norm().clamp_min(1e-30))
         return float(g.norm()) or 1.0
 
-    def _any_tensor(self) -> Tensor:
-        return next(iter(self.state_dict().values()))
+    def _as_own(self, g: Tensor) -> Tensor:
+        """On its device and in its precision. A subclass may hold only a mask, or nothing."""
+        own = [*self.parameters(), *self.buffers(), g]
+        return g.to(own[0].device, next(t.dtype for t in own if t.is_floating_point()))
 
     def _join(self, pieces: list[Tensor]) -> Tensor:
         return torch.cat([piece.reshape(len(piece), -1) for piece in pieces], dim=1)

@@ -3,7 +3,9 @@
 from torch import Tensor, nn
 
 from ..errors import InputError, check_count
-from ..subspace.subspace import checked_deltas
+from ..subspace.layout import Layout, trainable
+from ..subspace.sources import checked_deltas
+from ..subspace.spectrum import check_moved
 from .base import Preconditioner
 
 
@@ -23,10 +25,9 @@ class Diagonal(Preconditioner):
     @classmethod
     def from_deltas(cls, deltas: Tensor, model: nn.Module, rank: int | None = None) -> "Diagonal":
         """The subspace of the `rank` axes along which the tasks moved most: diag(C) / trace(C)."""
-        size = Preconditioner(model).layout.size
-        squares = checked_deltas(deltas, size).double().square().mean(dim=0)
-        if not squares.any():
-            raise InputError("All differences are zero. Check that fine-tuning moved the weights.")
+        D = checked_deltas(deltas, Layout.of(trainable(model)).size).flatten(0, -2)
+        squares = D.double().square().mean(dim=0)
+        check_moved(float(squares.sum()))
         rates = squares / squares.sum()
         if rank is not None:
             check_count("rank", rank, 1)

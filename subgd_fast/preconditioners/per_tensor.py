@@ -1,13 +1,16 @@
 """One subspace for each parameter tensor."""
 
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from ..errors import InputError, check_count
-from ..subspace.spectrum import NOISE_FLOOR
-from ..subspace.subspace import Subspace, checked_deltas
+from ..errors import check_count
+from ..subspace import exact
+from ..subspace.layout import Layout, trainable
+from ..subspace.sources import MatrixSource, Reader, checked_deltas
+from ..subspace.spectrum import check_moved
 from .base import Preconditioner
 
 
@@ -38,16 +41,15 @@ class PerTensorSubspace(Preconditioner):
 
     @classmethod
     def from_deltas(
-        cls, deltas: Tensor, model: nn.Module, rank: int | None = None
+        cls, deltas: Tensor, model: nn.Module, rank: int | None = None, *, backend: str = "auto"
     ) -> "PerTensorSubspace":
-        layout = Preconditioner(model).layout
-        D = checked_deltas(deltas, layout.size)
+        layout = Layout.of(trainable(model))
+        D = checked_deltas(deltas, layout.size).flatten(0, -2)
         if rank is not None:
             check_count("rank", rank, 1)
-        pairs = [_eigenpairs(part, rank) for part in D.split(layout.sizes, dim=1)]
+        pairs = [_eigenpairs(part, rank, backend) for part in D.split(layout.sizes, dim=1)]
         trace = sum(part_trace for _, _, part_trace in pairs)
-        if not trace:
-            raise InputError("All differences are zero. Check that fine-tuning moved the weights.")
+        check_moved(trace)
         return cls(model, [LowRank(V, eigenvalues / trace) for V, eigenvalues, _ in pairs])
 
     @property
@@ -60,12 +62,12 @@ class PerTensorSubspace(Preconditioner):
         return torch.cat([block(piece) for block, piece in pieces], dim=1)
 
 
-def _eigenpairs(D: Tensor, rank: int | None) -> tuple[Tensor, Tensor, float]:
+def _eigenpairs(D: Tensor, rank: int | None, backend: str) -> tuple[Tensor, Tensor, float]:
+    """V, the eigenvalues and the trace, of one tensor's block of C."""
     if not D.any():
         return D.new_zeros((D.shape[1], 0), dtype=torch.float32), torch.zeros(0), 0.0
-    stand_in = nn.ParameterList([torch.zeros(D.shape[1])])
     # A tensor often spans fewer directions than were asked for, which is no cause for a warning.
-    spectrum = Subspace.from_deltas(D, stand_in, 1, method="exact").spectrum
-    spanned = int((spectrum > spectrum[0] * 2 * NOISE_FLOOR**2).sum())
-    space = Subspace.from_deltas(D, stand_in, min(rank or spanned, spanned), method="exact")
-    return space.basis(), space.eigenvalues, space.trace
+    factors = exact.factor(Reader.of_all(MatrixSource(D), backend), None)
+    factors = replace(factors, mixing=factors.mixing[:, :rank])
+    V = torch.cat([rows for _, rows, _ in factors.rows()])
+    return V, factors.squares[: V.shape[1]] / len(D), factors.energy / len(D)

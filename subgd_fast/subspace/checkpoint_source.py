@@ -13,7 +13,7 @@ from ..backends.interface import Differences
 from ..checkpoints.alignment import Alignment
 from ..checkpoints.entries import Entry
 from ..errors import InputError
-from ..ranks import ALONE, Ranks
+from ..ranks import Ranks
 from .layout import Layout, digest_blocks
 from .share import Share
 
@@ -24,9 +24,9 @@ _CHECK_BLOCK = 1 << 18
 class CheckpointSource:
     """Of this rank's share of the columns. `layout` and `bytes_per_pass` are those of all."""
 
-    device, dtype = CPU, torch.float32
+    device, dtype, rows_per_task = CPU, torch.float32, 1
 
-    def __init__(self, alignment: Alignment, ranks: Ranks = ALONE) -> None:
+    def __init__(self, alignment: Alignment, ranks: Ranks) -> None:
         self._aligned = alignment
         shapes = tuple(entry.shape for entry in alignment.base)
         self.layout = Layout(tuple(alignment.names), shapes, alignment.aliases)
@@ -113,10 +113,8 @@ class CheckpointSource:
         """For each tensor in a block: its index, where in it the block begins, and its columns."""
         index = bisect_right(self._starts, start) - 1
         while self._starts[index] < start + count:
-            begin, end = (
-                max(self._starts[index], start),
-                min(self._starts[index + 1], start + count),
-            )
+            begin = max(self._starts[index], start)
+            end = min(self._starts[index + 1], start + count)
             yield index, begin - self._starts[index], slice(begin - start, end - start)
             index += 1
 

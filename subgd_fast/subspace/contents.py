@@ -4,7 +4,7 @@ import hashlib
 import json
 from bisect import bisect_right
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import accumulate
 
@@ -74,6 +74,14 @@ class Contents:
 
     def captured_energy(self, rank: int) -> float:
         return float(self.spectrum[:rank].sum()) / self.trace
+
+    def truncated(self, rank: int, fewer: int) -> "Contents":
+        """What a sketch may have missed is a larger share of what fewer directions hold."""
+        if not (bound := self.error_bound) or fewer == rank:
+            return self
+        missed = bound * self.captured_energy(rank)
+        bound = missed / (missed + (1 - bound) * self.captured_energy(fewer))
+        return replace(self, error_bound=bound)
 
     def energy_by_tensor(self, blocks: Iterable[Tensor]) -> dict[str, float]:
         """Each tensor's share of Σₖ λₖ ‖Vₖ‖², from successive blocks of the rows of V."""

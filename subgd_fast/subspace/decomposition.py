@@ -65,19 +65,14 @@ class Decomposition:
 
     def blocks(self) -> Iterator[Block]:
         """This rank's."""
-        reader, mixing = self.factors.reader, self.factors.mixing.contiguous()
-        for start, piece in reader.pieces():
-            rows, mean = reader.backend.combine(piece, mixing)
-            if self.factors.mean is not None:
-                mean = self.factors.mean[start : start + len(rows)].float()
-            yield Block(reader.columns.start + start, *encode(rows, self.dtype), mean)
+        for start, rows, mean in self.factors.rows():
+            yield Block(start, *encode(rows, self.dtype), mean)
 
     def in_memory(self) -> Parts:
-        reader = self.factors.reader
-        parts = gather(self.blocks(), reader.size, self.rank, self.dtype, reader.source.device)
-        if reader.share is not None:
-            reader.share.complete(*parts)
-        return self.contents, *parts
+        share, device = self.factors.reader.share, self.factors.reader.source.device
+        basis, mean = gather(self.blocks(), share.size, self.rank, self.dtype, device)
+        share.complete(basis, mean)
+        return self.contents, basis, mean
 
 
 @contextmanager
@@ -99,7 +94,7 @@ def decompose(
     backend = select(options.backend, source.device, source.dtype)
     total = plan.passes * source.tasks * source.size
     with progress_bar(f"decomposing ({plan.method})", total, " values", progress) as bar:
-        reader = Reader(source, backend, plan.width, bar.update, share)
+        reader = Reader(source, backend, plan.width, share, bar.update)
         if plan.method == "exact":
             factors = exact.factor(reader, options.rank)
         else:

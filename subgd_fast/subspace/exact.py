@@ -10,32 +10,43 @@ from .spectrum import Factors, eigenpairs, growth_of, kept_rank, mixing_for
 
 def factor(reader: Reader, rank: int | None) -> Factors:
     """One pass. LAPACK sees a square of T or n, whichever is smaller."""
-    tasks, size = reader.source.tasks, reader.size
-    if tasks > size:
+    source, share = reader.source, reader.share
+    if source.tasks > share.size:
         return _factor_tall(reader, rank)
-    gram = reader.gram()
-    squares, U = eigenpairs(gram, reader.ranks)
+    gram, some = reader.gram(), sampled(source.tasks)
+    squares, U = eigenpairs(gram, share.ranks)
     mixing = mixing_for(squares, U, rank)
-    growth = growth_of(U.mul_(squares.sqrt()), gram.diagonal(), size)
-    some = gram[sampled(tasks), sampled(tasks)].clone()
-    return Factors(reader, mixing, squares, float(squares.sum()), tasks, growth, gram=some)
+    return Factors(
+        reader=reader,
+        mixing=mixing,
+        squares=squares,
+        energy=float(squares.sum()),
+        tasks=source.tasks,
+        rows_per_task=source.rows_per_task,
+        growth=growth_of(U.mul_(squares.sqrt()), gram.diagonal(), share.size),
+        gram=gram[some, some].clone(),
+    )
 
 
 def _factor_tall(reader: Reader, rank: int | None) -> Factors:
-    source = reader.source
-    D = torch.zeros(source.tasks, reader.size, dtype=torch.float64, device=source.device)
+    source, share = reader.source, reader.share
+    D = torch.zeros(source.tasks, share.size, dtype=torch.float64, device=source.device)
+    own = D[:, share.columns]
     for start, piece in reader.pieces():
-        columns = D[:, reader.columns][:, start : start + piece.values.shape[1]].copy_(
-            piece.dense()
-        )
+        columns = own[:, start : start + piece.values.shape[1]].copy_(piece.dense())
         reader.check_finite(columns.sum(dim=1), start, piece)
-    D = reader.ranks.total(D)
-    squares, V = eigenpairs(D.T @ D, reader.ranks)
-    V, mean = V[:, : kept_rank(squares, rank)], D.mean(dim=0)
+    D = share.ranks.total(D)
+    squares, V = eigenpairs(D.T @ D, share.ranks)
+    V, mean, some = V[:, : kept_rank(squares, rank)], D.mean(dim=0), D[sampled(len(D))]
     V = torch.where(mean @ V < 0, -V, V)
-    own = MatrixSource(V[reader.columns].T)
-    directions = Reader(own, ReferenceBackend(), reader.width, share=reader.share)
-    identity = torch.eye(V.shape[1]).to(V)
-    growth = growth_of(D, D.norm(dim=1) ** 2, reader.size)
-    some, energy, mean = D[sampled(len(D))], float(squares.sum()), mean[reader.columns]
-    return Factors(directions, identity, squares, energy, len(D), growth, mean, gram=some @ some.T)
+    return Factors(
+        reader=Reader(MatrixSource(V[share.columns].T), ReferenceBackend(), reader.width, share),
+        mixing=torch.eye(V.shape[1]).to(V),
+        squares=squares,
+        energy=float(squares.sum()),
+        tasks=source.tasks,
+        rows_per_task=source.rows_per_task,
+        growth=growth_of(D, D.norm(dim=1) ** 2, share.size),
+        mean=mean[share.columns],
+        gram=some @ some.T,
+    )

@@ -12,10 +12,10 @@ from torch import Tensor, nn
 from ..backends.basis import CPU
 from ..backends.selection import select
 from ..checkpoints.alignment import Alignment, align
-from ..checkpoints.entries import Checkpoint, HeldTensor, StoredTensor
-from ..checkpoints.finding import find_base, find_checkpoints
-from ..checkpoints.names import plain_name, with_plain_names
-from ..checkpoints.opening import open_checkpoint
+from ..checkpoints.entries import StoredTensor
+from ..checkpoints.finding import check_one_per_task, find_base, find_checkpoints
+from ..checkpoints.names import plain_name
+from ..checkpoints.opening import open_checkpoint, open_module
 from ..checkpoints.selection import Selection
 from ..errors import InputError, some_of
 from ..files import PathLike, check_destination
@@ -26,7 +26,7 @@ from . import file_format
 from .checkpoint_source import CheckpointSource
 from .contents import Contents
 from .decomposition import Decomposition, Parts, decompose
-from .planning import Options, make_plan
+from .planning import Options, inherited_options, make_plan
 from .sources import Reader
 from .transfer import streamed_to
 
@@ -69,26 +69,20 @@ class Extraction:
     ) -> None:
         self._out, self._ranks = out, Ranks.of(distributed)
         with self._ranks.together():
-            rank, options = self._inherit(update, rank, options)
-            self._options = Options(rank, memory=memory, **options)
+            self._earlier = None if update is None else file_format.SubspaceFile(update)
+            self._options = self._options_of(rank, {"memory": memory, **options})
             selection = Selection(_patterns(include), _patterns(exclude), buffers)
             self.source = CheckpointSource(self._align(base, checkpoints, selection), self._ranks)
             self._make_plan()
 
-    def _inherit(
-        self, update: PathLike | None, rank: int | None, options: dict[str, Any]
-    ) -> tuple[int | None, dict[str, Any]]:
-        self._earlier = earlier = None if update is None else file_format.SubspaceFile(update)
-        if earlier is not None:
-            if options.setdefault("method", "auto") not in ("auto", "sketch"):
-                raise InputError(
-                    "Only the sketch can add tasks to a subspace. Leave method as 'auto'."
-                )
-            c = earlier.contents
-            inherited = {"weighting": c.weighting, "scaling": c.scaling, "dtype": earlier.dtype}
-            options = {**inherited, **options, "method": "sketch"}
-            rank = earlier.rank if rank is None else rank
-        return rank, options
+    def _options_of(self, rank: int | None, given: dict[str, Any]) -> Options:
+        """An update takes those that are not given from the earlier subspace."""
+        if (earlier := self._earlier) is None:
+            return Options.of(rank, given)
+        if given.get("method", "auto") not in ("auto", "sketch"):
+            raise InputError("Only the sketch can add tasks to a subspace. Leave method as 'auto'.")
+        given = {**inherited_options(earlier.contents, earlier.dtype), **given, "method": "sketch"}
+        return Options.of(earlier.rank if rank is None else rank, given)
 
     def _align(
         self,
@@ -98,19 +92,20 @@ class Extraction:
     ) -> Alignment:
         earlier, out = self._earlier, self._out
         if isinstance(base, nn.Module):
-            base_files, (opened, selection) = [], _open_module(base, selection)
+            base_files, (opened, selection) = [], open_module(base, selection)
         else:
             base_files = [find_base(base)]
             opened = open_checkpoint(base_files[0])
-        self.files = find_checkpoints(
-            checkpoints,
-            lambda file: any(map(file.samefile, base_files)) or file_format.is_subspace(file),
-        )
+        # A wildcard easily catches the base, or a subspace file.
+        files = [f for f in find_checkpoints(checkpoints) if not any(map(f.samefile, base_files))]
+        found = [(file, open_checkpoint(file, opened)) for file in files]
+        tasks = [(file, task) for file, task in found if task.format != file_format.FORMAT]
+        self.files = [file for file, _ in tasks]
+        check_one_per_task(self.files)
         if earlier is not None:
-            selection = replace(
-                selection, kept=frozenset(map(plain_name, earlier.contents.layout.names))
-            )
-        aligned = align(opened, [open_checkpoint(path, opened) for path in self.files], selection)
+            kept = frozenset(map(plain_name, earlier.contents.layout.names))
+            selection = replace(selection, kept=kept)
+        aligned = align(opened, [task for _, task in tasks], selection)
         if out is not None:
             _check_not_an_input(out, [*base_files, *self.files], aligned)
         return aligned if earlier is None else _in_order_of(earlier.contents, aligned)
@@ -119,11 +114,11 @@ class Extraction:
         earlier, share, layout = self._earlier, self.source.share, self.source.layout
         self._streamed = streamed_to(self.source, self._options.target)
         if earlier is None:
-            self.plan = make_plan(self._streamed, self._options, share=share)
+            self.plan = make_plan(self._streamed, self._options, share)
         else:
             held = (earlier.basis_bytes + 4 * share.size) * share.widest // share.size
             known = earlier.contents.task_count
-            plan = make_plan(self._streamed, self._options, known, held, share)
+            plan = make_plan(self._streamed, self._options, share, known, held)
             self.plan = replace(plan, reason="tasks are added to a saved subspace")
         header_bytes = 6144 + sum(len(name) + 80 for name in layout.names)
         self.disk_bytes = (
@@ -164,8 +159,8 @@ class Extraction:
         if free < self.disk_bytes:
             raise InputError(
                 f"{self._out} needs {format_size(self.disk_bytes)}, and its disk has "
-                f"{format_size(free)} "
-                "free. Make room, lower the rank, or store the basis in a smaller dtype."
+                f"{format_size(free)} free. Make room, lower the rank, or store the basis in a "
+                "smaller dtype."
             )
         return self._out
 
@@ -175,7 +170,7 @@ class Extraction:
         backend = select(self._options.backend, source.device, source.dtype)
         bar = progress_bar("reading", total, " values", self._ranks.shows(progress))
         with self._ranks.together(), bar:
-            return Reader(source, backend, self.plan.width, bar.update, self.source.share).gram()
+            return Reader(source, backend, self.plan.width, self.source.share, bar.update).gram()
 
     def _decompose(self, progress: bool | None) -> AbstractContextManager[Decomposition]:
         source, digests, parts = self.source, self.source.base_digests(), None
@@ -198,19 +193,6 @@ class Extraction:
             parts,
             self._ranks,
         )
-
-
-def _open_module(model: nn.Module, selection: Selection) -> tuple[Checkpoint, Selection]:
-    """A live model says for certain what is trainable, what is a buffer and what is tied."""
-    state = with_plain_names("The base model", model.state_dict())
-    wanted = {
-        plain_name(n) for n, p in model.named_parameters(remove_duplicate=False) if p.requires_grad
-    }
-    if selection.buffers:
-        wanted |= {plain_name(name) for name, _ in model.named_buffers(remove_duplicate=False)}
-    entries = {n: HeldTensor.of(t, counted=False) for n, t in state.items() if hasattr(t, "shape")}
-    selection = replace(selection, buffers=True, frozen=frozenset(state.keys() - wanted))
-    return Checkpoint("model", dict(entries)), selection
 
 
 def _check_not_an_input(out: PathLike, files: list[Path], aligned: Alignment) -> None:

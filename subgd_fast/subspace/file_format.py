@@ -189,18 +189,18 @@ class SubspaceFile:
         rows_per_task = fields.get("rows_per_task", 1)
         _require(type(rows_per_task) is int and rows_per_task >= 1, "rows per task")
         self.contents = Contents(
-            layout,
-            tuple(digests),
-            spectrum,
-            trace,
-            tasks,
-            weighting,
-            scaling,
-            method,
-            reason,
-            growth,
-            bound,
-            _read_held_out(fields["held_out"]) if "held_out" in fields else None,
+            layout=layout,
+            base_digests=tuple(digests),
+            spectrum=spectrum,
+            trace=trace,
+            task_count=tasks,
+            weighting=weighting,
+            scaling=scaling,
+            method=method,
+            method_reason=reason,
+            growth=growth,
+            error_bound=bound,
+            recorded_held_out=_read_held_out(fields["held_out"]) if "held_out" in fields else None,
             rows_per_task=rows_per_task,
         )
 
@@ -215,13 +215,6 @@ def gather(
         basis.write(block.start, block.stored, block.scales)
         mean[block.start : block.start + len(block.mean)] = block.mean
     return basis, mean
-
-
-def is_subspace(path: PathLike) -> bool:
-    try:
-        return read_header(Path(path))[1].get("format") == FORMAT
-    except (InputError, OSError):
-        return False
 
 
 def _check_format(path: PathLike, metadata: dict[str, str]) -> None:

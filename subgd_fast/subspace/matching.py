@@ -7,7 +7,7 @@ from contextlib import suppress
 
 from torch import Tensor, nn
 
-from ..checkpoints.names import added_prefix, plain_name
+from ..checkpoints.names import IF_RENAMED, added_prefix, plain_name
 from ..errors import InputError, some_of, warn
 from .layout import Layout, digest
 
@@ -33,10 +33,11 @@ def match_named(layout: Layout, named: Iterable[tuple[str, Tensor]]) -> list[Ten
         ]
 
     if missing := [name for name, some in zip(layout.names, found, strict=True) if not some]:
+        has_others = not set().union(*found).issuperset(tensor for _, tensor in named)
         raise InputError(
             f"The subspace covers {some_of(missing)}, which the model's parameters do not include. "
             f"{_WRONG_MODEL}, and pass all of model.named_parameters(), frozen ones too. Buffers "
-            "must be excluded when it is extracted."
+            f"must be excluded when it is extracted.{IF_RENAMED if has_others else ''}"
         )
     matched: dict[Tensor, str] = {}
     for name, shape, (tensor, *others) in zip(layout.names, layout.shapes, found, strict=True):

@@ -26,6 +26,7 @@ class RowSketch:
     """It holds, and is given, only this rank's share of the columns."""
 
     rows_per_task = 1  # the most of any update
+    _analysis: tuple[Tensor, Tensor, Growth] | None = None  # until the rows change
 
     def __init__(
         self,
@@ -51,7 +52,7 @@ class RowSketch:
         """Takes over a saved subspace, as if its tasks had been added."""
         basis = basis.truncate(min(basis.rank, len(self._rows)))
         self.tasks, self._filled = contents.task_count, basis.rank
-        self.rows_per_task = contents.rows_per_task
+        self.rows_per_task, self._analysis = contents.rows_per_task, None
         squares = contents.spectrum * self.tasks
         lengths = squares[: basis.rank].sqrt().to(self._rows)
         for start, stop in basis.blocks():
@@ -64,13 +65,12 @@ class RowSketch:
         self._growth = contents.growth or ((self.tasks, contents.effective_rank),)
 
     def add(self, reader: Reader) -> None:
-        done = 0
+        self.rows_per_task, done = max(self.rows_per_task, reader.source.rows_per_task), 0
         while done < reader.source.tasks:
             if self._filled == len(self._rows):
                 self._reduce()
-            count = min(
-                len(self._rows) - self._filled, self._directions, reader.source.tasks - done
-            )
+            room = min(len(self._rows) - self._filled, self._directions)
+            count, self._analysis = min(room, reader.source.tasks - done), None
             free = self._rows[self._filled : self._filled + count]
             for start, piece in reader.pieces(range(done, done + count)):
                 columns = slice(start, start + piece.values.shape[1])
@@ -79,39 +79,56 @@ class RowSketch:
                 self._sum[columns] += free[:, columns].sum(dim=0, dtype=torch.float64)
             self._filled, self.tasks, done = self._filled + count, self.tasks + count, done + count
 
+    def error_bound(self, rank: int) -> float:
+        # The best r directions of D hold at most `missed` more than ours, which hold `captured`.
+        if not (missed := min(self._dropped_trace, rank * self._dropped_norm)):
+            return 0.0
+        captured = float(self._analysed()[0][:rank].sum())
+        return missed / (captured + missed)
+
     def factor(self, rank: int) -> Factors:
         """The sketch itself stays as it is."""
-        reader, squares, U, growth = self._analyse()
+        squares, U, growth = self._analysed()
         squares = squares[: min(self.tasks, self.share.size)]
-        mixing = mixing_for(squares, U, rank)
-        # The best r directions of D hold at most `missed` more than ours, which hold `captured`.
-        captured = float(squares[: mixing.shape[1]].sum())
-        missed = min(self._dropped_trace, rank * self._dropped_norm)
-        energy = float(squares.sum()) + self._dropped_trace
-        mean = self._sum.float().div_(self.tasks)
-        factors = reader, mixing, squares, energy, self.tasks, growth, mean
-        return Factors(*factors, missed / (captured + missed), rows_per_task=self.rows_per_task)
+        return Factors(
+            reader=self._reader(),
+            mixing=mixing_for(squares, U, rank),
+            squares=squares,
+            energy=float(squares.sum()) + self._dropped_trace,
+            tasks=self.tasks,
+            rows_per_task=self.rows_per_task,
+            growth=growth,
+            mean=self._sum.float().div_(self.tasks),
+            error_bound=self.error_bound(rank),
+        )
 
-    def _analyse(self) -> tuple[Reader, Tensor, Tensor, Growth]:
+    def _reader(self) -> Reader:
         rows = MatrixSource(self._rows[: self._filled])
-        reader = Reader(rows, self._backend, self._width, share=self.share)
-        gram, size = reader.gram(), self.share.size
-        squares, U = eigenpairs(gram, reader.ranks)
+        return Reader(rows, self._backend, self._width, self.share)
+
+    def _analysed(self) -> tuple[Tensor, Tensor, Growth]:
+        """The eigenpairs of B Bᵀ, and the growth up to now."""
+        if self._analysis is None:
+            gram = self._reader().gram()
+            squares, U = eigenpairs(gram, self.share.ranks)
+            self._analysis = squares, U, self._growth_with(squares, U, gram.diagonal())
+        return self._analysis
+
+    def _growth_with(self, squares: Tensor, U: Tensor, energies: Tensor) -> Growth:
         if not self._growth:
-            return reader, squares, U, growth_of(U * squares.sqrt(), gram.diagonal(), size)
+            return growth_of(U * squares.sqrt(), energies, self.share.size)
         energy = float(squares.sum()) + self._dropped_trace
-        now = self.tasks, effective_rank(squares, energy, min(self.tasks, size))
+        now = self.tasks, effective_rank(squares, energy, min(self.tasks, self.share.size))
         # Points are kept about a factor of 1.5 apart, so that there are only log T of them.
         *earlier, last = self._growth
         spaced = last[0] < self.tasks and (not earlier or last[0] >= 1.5 * earlier[-1][0])
-        return reader, squares, U, (*earlier, *([last] if spaced else []), now)
+        return *earlier, *([last] if spaced else []), now
 
     def _reduce(self) -> None:
-        reader, squares, U, growth = self._analyse()
-        kept = self._directions
-        for start, piece in reader.pieces():  # B ← UᵀB = Σ Vᵀ, in place
+        (squares, U, growth), kept = self._analysed(), self._directions
+        for start, piece in self._reader().pieces():  # B ← UᵀB = Σ Vᵀ, in place
             rows = self._backend.combine(piece, U[:, :kept])[0]
             self._rows[:kept, start : start + len(rows)] = rows.T
         self._dropped_trace += float(squares[kept:].sum())
         self._dropped_norm += float(squares[kept])
-        self._filled, self._growth = kept, growth
+        self._filled, self._growth, self._analysis = kept, growth, None

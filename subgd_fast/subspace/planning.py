@@ -1,13 +1,15 @@
 """Which decomposition to use and how wide its blocks may be, from sizes alone."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
+from typing import Any
 
 import torch
 
 from ..backends.basis import STORAGE_TYPES, TILE, count_tiles
 from ..backends.selection import checked_device
-from ..errors import InputError, check_choice, check_count, check_seed
+from ..errors import InputError, check_choice, check_count, check_options, check_seed
 from ..sizes import format_size, parse_size
+from .contents import Contents
 from .one_pass import sketch_bytes
 from .share import Share
 from .sources import PIECE_VALUES, Source
@@ -60,6 +62,13 @@ class Options:
         if self.memory is not None:
             parse_size(self.memory)
 
+    @classmethod
+    def of(cls, rank: int | None, given: dict[str, Any], **fixed: Any) -> "Options":
+        """From a call's `**options`, which may not name the `fixed` ones."""
+        taken = "rank", *fixed
+        check_options(given, [option.name for option in fields(cls) if option.name not in taken])
+        return cls(rank, **given, **fixed)
+
     @property
     def shared(self) -> "Options":
         """Those in which the ranks of a job must agree."""
@@ -85,6 +94,11 @@ class Options:
                 )
 
 
+def inherited_options(contents: Contents, dtype: torch.dtype) -> dict[str, Any]:
+    """Those that a subspace hands on when tasks are added to it."""
+    return {"weighting": contents.weighting, "scaling": contents.scaling, "dtype": dtype}
+
+
 @dataclass(frozen=True)
 class Plan:
     method: str
@@ -99,12 +113,11 @@ class Plan:
 def make_plan(
     source: Source,
     options: Options,
+    share: Share,
     earlier_tasks: int = 0,
     held_bytes: int = 0,
-    share: Share | None = None,
 ) -> Plan:
     """`earlier_tasks` and `held_bytes` are those of a subspace that is being added to."""
-    share = share or Share(source.size)
     tasks, size = source.tasks, share.size
     options.check_rank(tasks + earlier_tasks, size)
     rank = int(options.rank or min(tasks, size))
@@ -114,35 +127,26 @@ def make_plan(
         basis_bytes += 4 * count_tiles(size) * rank
 
     def needs(method: str, width: int) -> int:
-        read, worked = (
-            (min(directions, tasks), 2 * directions) if method == "sketch" else (tasks, tasks)
-        )
+        read = min(directions, tasks) if method == "sketch" else tasks
+        worked = 2 * directions if method == "sketch" else tasks
         temporaries = _BYTES_PER_PIECE_VALUE * min(worked * width, max(PIECE_VALUES, worked * TILE))
         own = _method_bytes(method, tasks, share, directions)
         return held_bytes + own + temporaries + source.buffer_bytes(read, width)
 
     candidates = _candidates(options, tasks, size, directions)
+    passes = {"exact": 1 + (tasks <= size), "randomized": options.iterations + 2, "sketch": 1}
+    widest = min(share.widest, max(_BLOCK_VALUES // max(tasks, 32), _LONG_READ))
     for method, reason in candidates.items():
-        width = TILE * count_tiles(
-            min(share.widest, max(_BLOCK_VALUES // max(tasks, 32), _LONG_READ))
-        )
+        width = TILE * count_tiles(widest)
         while width > TILE and not _fits(needs(method, width), options.memory):
             width = TILE * (width * 3 // 4 // TILE or 1)
-        if _fits(needs(method, width), options.memory):
-            passes = {
-                "exact": 1 + (tasks <= size),
-                "randomized": options.iterations + 2,
-                "sketch": 1,
-            }
-            return Plan(
-                method, reason, passes[method], width, directions, needs(method, width), basis_bytes
-            )
+        if _fits(needed := needs(method, width), options.memory):
+            return Plan(method, reason, passes[method], width, directions, needed, basis_bytes)
 
     least = _with_reserve(min(needs(method, TILE) for method in candidates))
     raise InputError(
         f"memory={options.memory!r} is too small for {tasks} tasks of {size:,} parameters. "
-        "Allow at "
-        f"least {format_size(least)}; more makes the reads longer and faster."
+        f"Allow at least {format_size(least)}; more makes the reads longer and faster."
     )
 
 

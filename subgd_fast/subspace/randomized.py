@@ -12,11 +12,10 @@ from .spectrum import Factors, eigenpairs, growth_of, mixing_for
 
 def factor(reader: Reader, rank: int, directions: int, iterations: int, seed: int) -> Factors:
     """`iterations` + 1 passes, with k = `directions`."""
-    source, ranks = reader.source, reader.ranks
+    source, ranks = reader.source, reader.share.ranks
     generator = torch.Generator().manual_seed(seed)
-    Q = torch.randn(source.tasks, directions, dtype=torch.float64, generator=generator).to(
-        source.device
-    )
+    Q = torch.randn(source.tasks, directions, dtype=torch.float64, generator=generator)
+    Q = Q.to(source.device)
     energies = Q.new_zeros(source.tasks)
 
     for iteration in range(iterations):  # Q ← orth(D Dᵀ Q)
@@ -37,6 +36,12 @@ def factor(reader: Reader, rank: int, directions: int, iterations: int, seed: in
     squares, W = eigenpairs(ranks.total(gram), ranks)
     U = Q @ W
     U = torch.where(U.sum(dim=0) < 0, -U, U)
-    energy = max(float(energies.sum()), float(squares.sum()))
-    growth = growth_of(U * squares.sqrt(), energies, reader.size)
-    return Factors(reader, mixing_for(squares, U, rank), squares, energy, source.tasks, growth)
+    return Factors(
+        reader=reader,
+        mixing=mixing_for(squares, U, rank),
+        squares=squares,
+        energy=max(float(energies.sum()), float(squares.sum())),
+        tasks=source.tasks,
+        rows_per_task=source.rows_per_task,
+        growth=growth_of(U * squares.sqrt(), energies, reader.share.size),
+    )

@@ -12,10 +12,10 @@ from ..ranks import Distributed, Ranks
 from .decomposition import Decomposition
 from .layout import Layout, common_device, digest, trainable
 from .one_pass import RowSketch, sketch_bytes
-from .planning import Options
+from .planning import Options, inherited_options
 from .share import Share
-from .sources import PIECE_VALUES, MatrixSource, Reader
-from .subspace import Subspace, check_subspace, checked_deltas
+from .sources import PIECE_VALUES, MatrixSource, Reader, checked_deltas
+from .subspace import Subspace, check_subspace
 
 
 class Sketch:
@@ -43,7 +43,8 @@ class Sketch:
     ) -> None:
         ranks = Ranks.of(distributed)
         with ranks.together():
-            self._options = Options(rank, "sketch", None, oversampling, **options)
+            options["oversampling"] = oversampling
+            self._options = Options.of(rank, options, method="sketch", memory=None)
             base = trainable(model)
             self._layout, self._digests = Layout.of(base), tuple(map(digest, base.values()))
             self._options.check_rank(math.inf, self._layout.size)
@@ -64,8 +65,8 @@ class Sketch:
         ordered, c = space.for_model(model), space.contents
         if ordered.size != space.size:
             raise InputError("The subspace covers layers that are frozen now. Unfreeze them first.")
-        inherited = {"weighting": c.weighting, "scaling": c.scaling, "dtype": space.dtype}
-        sketch = cls(model, space.rank if rank is None else rank, **{**inherited, **options})
+        options = {**inherited_options(c, space.dtype), **options}
+        sketch = cls(model, space.rank if rank is None else rank, **options)
         own = sketch._rows.share.columns
         sketch._rows.share.ranks.check_same({"the subspace": space.identity})
         sketch._rows.start_from(c, ordered.storage.part(own), ordered.mean_delta[own])
@@ -82,27 +83,25 @@ class Sketch:
     @property
     def error_bound(self) -> float:
         """At most this share of the energy that the best subspace of this rank holds is missed."""
-        if self.task_count <= self._rank:
-            return 0.0
-        return self._rows.factor(self._rank).error_bound or 0.0
+        return self._rows.error_bound(self._rank)
 
     def update(self, deltas: Tensor) -> None:
         """Adds differences [..., n], laid out as `finetune` gives them. Bad ones add nothing."""
-        rows = deltas[None] if isinstance(deltas, Tensor) else deltas
+        rows = deltas[None] if isinstance(deltas, Tensor) and deltas.ndim == 1 else deltas
         share = self._rows.share
         with share.ranks.together():
-            D = checked_deltas(rows, self._layout.size)
+            D = checked_deltas(rows, share.size)
             if share.ranks.count > 1:
-                share.ranks.check_same({"the differences": digest(D[:, :: -(-share.size // 64)])})
-            if not len(D):
+                sample = D[..., :: -(-share.size // 64)]
+                share.ranks.check_same({"the differences": digest(sample)})
+            if not D.numel():
                 return
-            source = MatrixSource(D[:, share.columns].to(self._device))
-            reader = Reader(source, self._backend, PIECE_VALUES)
+            source = MatrixSource(D[..., share.columns].to(self._device))
+            reader = Reader(source, self._backend, PIECE_VALUES, share)
             with share.ranks.together():
                 for start, piece in reader.pieces():
                     reader.check_finite(piece.dense().float().sum(dim=1), start, piece)
             self._rows.add(reader)
-        self._rows.rows_per_task = max(self._rows.rows_per_task, deltas.shape[1:-1].numel())
 
     def subspace(self) -> Subspace:
         """Of the differences so far. More may follow."""

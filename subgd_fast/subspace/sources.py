@@ -9,8 +9,8 @@ from torch import Tensor
 
 from ..backends.basis import TILE
 from ..backends.interface import Backend, Differences
+from ..backends.selection import select
 from ..errors import InputError, some_of
-from ..ranks import ALONE, Ranks
 from .share import Share
 
 # Arithmetic is done on pieces of at most this many values, which bounds its temporaries.
@@ -20,6 +20,7 @@ PIECE_VALUES = 1 << 22
 class Source(Protocol):
     tasks: int
     size: int
+    rows_per_task: int  # above 1 if the rows are increments, which `tasks` counts
     device: torch.device
     dtype: torch.dtype  # of the arithmetic on a block: float32 or float64
 
@@ -34,11 +35,12 @@ class Source(Protocol):
 
 
 class MatrixSource:
-    """Differences in memory."""
+    """Differences in memory: [T, n], or increments [T, K, n]."""
 
     def __init__(self, D: Tensor) -> None:
-        self._D, self.device = D, D.device
-        self.tasks, self.size = D.shape
+        self._D, self.device = D.flatten(0, -2), D.device
+        self.tasks, self.size = self._D.shape
+        self.rows_per_task = D.shape[1:-1].numel()
         self.dtype = torch.promote_types(D.dtype, torch.float32)
 
     def buffer_bytes(self, tasks: int, width: int) -> int:
@@ -51,9 +53,23 @@ class MatrixSource:
         broken = [index for index, row in enumerate(self._D) if not row.isfinite().all()]
         return InputError(
             f"The differences of tasks {some_of(broken or tasks)} are not finite (NaN or "
-            "infinity). "
-            "Leave those tasks out, or fine-tune them at a lower learning rate."
+            "infinity). Leave those tasks out, or fine-tune them at a lower learning rate."
         )
+
+
+def checked_deltas(deltas: Tensor, size: int) -> Tensor:
+    """[..., size], with at least one leading axis."""
+    if not isinstance(deltas, Tensor) or not deltas.is_floating_point() or deltas.ndim < 2:
+        raise InputError(
+            "The differences must be one floating-point tensor [tasks, parameters], such as "
+            "finetune(...).deltas."
+        )
+    if deltas.shape[-1] != size:
+        raise InputError(
+            f"The differences have {deltas.shape[-1]} columns, but the model has {size} trainable "
+            "parameters. Pass the model that was fine-tuned, with the same layers frozen."
+        )
+    return deltas.detach()
 
 
 @dataclass(frozen=True)
@@ -63,21 +79,14 @@ class Reader:
     source: Source
     backend: Backend
     width: int  # of a block; a multiple of TILE
+    share: Share
     advance: Callable[[int], object] = lambda values: None
-    share: Share | None = None  # None for all of them
 
-    @property
-    def ranks(self) -> Ranks:
-        return ALONE if self.share is None else self.share.ranks
-
-    @property
-    def size(self) -> int:
-        """The columns of all ranks."""
-        return self.source.size if self.share is None else self.share.size
-
-    @property
-    def columns(self) -> slice:
-        return slice(0, self.size) if self.share is None else self.share.columns
+    @classmethod
+    def of_all(cls, source: Source, backend: str) -> "Reader":
+        """For one process, which has all the columns, and no limit on its memory."""
+        chosen = select(backend, source.device, source.dtype)
+        return cls(source, chosen, PIECE_VALUES // 32, Share(source.size))
 
     def pieces(self, tasks: range | None = None) -> Iterator[tuple[int, Differences]]:
         """One pass: each piece with its first column, a multiple of TILE."""
@@ -105,4 +114,4 @@ class Reader:
         for start, piece in self.pieces():
             self.backend.gram(piece, sums)
             self.check_finite(sums.diagonal(), start, piece)
-        return self.ranks.total(sums)
+        return self.share.ranks.total(sums)

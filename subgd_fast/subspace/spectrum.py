@@ -1,6 +1,7 @@
 """What follows from the eigenvalues, and what each decomposition hands to the last pass."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import torch
@@ -26,11 +27,20 @@ class Factors:
     squares: Tensor  # the known σ² of D, descending
     energy: float  # ‖D‖²
     tasks: int
+    rows_per_task: int
     growth: Growth
     mean: Tensor | None = None  # of this rank's columns of D, if B is a stand-in
     error_bound: float | None = None
     gram: Tensor | None = None  # D Dᵀ of a sample of the tasks, if the method has it
-    rows_per_task: int = 1
+
+    def rows(self) -> Iterator[tuple[int, Tensor, Tensor]]:
+        """The last pass: this rank's rows of V and of the mean difference, and where they start."""
+        reader, mixing = self.reader, self.mixing.contiguous()
+        for start, piece in reader.pieces():
+            rows, mean = reader.backend.combine(piece, mixing)
+            if self.mean is not None:
+                mean = self.mean[start : start + len(rows)].float()
+            yield reader.share.columns.start + start, rows, mean
 
 
 def eigenpairs(gram: Tensor, ranks: Ranks = ALONE) -> tuple[Tensor, Tensor]:
@@ -41,13 +51,17 @@ def eigenpairs(gram: Tensor, ranks: Ranks = ALONE) -> tuple[Tensor, Tensor]:
     return squares, torch.where(vectors.sum(dim=0) < 0, -vectors, vectors)
 
 
-def kept_rank(squares: Tensor, rank: int | None) -> int:
-    available = int((squares > squares[0] * NOISE_FLOOR**2).sum())
-    if available == 0:
+def check_moved(energy: float) -> None:
+    if energy == 0:
         raise InputError(
             "All differences are zero, so they span no subspace. Check that fine-tuning moved the "
             "weights: its steps, its learning rate, and that the base is the model from before."
         )
+
+
+def kept_rank(squares: Tensor, rank: int | None) -> int:
+    check_moved(float(squares[0]))
+    available = int((squares > squares[0] * NOISE_FLOOR**2).sum())
     if rank is not None and rank > available:
         warn(f"The differences span only {available} directions, so the rank is that, not {rank}.")
     return min(available, rank or available)
@@ -81,10 +95,7 @@ def growth_of(coordinates: Tensor, energies: Tensor, size: int) -> Growth:
     growth = []
     for count in counts:
         first = coordinates[:count]
-        known = torch.linalg.eigvalsh(
-            first @ first.T if count < first.shape[1] else first.T @ first
-        )
-        growth.append(
-            (count, effective_rank(known, float(energies[:count].sum()), min(count, size)))
-        )
+        gram = first @ first.T if count < first.shape[1] else first.T @ first
+        known, total = torch.linalg.eigvalsh(gram), float(energies[:count].sum())
+        growth.append((count, effective_rank(known, total, min(count, size))))
     return tuple(growth)

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from ..backends.basis import CPU, STORAGE_TYPES, Basis
+from ..backends.selection import checked_device
 from ..errors import InputError, check_count, check_seed
 from ..files import PathLike
 from ..ranks import Distributed
@@ -19,7 +20,8 @@ from .extraction import DEFAULT_MEMORY, Extraction
 from .layout import Layout, digest, trainable
 from .matching import match_named, warn_if_not_base
 from .planning import Options, make_plan, storage_type
-from .sources import MatrixSource
+from .share import Share
+from .sources import MatrixSource, checked_deltas
 from .stored import StoredSubspace
 from .transfer import streamed_to
 from .weights import check_weighting
@@ -84,15 +86,15 @@ class Subspace:
             device: where to compute, and to keep the basis. By default where the differences are.
                 Those on the CPU are streamed to a GPU in blocks.
         """
-        settings, base = Options(rank, **options), trainable(model)
+        settings, base = Options.of(rank, options), trainable(model)
         layout = Layout.of(base)
         source = streamed_to(MatrixSource(checked_deltas(deltas, layout.size)), settings.target)
         if not source.tasks:
             raise InputError("There are no differences. Fine-tune on at least one task.")
-        plan, digests = make_plan(source, settings), tuple(map(digest, base.values()))
+        plan = make_plan(source, settings, Share(layout.size))
+        digests = tuple(map(digest, base.values()))
         with decompose(source, layout, digests, settings, plan, progress) as result:
-            contents, storage, mean = result.in_memory()
-        return cls(replace(contents, rows_per_task=deltas.shape[1:-1].numel()), storage, mean)
+            return cls(*result.in_memory())
 
     @classmethod
     def from_checkpoints(
@@ -122,6 +124,11 @@ class Subspace:
                 parameters. `memory` is then each rank's, and each gets the whole result.
             options: those of `from_deltas`.
         """
+        if options.get("out") is not None:
+            raise InputError(
+                "from_checkpoints writes no file. Call save(path) on its result, or use "
+                "Extraction(..., out=path).save()."
+            )
         extraction = Extraction(
             base,
             checkpoints,
@@ -143,17 +150,15 @@ class Subspace:
         size, generator = Layout.of(trainable(model)).size, torch.Generator().manual_seed(seed)
         # Spare rows keep a rank close to n clear of the noise floor.
         rows = torch.randn(rank + (2 * rank > size) * 16, size, generator=generator, device="cpu")
-        return cls.from_deltas(
-            rows, model, rank, **{"method": "exact", "weighting": "uniform", **options}
-        )
+        options = {"method": "exact", "weighting": "uniform", **options}
+        return cls.from_deltas(rows, model, rank, **options)
 
     @classmethod
     def load(cls, path: PathLike) -> "Subspace":
         file = file_format.SubspaceFile(path)
         size = file.contents.layout.size
-        return cls(
-            file.contents, *file_format.gather(file.blocks(), size, file.rank, file.dtype, CPU)
-        )
+        basis, mean = file_format.gather(file.blocks(), size, file.rank, file.dtype, CPU)
+        return cls(file.contents, basis, mean)
 
     @staticmethod
     def open(path: PathLike) -> StoredSubspace:
@@ -304,7 +309,7 @@ class Subspace:
                 raise InputError(
                     f"{target!r} is neither a device nor one of {list(STORAGE_TYPES)}."
                 ) from error
-            storage = self.storage.to(device)
+            storage = self.storage.to(checked_device(device))
         return Subspace(self.contents, storage, self._mean_delta)
 
     def truncate(self, rank: int) -> "Subspace":
@@ -315,7 +320,8 @@ class Subspace:
                 f"rank={rank} is above this subspace's rank, {self.rank}. Ask for at most that, or "
                 "decompose the differences again."
             )
-        return Subspace(self.contents, self.storage.truncate(int(rank)), self._mean_delta)
+        contents = self.contents.truncated(self.rank, int(rank))
+        return Subspace(contents, self.storage.truncate(int(rank)), self._mean_delta)
 
     def reweight(self, weighting: str | None = None, scaling: str | None = None) -> "Subspace":
         """The same basis with other weights w. A learning rate holds for one choice only.
@@ -339,17 +345,3 @@ class Subspace:
             f"Subspace(rank={self.rank}, size={self.size}, tasks={self.task_count}, "
             f"effective_rank={self.effective_rank:.2f}, dtype={self.dtype})"
         )
-
-
-def checked_deltas(deltas: Tensor, size: int) -> Tensor:
-    if not isinstance(deltas, Tensor) or not deltas.is_floating_point() or deltas.ndim < 2:
-        raise InputError(
-            "The differences must be one floating-point tensor [tasks, parameters], such as "
-            "finetune(...).deltas."
-        )
-    if deltas.shape[-1] != size:
-        raise InputError(
-            f"The differences have {deltas.shape[-1]} columns, but the model has {size} trainable "
-            "parameters. Pass the model that was fine-tuned, with the same layers frozen."
-        )
-    return deltas.detach().flatten(0, -2)

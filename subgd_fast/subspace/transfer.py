@@ -51,6 +51,7 @@ class DeviceSource:
     def __init__(self, source: Source, device: torch.device) -> None:
         self._source, self.device, self.blame = source, device, source.blame
         self.tasks, self.size, self.dtype = source.tasks, source.size, source.dtype
+        self.rows_per_task = source.rows_per_task
 
     def buffer_bytes(self, tasks: int, width: int) -> int:
         """On the host. The device holds as much as the pinned buffers."""
