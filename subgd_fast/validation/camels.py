@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from datetime import date
+from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
@@ -36,14 +37,15 @@ def read_weather(path: Path, columns: Sequence[str]) -> Weather:
     """`columns` are the header's names in lower case."""
     with _refusing(path, "forcing"):
         lines = _lines(path)
-        if len(lines) < 5 or [len(fields) for _, fields in lines[:3]] != [1, 1, 1]:
-            raise ValueError("it must have latitude, elevation and area, a header, and the days")
-        (_, (area,)), (_, header), *rows = lines[2:]
+        top = [fields for _, fields in islice(lines, 4)]
+        if [len(fields) for fields in top[:-1]] != [1, 1, 1]:
+            raise ValueError("it must begin with latitude, elevation, area and a header")
+        _latitude, _elevation, (area,), header = top
         if finite(area) <= 0:
             raise ValueError(f"its area is {area}")
         places = places_in(header, ["year", "mnth", "day", *columns])
         days, values = list[int](), []
-        for number, fields in rows:
+        for number, fields in lines:
             try:
                 if len(fields) != len(header):
                     raise ValueError(f"{len(fields)} values under {len(header)} columns")
@@ -54,6 +56,8 @@ def read_weather(path: Path, columns: Sequence[str]) -> Weather:
                 values.append([finite(fields[i]) for i in places[3:]])
             except ValueError as error:
                 raise ValueError(f"line {number}: {error}") from error
+        if not days:
+            raise ValueError("it has no days")
         return Weather(float(area), days, np.array(values))
 
 
@@ -83,10 +87,10 @@ def _refusing(path: Path, kind: str) -> Iterator[None]:
         ) from error
 
 
-def _lines(path: Path) -> list[tuple[int, list[str]]]:
+def _lines(path: Path) -> Iterator[tuple[int, list[str]]]:
     """The number and the fields of each that is not blank."""
     lines = enumerate(path.read_text("utf-8-sig").splitlines(), start=1)
-    return [(number, fields) for number, line in lines if (fields := line.split())]
+    return ((number, fields) for number, line in lines if (fields := line.split()))
 
 
 def _day(fields: list[str]) -> int:
