@@ -1,4 +1,4 @@
-"""CAMELS-US basins as regression tasks. The reader is `subgd_fast.validation.rivers`."""
+"""The CAMELS-US reader, for scripts that import it from here. It is `validation.rivers`."""
 
 from subgd_fast.validation.rivers import exponential_averages, read_basin, read_basins, read_forcing
 

@@ -1,4 +1,9 @@
-"""Few-shot adaptation by subspace gradient descent: θ ← θ − lr · V diag(w) Vᵀ g."""
+"""Few-shot adaptation by subspace gradient descent: θ ← θ − lr · V diag(w) Vᵀ g.
+
+`finetune` and `Subspace.from_deltas` learn where tasks differ. `tune` and `adapt`, or `solve`, then
+fit many new tasks at once, and `SubGD` fits one in a loop of your own. docs/guide.md walks through
+that, and docs/interface.md lists every name.
+"""
 
 import os
 from importlib import import_module
@@ -115,4 +120,4 @@ def __getattr__(name: str) -> Any:
 
 
 def __dir__() -> list[str]:
-    return sorted({*globals(), *__all__})
+    return sorted([*__all__, *(name for name in globals() if name.startswith("__"))])

@@ -48,14 +48,14 @@ def run(args: Namespace) -> dict[str, Any]:
     }
 
 
+def _cells(row: dict[str, Any]) -> list[object]:
+    errors = f"{row['mean']:.3f}", f"{row['median']:.3f}"
+    rate = "" if row["lr"] is None else f"{row['lr']:.2g}"
+    return [row["method"], row["shots"], *errors, rate, row["steps"], row["diverged"]]
+
+
 def render(report: dict[str, Any]) -> str:
-    rows = [
-        (
-            *(row["method"], row["shots"], f"{row['mean']:.3f}", f"{row['median']:.3f}"),
-            *("" if row["lr"] is None else f"{row['lr']:.2g}", row["steps"], row["diverged"]),
-        )
-        for row in report["rows"]
-    ]
+    rows = map(_cells, report["rows"])
     covered = " and ".join(
         f"{i['coverage']:.0%} at {i['shots']} shots" for i in report["intervals"]
     )

@@ -4,6 +4,7 @@ from argparse import Namespace
 from pathlib import Path
 from typing import Any
 
+from ..diagnosis.diagnosing import of_contents
 from ..errors import InputError
 from ..ranks import Ranks
 from ..sizes import format_size
@@ -78,6 +79,7 @@ def _extract(args: Namespace, distributed: bool) -> dict[str, Any]:
         "task_count": file.contents.task_count,
         "effective_rank": file.contents.effective_rank,
         "captured_energy": file.contents.captured_energy(file.rank),
+        "verdict": of_contents(file.contents).verdict,
     }
 
 
@@ -95,5 +97,6 @@ def render(report: dict[str, Any]) -> str:
     if not report["dry_run"]:
         lines["rank"] = f"{report['rank']}, holding {report['captured_energy']:.1%} of the energy"
         lines["effective rank"] = f"{report['effective_rank']:.2f} of {report['task_count']} tasks"
+        lines["will it help"] = f"{report['verdict']}; `subgd inspect` says why"
         lines["written to"] = report["file"]
     return facts(lines)

@@ -10,6 +10,7 @@ from matplotlib.figure import Figure
 from ..backends.basis import decode
 from ..diagnosis.diagnosing import of_contents
 from ..diagnosis.plots import figure_of
+from ..diagnosis.verdict import Diagnosis
 from ..sizes import format_size
 from ..subspace.file_format import SubspaceFile
 from ..subspace.spectrum import NOISE_FLOOR
@@ -25,41 +26,42 @@ def run(args: Namespace) -> dict[str, Any]:
     picture = None if args.plot is None else args.plot or f"{args.file}.png"
     if picture:
         check_picture_path(picture)
-    c = file.contents
-    energy = c.energy_by_tensor(decode(block.stored, block.scales) for block in file.blocks())
+    contents, diagnosis = file.contents, of_contents(file.contents)
+    rows = (decode(block.stored, block.scales) for block in file.blocks())
+    energy = contents.energy_by_tensor(rows)
     if picture:
-        save_picture(_draw(file), picture)
+        save_picture(_draw(file, diagnosis), picture)
     return {
         "file": args.file,
         "rank": file.rank,
-        "effective_rank": c.effective_rank,
-        "parameters": c.layout.size,
-        "task_count": c.task_count,
+        "effective_rank": contents.effective_rank,
+        "parameters": contents.layout.size,
+        "task_count": contents.task_count,
         "dtype": str(file.dtype).removeprefix("torch."),
         "basis_bytes": file.basis_bytes,
-        "weighting": c.weighting,
-        "scaling": c.scaling,
-        "method": c.method,
-        "error_bound": c.error_bound,
-        "base_fingerprint": c.base_fingerprint,
-        "trace": c.trace,
-        "captured_energy": c.captured_energy(file.rank),
-        "eigenvalues": c.spectrum[: file.rank].tolist(),
-        "effective_rank_by_tasks": c.growth,
+        "weighting": contents.weighting,
+        "scaling": contents.scaling,
+        "method": contents.method,
+        "error_bound": contents.error_bound,
+        "base_fingerprint": contents.base_fingerprint,
+        "trace": contents.trace,
+        "captured_energy": contents.captured_energy(file.rank),
+        "eigenvalues": contents.spectrum[: file.rank].tolist(),
+        "effective_rank_by_tasks": contents.growth,
         "tensors": [
             {"name": name, "shape": shape, "energy": energy[name]}
-            for name, shape in zip(c.layout.names, c.layout.shapes, strict=True)
+            for name, shape in zip(contents.layout.names, contents.layout.shapes, strict=True)
         ],
-        "diagnosis": of_contents(c).as_dict(),
+        "diagnosis": diagnosis.as_dict(),
         "picture": picture,
     }
 
 
-def _draw(file: SubspaceFile) -> Figure:
-    c = file.contents
-    figure = figure_of(of_contents(c), spare_panels=1)
+def _draw(file: SubspaceFile, diagnosis: Diagnosis) -> Figure:
+    figure = figure_of(diagnosis, spare_panels=1)
     spectrum = figure.axes[0]
-    shares = (c.spectrum[c.spectrum > c.spectrum[0] * NOISE_FLOOR**2] / c.trace).tolist()
+    known = file.contents.spectrum
+    shares = (known[known > known[0] * NOISE_FLOOR**2] / file.contents.trace).tolist()
     places = range(1, len(shares) + 1)
     spectrum.semilogy(places, shares, ".-", color="0.6", label="dropped")
     spectrum.semilogy(places[: file.rank], shares[: file.rank], "o-", label="kept")

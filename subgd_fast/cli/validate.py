@@ -15,6 +15,12 @@ from ..validation.study import Study
 from .pictures import save_picture
 from .tables import table
 
+_HEADER = "shots", "mean", "95%", "paper", "median", "95%", "paper", "p", "lr", "steps", "diverged"
+_LEGEND = (
+    "p is Wilcoxon's signed-rank test against the best median at that support size.\n"
+    "A test task that diverges is counted, and scored unadapted."
+)
+
 
 def run(args: Namespace) -> dict[str, Any]:
     check_seed(args.seed)
@@ -26,7 +32,7 @@ def run(args: Namespace) -> dict[str, Any]:
     if out.exists() and not out.is_dir():
         raise InputError(f"--out {out} is a file. Name a folder.")
     out.mkdir(parents=True, exist_ok=True)
-    prefix = out / f"{args.suite}{'-quick' * args.quick}"
+    prefix = out / (f"{args.suite}-quick" if args.quick else args.suite)
     check_destination(f"{prefix}.json")
 
     start = time.perf_counter()
@@ -41,11 +47,18 @@ def run(args: Namespace) -> dict[str, Any]:
     for path, figure in pictures.items():
         save_picture(figure, path)
     report = {
-        **{"suite": args.suite, "title": found.title, "score": found.score},
-        **{"quick": args.quick, "seed": args.seed, "departures": found.departures},
-        **{"rows": found.described_rows(), "measurements": found.measurements},
-        **{"checks": found.checks, "passed": all(check["passed"] for check in found.checks)},
-        **{"pictures": list(pictures), "file": f"{prefix}.json"},
+        "suite": args.suite,
+        "title": found.title,
+        "score": found.score,
+        "quick": args.quick,
+        "seed": args.seed,
+        "departures": found.departures,
+        "rows": found.described_rows(),
+        "measurements": found.measurements,
+        "checks": found.checks,
+        "passed": all(check["passed"] for check in found.checks),
+        "pictures": list(pictures),
+        "file": f"{prefix}.json",
         "seconds": time.perf_counter() - start,
     }
     report = _without_nan(report)
@@ -55,6 +68,7 @@ def run(args: Namespace) -> dict[str, Any]:
 
 
 def _without_nan(value: Any) -> Any:
+    """JSON has no NaN and no infinity, so they become null."""
     if isinstance(value, dict):
         return {key: _without_nan(part) for key, part in value.items()}
     if isinstance(value, list | tuple):
@@ -63,7 +77,9 @@ def _without_nan(value: Any) -> Any:
 
 
 def _number(value: float | None, digits: int = 3) -> str:
-    return "" if value is None else str(value) if isinstance(value, int) else f"{value:.{digits}g}"
+    if value is None:
+        return ""
+    return str(value) if isinstance(value, int) else f"{value:.{digits}g}"
 
 
 def _cells(row: dict[str, Any]) -> list[object]:
@@ -76,46 +92,25 @@ def _cells(row: dict[str, Any]) -> list[object]:
 
 
 def render(report: dict[str, Any]) -> str:
-    header = (
-        "shots",
-        "mean",
-        "95%",
-        "paper",
-        "median",
-        "95%",
-        "paper",
-        "p",
-        "lr",
-        "steps",
-        "diverged",
-    )
-    parts = [f"\n{report['title']}{': the quick form' * report['quick']}"]
+    parts = [f"\n{report['title']}" + (": the quick form" if report["quick"] else "")]
     for name in dict.fromkeys(row["table"] for row in report["rows"]):
         label = report["score"] + ("" if name == "main" else f", {name}")
-        parts.append(
-            table((label, *header), (_cells(r) for r in report["rows"] if r["table"] == name))
-        )
-    parts.append(
-        "p is Wilcoxon's signed-rank test against the best median at that support size.\nA "
-        "test task that diverges is counted, and scored unadapted."
-    )
+        rows = (_cells(row) for row in report["rows"] if row["table"] == name)
+        parts.append(table((label, *_HEADER), rows))
+    parts.append(_LEGEND)
     for name, columns in report["measurements"].items():
-        lines = zip(*([*map(_number, values)] for values in columns.values()), strict=True)
+        lines = zip(*(map(_number, values) for values in columns.values()), strict=True)
         parts.append(f"{name}\n{table(list(columns), lines)}")
-    parts.append(
-        "\n".join(
-            ["Where this run departs from the paper:", *(f"- {d}" for d in report["departures"])]
-        )
-    )
-    parts.append(
-        "\n".join(
-            f"{'passed' if check['passed'] else 'FAILED'}  {check['claim']}\n        "
-            f"{check['evidence']}"
-            for check in report["checks"]
-        )
-    )
+    if report["departures"]:
+        parts.append("\n- ".join(["Where this run departs from the paper:", *report["departures"]]))
+    parts.append("\n".join(map(_worded, report["checks"])))
     parts.append(
         f"It took {report['seconds']:.0f} s. The results are in {report['file']}, with "
         "pictures beside it."
     )
     return "\n\n".join(parts)
+
+
+def _worded(check: dict[str, Any]) -> str:
+    outcome = "passed" if check["passed"] else "FAILED"
+    return f"{outcome}  {check['claim']}\n        {check['evidence']}"
