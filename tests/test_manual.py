@@ -195,6 +195,10 @@ def check_python(arguments):
         assert find_spec(arguments[1]) if arguments[0] == "-m" else (ROOT / arguments[0]).is_file()
 
 
+def check_pytest(arguments):
+    assert (ROOT / arguments[0]).exists()
+
+
 def check_torchrun(arguments):
     from torch.distributed.run import parse_args
 
@@ -206,6 +210,7 @@ PROGRAMS = {
     "subgd": check_subgd,
     "make": check_make,
     "python": check_python,
+    "pytest": check_pytest,
     "torchrun": check_torchrun,
 }
 
@@ -215,7 +220,9 @@ def test_the_shell_blocks_parse(page):
     for words in commands(page):
         while re.match(r"[A-Z_]+=", words[0]):
             del words[0]
-        PROGRAMS[Path(words[0]).name](words[1:])
+        program = Path(words[0]).name
+        assert program in PROGRAMS, f"Nothing checks `{program}` lines. Add that to PROGRAMS."
+        PROGRAMS[program](words[1:])
 
 
 @pytest.mark.parametrize("script", ["rivers.py", "camera_drift.py"])
