@@ -50,9 +50,12 @@ def solve_goal(shots: int) -> Goal:
     return speed_up(f"solve, {shots} shots, against tune + adapt", 10, "tune + adapt")
 
 
+def ranks_goal(name: str) -> Goal:
+    return speed_up(f"two ranks, {name}, against one", 1.7, "one rank")
+
+
 STORAGES = "float32", "bfloat16", "float16", "int8"
 SMALL_STEP = speed_up("step at n = 1,761, against eager", 3, "eager")
-HEADS = "fit_heads, {}, against scikit-learn"
 WITHIN_BUDGET = Goal(
     "extraction: peak memory over its budget of 1GB",
     1,
@@ -88,15 +91,19 @@ QUICK = [
 
 FULL = [
     *(
-        case("subgd_step", step_goal(s), *more(s), n=n, r=r, storage=s, compiles=True)
-        for n, r, more in (
-            (M, 16, lambda _: ()),
-            (M, 64, lambda _: ()),
-            (
-                11 * M,
-                32,
-                lambda s: [share(f"step, {s} basis: share of bandwidth", 0.85, "bandwidth")],
-            ),
+        case("subgd_step", step_goal(s), n=M, r=r, storage=s, compiles=True)
+        for r in (16, 64)
+        for s in STORAGES
+    ),
+    *(
+        case(
+            "subgd_step",
+            step_goal(s),
+            share(f"step, {s} basis: share of bandwidth", 0.85, "bandwidth"),
+            n=11 * M,
+            r=32,
+            storage=s,
+            compiles=True,
         )
         for s in STORAGES
     ),
@@ -110,7 +117,9 @@ FULL = [
         "decomposition",
         speed_up("decomposition, against torch.svd_lowrank", 4, "torch.svd_lowrank"),
         speed_up("decomposition, against scikit-learn", 4, "scikit-learn"),
-        **{"T": 256, "n": M, "r": 32},
+        T=256,
+        n=M,
+        r=32,
     ),
     *(case("decomposition", T=2048, n=50_000, r=32, method=m) for m in ("randomized", "sketch")),
     case("extraction", T=32, n=8_200_000),
@@ -119,43 +128,56 @@ FULL = [
         "extraction",
         share("extraction: share of reading or arithmetic", 0.7, "disk read", "dgemm"),
         WITHIN_BUDGET,
-        **{"T": 32, "n": 82 * M},
+        T=32,
+        n=82 * M,
     ),
     *(case("solve", solve_goal(shots), T=200, shots=shots) for shots in (5, 10, 20)),
     *(
-        case("fit_heads", speed_up(HEADS.format(name), 20, "scikit-learn"), T=10_000, **sizes)
-        for name, sizes in {
-            "more samples than features": {"features": 10, "fewest": 20, "most": 20},
-            "fewer": {"features": 64, "fewest": 10, "most": 10},
-            "mixed": {"features": 32, "fewest": 5, "most": 50},
-        }.items()
+        case(
+            "fit_heads",
+            speed_up(f"fit_heads, {name}, against scikit-learn", 20, "scikit-learn"),
+            T=10_000,
+            features=features,
+            fewest=fewest,
+            most=most,
+        )
+        for name, features, fewest, most in (
+            ("more samples than features", 10, 20, 20),
+            ("fewer samples than features", 64, 10, 10),
+            ("mixed lengths", 32, 5, 50),
+        )
     ),
     *(
         case(
             "linear_solver",
             speed_up(f"linear solver, {name} inputs, against Adam", 10, "Adam, fully tuned"),
-            **{"T": 1000, "correlation": correlation},
+            T=1000,
+            correlation=correlation,
         )
         for name, correlation in (("white", 0.0), ("correlated", 0.9))
     ),
     case(
         "pipeline",
         *pipeline_goals("pipeline"),
-        **{"T": 256, "steps": 300, "r": 16, "episodes": 100, "new": 1000, "compiles": True},
+        T=256,
+        steps=300,
+        r=16,
+        episodes=100,
+        new=1000,
+        compiles=True,
     ),
     case(
         "pipeline",
         *pipeline_goals("pipeline of 1,200 steps and rank 64"),
-        **{"T": 256, "steps": 1200, "r": 64, "episodes": 100, "new": 1000},
+        T=256,
+        steps=1200,
+        r=64,
+        episodes=100,
+        new=1000,
     ),
-    *(
-        case("ranks", speed_up(f"two ranks, {name}", 1.7, "one rank"), **sizes)
-        for name, sizes in {
-            "extraction of 64": {"job": "extraction", "T": 64, "n": 4 * M},
-            "extraction of 256": {"job": "extraction", "T": 256, "n": 2 * M},
-            "finetune": {"job": "finetune", "T": 512, "steps": 300},
-        }.items()
-    ),
+    case("ranks", ranks_goal("extraction of 64"), job="extraction", T=64, n=4 * M),
+    case("ranks", ranks_goal("extraction of 256"), job="extraction", T=256, n=2 * M),
+    case("ranks", ranks_goal("finetune"), job="finetune", T=512, steps=300),
     case("ranks", job="extraction", T=64, n=4 * M, method="sketch"),
     case("ranks", job="fsdp2_steps", layers=32, steps=10),
     *(
@@ -220,7 +242,10 @@ ON_A_GPU = [
             share(_GPU_BANDWIDTH.format(backend, s), 0.85, "bandwidth"),
             *[speed_up(f"GPU step, {backend}, int8 basis, against eager", 4, "eager")]
             * (s == "int8"),
-            **{"n": 1 << 23, "r": 32, "storage": s, "backend": backend},
+            n=1 << 23,
+            r=32,
+            storage=s,
+            backend=backend,
         )
         for backend in ("cuda", "triton")
         for s in STORAGES

@@ -32,6 +32,8 @@ def pytest_configure(config):
     config.option.form = config.option.form or "quick"
     config.option.benchmark_quiet = True  # its table has no peers
     config.stash[_ROWS], config.stash[_LIMITS] = [], {}
+    for harmless in ("ignore:There is a performance drop", "ignore:::higher"):  # in the peers
+        config.addinivalue_line("filterwarnings", harmless)
 
 
 def pytest_generate_tests(metafunc):

@@ -14,6 +14,7 @@ import torch
 
 from .cases import FORMS, ON_A_GPU
 from .harness.limits import Limits
+from .harness.race import NotHereError
 from .harness.results import judged_goals
 
 
@@ -25,8 +26,12 @@ def main() -> None:
         limits = Limits(torch.device("cuda"), Path(folder), form.probe_bytes)
         print(json.dumps({"limits": limits.rates}), flush=True)
         for case in ON_A_GPU:
-            rows.append(case.measure(form.setting_for(case, Path(folder)), limits))
-            print(json.dumps(rows[-1]), flush=True)
+            try:
+                rows.append(case.measure(form.setting_for(case, Path(folder)), limits))
+            except NotHereError as error:
+                print(json.dumps({"not measured": {case.label: str(error)}}), flush=True)
+            else:
+                print(json.dumps(rows[-1]), flush=True)
     print(json.dumps({"goals": judged_goals(rows)}))
 
 

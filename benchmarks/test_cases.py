@@ -8,6 +8,9 @@ from .harness.race import NotHereError
 
 
 def test_case(case, form, limits, rows, benchmark, tmp_path):
+    if benchmark.disabled:
+        pytest.exit("pytest-benchmark is disabled. For a short check that all runs, use --tiny.")
+
     def timer(ours, before, rounds):
         benchmark.pedantic(ours, setup=before, rounds=rounds)
         return benchmark.stats.stats.data

@@ -22,13 +22,14 @@ from benchmarks.harness.race import (
     run_race,
 )
 
-from .builds import run
+from .processes import python
 
 EVERY_CASE = [*cases.TINY, *cases.QUICK, *cases.FULL, *cases.ON_A_GPU]
 
 
-def test_every_work_runs_at_a_toy_size(tmp_path):
-    printed = run(sys.executable, "-m", "pytest", "benchmarks", "--tiny", f"--out={tmp_path}")
+def test_every_work_runs_at_a_toy_size(tmp_path, monkeypatch):
+    monkeypatch.delenv("PYTEST_XDIST_WORKER", raising=False)  # or pytest-benchmark times nothing
+    printed = python("-m", "pytest", "benchmarks", "--tiny", f"--out={tmp_path}")
     found = json.loads((tmp_path / "results.json").read_text())
     measured = {row["work"] for row in found["rows"]} | {
         k.split("-")[0] for k in found["not measured"]

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -73,11 +74,16 @@ def _race(
 ) -> Race:
     """`flops` counts the matrix products of one task's step. The loop runs `looped` tasks."""
     model, tasks = work.model, list(zip(work.inputs, work.targets, strict=True))
-    options = {"batch_size": work.batch_size, "engine": "native", "backend": setting.backend}
+    options: dict[str, Any] = {
+        "batch_size": work.batch_size,
+        "engine": "native",
+        "backend": setting.backend,
+    }
+    lr = float(work.lr)
     if space is None:
-        ours = partial(sg.finetune, model, tasks, mse_loss, work.steps, work.lr, **options)
+        ours = partial(sg.finetune, model, tasks, mse_loss, work.steps, lr, **options)
     else:
-        ours = partial(sg.adapt, model, space, tasks, mse_loss, work.lr, work.steps, **options)
+        ours = partial(sg.adapt, model, space, tasks, mse_loss, lr, work.steps, **options)
     looped, gradients = min(max(looped, 1), len(tasks)), vmapped_gradients(model)
     contenders = {
         OURS: Contender(lambda: ours().deltas, _TOLERANCE),

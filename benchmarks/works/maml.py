@@ -32,8 +32,18 @@ def maml(setting: Setting, T: int, iterations: int) -> Race:
     """T tasks to an iteration. The peers get the library's own episodes, drawn beforehand."""
     model, (pool,) = mlp(), draw(1024, 64)
     episodes = list(islice(Episodes(pool, T, _SHOTS, _QUERIES, 0, setting.device), iterations))
-    options = {"tasks_per_batch": T, "shots": _SHOTS, "queries": _QUERIES, "inner_lr": _INNER_LR}
-    ours = partial(sg.maml, model, pool, mse_loss, iterations=iterations, lr=_LR, **options)
+    ours = partial(
+        sg.maml,
+        model,
+        pool,
+        mse_loss,
+        iterations=iterations,
+        lr=_LR,
+        inner_lr=_INNER_LR,
+        tasks_per_batch=T,
+        shots=_SHOTS,
+        queries=_QUERIES,
+    )
 
     def peer(make: Callable[[nn.Module], MetaLoss], count: int = iterations) -> Contender:
         own = copy.deepcopy(model)
@@ -72,7 +82,8 @@ def _outer_loop(
 
 
 def _vmapped(model: nn.Module, step: Callable[[Params, Params], Params]) -> MetaLoss:
-    params, loss = dict(model.named_parameters()), loss_of(model)
+    params: Params = dict(model.named_parameters())
+    loss = loss_of(model)
 
     def after_a_step(x: Tensor, y: Tensor, query_x: Tensor, query_y: Tensor) -> Tensor:
         return loss(step(params, grad(loss)(params, x, y)), query_x, query_y)

@@ -42,20 +42,22 @@ def pipeline(setting: Setting, T: int, steps: int, r: int, episodes: int, new: i
 
     peer = Pipeline(
         Training(model, *stacked(tasks), steps, _LR, _BATCH),
-        *(r, _RATES, max_steps),
+        r,
+        _RATES,
+        max_steps,
         (stacked(tuning[0]), stacked(tuning[1])),
         (stacked(supports), (inputs, targets)),
     )
     _, whole = peer.finetuning.picks, ours()
-    batched = vmapped_gradients(model), vmap(loss_of(model))
+    gradients, losses = vmapped_gradients(model), vmap(loss_of(model))
     part = min(_LOOPED_PART, episodes)
     contenders = {
         OURS: Contender(ours, _TOLERANCE),
         "loop": Contender(partial(peer.looped, whole, part), _TOLERANCE, scale=part),
-        "vmap": Contender(partial(peer.vmapped, *batched), _TOLERANCE),
+        "vmap": Contender(partial(peer.vmapped, gradients, losses), _TOLERANCE),
     }
     if setting.compiles:
-        compiled = partial(peer.vmapped, *map(compile_fully, batched))
+        compiled = partial(peer.vmapped, compile_fully(gradients), compile_fully(losses))
         compiled()
         contenders["torch.compile"] = Contender(compiled, _TOLERANCE)
 

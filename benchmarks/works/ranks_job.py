@@ -45,8 +45,9 @@ def extraction(folder: Path, T: int, n: int, method: str = "exact") -> Job:
         os.sync()
 
     def run(distributed: bool) -> None:
-        options = {"out": out, "distributed": distributed, "method": method}
-        sg.Extraction(files[0], files[1:], _RANK, **options).save()
+        sg.Extraction(
+            files[0], files[1:], _RANK, out=out, distributed=distributed, method=method
+        ).save()
 
     def last_rows(_: None) -> Tensor:
         rows = sg.Subspace.open(out).read(n - 640, n)[0]
@@ -75,7 +76,8 @@ def fsdp2_steps(folder: Path, layers: int, steps: int) -> Job:
         sg.Subspace.random(alone, _RANK).save(folder / "space")
     dist.barrier()
     optimizers = []
-    for model in (alone, fully_shard(stack(), mesh=mesh)):
+    fully_shard(sharded := stack(), mesh=mesh)
+    for model in (alone, sharded):
         model(torch.ones(1, 512)).sum().backward()
         optimizers.append(sg.SubGD(model.named_parameters(), sg.Subspace.open(folder / "space")))
 

@@ -34,7 +34,7 @@ from .trials import (
 _ACTIVATION_FACTOR = 3
 
 # vmap saves a loop's overhead, but streams every task's weights and activations through memory
-# where a loop keeps one task's in cache. benchmarks/test_engine_choice.py shows where they cross.
+# where a loop keeps one task's in cache. The benchmark engine_choice shows where they cross.
 _LOOP_BYTES = 1_300_000
 
 
