@@ -53,6 +53,20 @@ def test_op_on_random_networks(check, family, variant, seeds):
         check(case, backend_for(variant).network(case.network))
 
 
+class AtTheEdgesOfVectors(RandomNetwork):
+    def any_width(self):
+        return self.random.choice([1, 15, 16, 17, 32, 40, 48])
+
+
+@pytest.mark.parametrize("samples", [2, 3, 4, 5, 8, 9, 16, 48, 64])
+@every_variant
+def test_widths_and_batches_at_which_the_products_change_their_loops(variant, samples):
+    for seed in range(12):
+        case = AtTheEdgesOfVectors("stack", seed, tasks=2, samples=samples, steps=1)
+        for check in (check_fleet_forward, check_fleet_backward):
+            check(case, backend_for(variant).network(case.network))
+
+
 def value_and_slope(variant, name, x):
     """Through a weight of 1 and a bias of 0 for each task, whose gradient is the slope."""
     layers = nets.Linear(1, 1, 0, 1), nets.Activation(1, 1, name)

@@ -3,7 +3,7 @@
 #pragma once
 
 #include "cpu/kernels.h"
-#include "cpu/simd.h"
+#include "cpu/shuffles.h"
 
 namespace subgd::SUBGD_ISA {
 namespace {

@@ -4,6 +4,7 @@
 
 #include "cpu/group_kernels.h"
 #include "cpu/layer_kernels.h"
+#include "cpu/matmul_kernels.h"
 #include "cpu/product_kernels.h"
 #include "cpu/simd.h"
 
@@ -217,6 +218,7 @@ extern const Kernels kKernels = {SUBGD_NAME(SUBGD_ISA),
                                  combine,
                                  project_group,
                                  back_project_group,
+                                 turn,
                                  matmul,
                                  outer,
                                  activate,

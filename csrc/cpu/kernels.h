@@ -59,6 +59,7 @@ struct Matmul {
   int64_t rows, terms, columns;
   const float* bias;
   bool add;
+  bool half_empty = false;  // `columns` is one vector, and its upper half may be taken as zeros
 };
 
 // sums[i][j] += sum over steps t and samples s < width of left[t][i][s] * right[t][j][s], and
@@ -112,6 +113,9 @@ struct Kernels {
                         double* sums);
   void (*back_project_group)(const Basis&, int64_t first, int64_t count, const float* steps,
                              int64_t tasks, float* const* x);
+
+  // x [features][width] to [width][features in whole vectors], padded with zeros.
+  void (*turn)(const float* x, int64_t features, int64_t width, float* turned);
 
   // From here on, every count is a whole number of vectors.
   void (*matmul)(const Matmul&);

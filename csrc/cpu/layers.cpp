@@ -35,7 +35,8 @@ Slices Pass::kept(Buffer& buffer, int64_t features) const {
 
 void Pass::apply(const float* W, int64_t outputs, int64_t inputs, const float* x, const float* bias,
                  float* y) const {
-  kernels.matmul({W, inputs, 1, x, width, y, width, outputs, inputs, width, bias, false});
+  kernels.matmul(
+      {W, inputs, 1, x, width, y, width, outputs, inputs, width, bias, false, half_empty()});
 }
 
 void Pass::apply_transposed(const float* W, int64_t outputs, int64_t inputs, const float* delta,
@@ -44,32 +45,27 @@ void Pass::apply_transposed(const float* W, int64_t outputs, int64_t inputs, con
   constexpr int64_t kTerms = 128;
   for (int64_t done = 0; done < outputs; done += kTerms) {
     kernels.matmul({W + done * inputs, 1, inputs, delta + done * width, width, d_x, width, count,
-                    std::min(kTerms, outputs - done), width, nullptr, done > 0});
+                    std::min(kTerms, outputs - done), width, nullptr, done > 0, half_empty()});
   }
 }
 
 void Pass::add_gradient(float* d_W, float* d_bias, int64_t outputs, int64_t inputs, Slices delta,
                         Slices x, Range range) {
-  constexpr int64_t kFewTerms = 24, kWide = 128;
+  constexpr int64_t kCostOfASum = 3;  // across lanes, in multiply-adds
   const float *left = delta.at(range.begin), *right = x.at(range.begin);
   const int64_t count = range.end - range.begin, lanes = kernels.lanes;
-  const bool turn = count == 1 && outputs >= lanes && inputs >= (rows <= kFewTerms ? lanes : kWide);
+  const int64_t padded = (inputs + lanes - 1) / lanes * lanes;
+  // Turning x around puts the inputs along the lanes, so that nothing is summed across them.
+  const bool turn = count == 1 && outputs >= lanes && inputs >= lanes &&
+                    rows * padded < inputs * (width + kCostOfASum * lanes);
   const int64_t columns = d_W && !turn ? inputs : 0;
   if (columns || d_bias) {
     kernels.outer(
         {left, delta.stride, outputs, right, x.stride, columns, count, width, d_W, d_bias});
   }
   if (!d_W || !turn) return;
-  // With few terms or many sums, summing across lanes would cost more than turning x around.
-  const int64_t padded = (inputs + lanes - 1) / lanes * lanes;
-  float* turned = scratch.reserve(rows * padded);
-  for (int64_t row = 0; row < rows; ++row) {
-    float* out = turned + row * padded;
-    const float* in = right + row;
-#pragma GCC unroll 8
-    for (int64_t i = 0, stride = width; i < inputs; ++i) out[i] = in[i * stride];
-    if (inputs < padded) std::fill(out + inputs, out + padded, 0.f);
-  }
+  float* turned = scratch.reserve(width * padded);
+  kernels.turn(right, inputs, width, turned);
   kernels.matmul(
       {left, width, 1, turned, padded, d_W, inputs, outputs, rows, padded, nullptr, true});
 }

@@ -41,11 +41,12 @@ struct Pass {
   bool dropout = false;
   uint64_t key = 0;
   int64_t first_row = 0, rows = 0;  // the chunk's place in its batch
-  int64_t width = 0;                // `rows` in whole vectors. The rest repeat the last row
+  int64_t width = 0;  // `rows` in whole vectors. The rest are harmless, and their deltas zero
   int64_t steps = 0;
   Buffer scratch = {};
 
   const float* weights(int64_t place) const;  // null if absent
+  bool half_empty() const { return 2 * rows <= kernels.lanes; }
   bool trains(int64_t place) const { return place != kAbsent && place < network.size; }
   float* gradient_of(int64_t place) const { return trains(place) ? gradient + place : nullptr; }
   // Room for one block; for `kept`, every step from -1 to `steps` if a backward pass follows.

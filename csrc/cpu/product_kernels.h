@@ -2,19 +2,31 @@
 #pragma once
 
 #include "cpu/kernels.h"
-#include "cpu/simd.h"
+#include "cpu/shuffles.h"
 
 namespace subgd::SUBGD_ISA {
 namespace {
 
-// A product is built from blocks of kBlockRows x kPanel that stay in twelve vector registers.
+// A product is built from blocks of kBlockRows x kPanel that stay in vector registers.
 constexpr int kDoubleLanes = kLanes / 2;
 constexpr int kPanel = 3 * kDoubleLanes;
-constexpr int kBlockRows = kPanel % 4 ? 3 : 4;
+constexpr int kBlockRows = kLanes == 16 ? 8 : kPanel % 4 ? 3 : 4;
 static_assert(kChunk % kPanel == 0 && kChunk % kLanes == 0);
 
 using Doubles = double __attribute__((vector_size(8 * kDoubleLanes)));
 using Narrowed = float __attribute__((vector_size(4 * kDoubleLanes)));
+
+// The lower or the upper half. GCC would convert its own vectors a quarter at a time.
+template <int kHalf>
+SUBGD_INLINE Doubles widened(Floats x) {
+#if defined(SUBGD_ISA_AVX512)
+  return _mm512_cvtps_pd(__m256(_mm512_extractf64x4_pd(__m512d(x), kHalf)));
+#elif defined(SUBGD_ISA_AVX2)
+  return _mm256_cvtps_pd(_mm256_extractf128_ps(x, kHalf));
+#else
+  return Doubles{x[2 * kHalf], x[2 * kHalf + 1]};
+#endif
+}
 
 struct Product {
   Doubles rows[kBlockRows][3];
@@ -90,18 +102,18 @@ void gram(const Differences& d, int64_t begin, int64_t count, double* packed, do
   const int64_t size = (d.tasks + kPanel - 1) / kPanel * kPanel;
   ChunkReader reader(d, begin, count);
   // packed[task / kPanel][column][task % kPanel]
-  for (int64_t first = 0; first < d.tasks; first += kPanel) {
-    float rows[kPanel][kChunk];
-    for (int i = 0; i < kPanel; ++i) {
-      if (first + i < d.tasks) {
-        reader.read(first + i, rows[i]);
-      } else {
-        __builtin_memset(rows[i], 0, sizeof rows[i]);
+  for (int64_t first = 0; first < d.tasks; first += kDoubleLanes) {
+    alignas(64) float rows[kDoubleLanes][kChunk];
+    for (int i = 0; i < kDoubleLanes; ++i) reader.read(lesser(first + i, d.tasks - 1), rows[i]);
+    double* to = packed + first / kPanel * kPanel * kChunk + first % kPanel;
+    for (int64_t c = 0; c < kChunk; c += kLanes) {
+      Floats block[kDoubleLanes];
+      SUBGD_UNROLL for (int i = 0; i < kDoubleLanes; ++i) block[i] = load(rows[i] + c);
+      transpose(block);
+      SUBGD_UNROLL for (int i = 0; i < kDoubleLanes; ++i) {
+        write(to + (c + i) * kPanel, widened<0>(block[i]));
+        write(to + (c + i + kDoubleLanes) * kPanel, widened<1>(block[i]));
       }
-    }
-    double* panel = packed + first * kChunk;
-    for (int64_t c = 0; c < kChunk; ++c) {
-      for (int i = 0; i < kPanel; ++i) panel[c * kPanel + i] = rows[i][c];
     }
   }
   // In the lower triangle, the last panel's padding meets only the last few rows.

@@ -113,8 +113,8 @@ inline void store(Float16* p, Floats x) {
 
 #endif
 
-// at_least and at_most pass NaN on. sum_lanes gives each argument's total, always added in the same
-// order. in_register keeps the compiler from loading a value again for each of its uses.
+// at_least and at_most pass NaN on. in_register keeps the compiler from loading a value again for
+// each of its uses.
 #if defined(SUBGD_ISA_AVX512) || defined(SUBGD_ISA_AVX2)
 
 inline Floats in_register(Floats x) {
@@ -125,34 +125,16 @@ inline Floats in_register(Floats x) {
 #ifdef SUBGD_ISA_AVX512
 inline Floats at_least(Floats x, float low) { return _mm512_max_ps(splat(low), x); }
 inline Floats at_most(Floats x, float high) { return _mm512_min_ps(splat(high), x); }
-inline __m256 eight_lanes(Floats x) {
-  return _mm512_castps512_ps256(x) + __m256(_mm512_extractf64x4_pd(__m512d(x), 1));
-}
 #else
 inline Floats at_least(Floats x, float low) { return _mm256_max_ps(splat(low), x); }
 inline Floats at_most(Floats x, float high) { return _mm256_min_ps(splat(high), x); }
-inline __m256 eight_lanes(Floats x) { return x; }
 #endif
-
-inline Four sum_lanes(Floats a, Floats b, Floats c, Floats d) {
-  const auto pairs = [](__m256 x, __m256 y) {
-    return _mm256_shuffle_ps(x, y, 0x88) + _mm256_shuffle_ps(x, y, 0xdd);
-  };
-  const __m256 halves =
-      pairs(pairs(eight_lanes(a), eight_lanes(b)), pairs(eight_lanes(c), eight_lanes(d)));
-  return _mm256_castps256_ps128(halves) + _mm256_extractf128_ps(halves, 1);
-}
 
 #else
 
 inline Floats in_register(Floats x) { return x; }
 inline Floats at_least(Floats x, float low) { return x < low ? splat(low) : x; }
 inline Floats at_most(Floats x, float high) { return x > high ? splat(high) : x; }
-
-inline Four sum_lanes(Floats a, Floats b, Floats c, Floats d) {
-  const auto total = [](Floats x) { return (x[0] + x[1]) + (x[2] + x[3]); };
-  return Four{total(a), total(b), total(c), total(d)};
-}
 
 #endif
 
