@@ -27,3 +27,14 @@ X, Y = torch.zeros(4, 3), torch.zeros(4, 1)
 def test_the_remedy_fits_the_mistake(tasks, message):
     with pytest.raises(sg.InputError, match=message):
         sg.finetune(mlp(), tasks, mse_loss)
+
+
+@pytest.mark.parametrize("loss_fn", [torch.nn.MSELoss, "mse"])
+def test_a_loss_that_is_only_named(loss_fn):
+    with pytest.raises(sg.InputError, match=r"an instance such as torch\.nn\.MSELoss\(\)"):
+        sg.finetune(mlp(), [(X, Y)], loss_fn)
+
+
+def test_a_task_that_is_asked_for_by_name():
+    with pytest.raises(IndexError, match="place in the order given, not by 'first'"):
+        sg.finetune(mlp(), [(X, Y)], mse_loss, 0).model("first")

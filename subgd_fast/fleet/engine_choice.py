@@ -12,6 +12,7 @@ from ..backends.interface import Backend
 from ..backends.networks import Unsupported
 from ..errors import BackendError, check_choice
 from ..sizes import format_size
+from .broadcasting import warn_of_broadcasting
 from .compiled_engine import CompiledEngine
 from .engines import Engine, LoopEngine, VmapEngine, one_number
 from .flat_model import FlatModel
@@ -19,16 +20,8 @@ from .native_engine import NativeEngine
 from .randomness import private_generator
 from .recognition.recognizer import recognize_loss
 from .recognition.vetting import vet_model
-from .tasks import LossFn, Task, blaming, distinct_batches
-from .trials import (
-    Observation,
-    check_graph,
-    failure_of,
-    observe,
-    one_batch,
-    uses_replaced_ops,
-    warn_of_broadcasting,
-)
+from .tasks import LossFn, Task, blaming, check_loss_fn, distinct_batches
+from .trials import Observation, check_graph, failure_of, observe, one_batch, uses_replaced_ops
 
 # Beside what autograd saves, there are the gradients of it and the layer at work.
 _ACTIVATION_FACTOR = 3
@@ -47,11 +40,15 @@ class Work(NamedTuple):
     held_out_name: str = "validation set"
     stepwise: bool = False  # whether torch takes the steps, between the engine's passes
 
+    def distinct_batches(self) -> list[Task]:
+        return distinct_batches(self.tasks, self.batch_size, self.held_out)
+
 
 def choose_engine(
     name: str, original: nn.Module, model: FlatModel, backend: Backend, work: Work
 ) -> Engine:
     check_choice("engine", name, ("auto", "native", "vmap", "loop", "compile"))
+    check_loss_fn(work.loss_fn)
     if name not in ("auto", "native"):
         return _general_engine(name, original, model, work)
     try:
@@ -69,7 +66,7 @@ def _native_engine(
     original: nn.Module, model: FlatModel, backend: Backend, work: Work
 ) -> NativeEngine:
     vet_model(original)
-    batches = distinct_batches(work.tasks, work.batch_size, work.held_out)
+    batches = work.distinct_batches()
     engine = NativeEngine(model, backend, [x for x, _ in batches])
     if work.stepwise and not engine.plan.has_passes:
         raise Unsupported(f"the {backend.name} back end has only whole loops of its own steps")
@@ -89,7 +86,7 @@ def _native_engine(
             if not engine.plan.has_passes:
                 raise
             how = f"torch evaluates the loss between native passes, because {error}"
-            _prepare_for_any_loss(engine, original, work.loss_fn, batches[0])
+            _prepare_for_any_loss(engine, original, work.loss_fn, batches)
     engine.check_labels(work.tasks, "task")
     engine.check_labels(work.held_out, work.held_out_name)
     engine.reason = f"the model is {found}; {how}"
@@ -98,14 +95,14 @@ def _native_engine(
 
 @torch.enable_grad()
 def _prepare_for_any_loss(
-    engine: NativeEngine, original: nn.Module, loss_fn: LossFn, task: Task
+    engine: NativeEngine, original: nn.Module, loss_fn: LossFn, batches: Sequence[Task]
 ) -> None:
-    batch = one_batch(engine.model, task, None)
+    batch = one_batch(engine.model, batches[0], None)
     (outputs,) = engine.outputs(engine.model.base[None], batch.inputs)
     with blaming(0):
         outputs = outputs.detach().requires_grad_().clone()
         check_graph(one_number(loss_fn(outputs, batch.targets[0])), original)
-    warn_of_broadcasting(loss_fn, outputs, batch.targets[0])
+    warn_of_broadcasting(loss_fn, outputs.detach(), batches)
     batching = copy.copy(engine)
     batching.batches_loss = True
     engine.batches_loss = failure_of(batching, engine, loss_fn, batch) is None
@@ -114,6 +111,8 @@ def _prepare_for_any_loss(
 def _general_engine(name: str, original: nn.Module, model: FlatModel, work: Work) -> Engine:
     loop = LoopEngine(model)
     seen = observe(loop, original, work.loss_fn, work.tasks[0], work.batch_size)
+    if seen.outputs is not None:
+        warn_of_broadcasting(work.loss_fn, seen.outputs, work.distinct_batches())
     engine = _vmap_or_loop(name, loop, seen, work)
     engine.bytes_per_input = _ACTIVATION_FACTOR * seen.bytes_per_input
     return engine

@@ -43,6 +43,6 @@ class Schedule:
 def loop_settings(
     steps: int, batch_size: int | None, validate_every: int, patience: int, record_every: int | None
 ) -> LoopSettings:
-    counts = steps, batch_size, validate_every, patience, record_every
-    a, b, c, d, e = (min(int(count or 0), 2**62) for count in counts)
-    return LoopSettings(a, b, c, d, e, DIVERGENCE_FACTOR, *ADAM_SETTINGS)
+    given = steps, batch_size, validate_every, patience, record_every
+    counts = (min(int(count or 0), 2**62) for count in given)  # the kernels count in 64 bits
+    return LoopSettings._make((*counts, DIVERGENCE_FACTOR, *ADAM_SETTINGS))

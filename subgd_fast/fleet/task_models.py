@@ -162,6 +162,8 @@ class TaskModels:
         return self._rows[index]
 
     def _check_index(self, index: int) -> None:
+        if isinstance(index, bool) or not hasattr(index, "__index__"):
+            raise IndexError(f"A task goes by its place in the order given, not by {index!r}.")
         if not -len(self) <= index < len(self):
             raise IndexError(f"There is no task {index} among {len(self)}.")
 

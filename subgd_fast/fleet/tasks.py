@@ -7,7 +7,7 @@ from itertools import chain
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset
 
 from ..errors import InputError, SubGDError, some_of
@@ -17,6 +17,7 @@ from .stretches import Task as Task
 Episode = tuple[Task, Task]  # support and query
 LossFn = Callable[[Any, Tensor], Tensor]
 
+_CONVERT = "Convert with torch.as_tensor, to the model's dtype."
 _SEVERAL_TENSORS = (
     "Check how the pairs are nested. For a model of several inputs, join them into one tensor, and "
     "wrap the model in a module that takes them apart."
@@ -48,10 +49,19 @@ def blaming(*tasks: int) -> Iterator[None]:
     except (SubGDError, torch.OutOfMemoryError):
         raise
     except (*MODEL_ERRORS, AttributeError) as error:  # as torch's losses raise on a tuple
+        cause = str(error).rstrip(".")
         raise InputError(
-            f"The model or loss_fn failed on the data of task {some_of(tasks)}: {error}. Check "
+            f"The model or loss_fn failed on the data of task {some_of(tasks)}: {cause}. Check "
             "that loss_fn(model(inputs), targets) works there, in shapes and dtypes."
         ) from error
+
+
+def check_loss_fn(loss_fn: object) -> None:
+    if not callable(loss_fn) or (isinstance(loss_fn, type) and issubclass(loss_fn, nn.Module)):
+        raise InputError(
+            f"loss_fn={loss_fn!r} is not a function of (outputs, targets). Pass one such as "
+            "torch.nn.functional.mse_loss, or an instance such as torch.nn.MSELoss()."
+        )
 
 
 def _pairs(items: Iterable[Any], what: str, form: str) -> list[tuple[Any, Any]]:
@@ -80,15 +90,10 @@ def _pairs(items: Iterable[Any], what: str, form: str) -> list[tuple[Any, Any]]:
 
 def check_samples(samples: object, label: str) -> Tensor:
     if not isinstance(samples, Tensor) or samples.ndim == 0:
-        several = isinstance(samples, (tuple, Mapping))
+        remedy = _SEVERAL_TENSORS if isinstance(samples, (tuple, Mapping)) else _CONVERT
         raise InputError(
             f"{label} must be one tensor with samples on axis 0, not of type "
-            f"{type(samples).__name__}. "
-            + (
-                _SEVERAL_TENSORS
-                if several
-                else "Convert with torch.as_tensor, to the model's dtype."
-            )
+            f"{type(samples).__name__}. {remedy}"
         )
     return samples.detach() if samples.requires_grad else samples
 
@@ -194,17 +199,7 @@ def distinct_batches(
     for some, size in ((tasks, batch_size), (evaluated, None)):
         for x, y in one_of_each(some):
             count = min(x.shape[0], size or x.shape[0])
-            kind = (
-                count,
-                x.shape[1:],
-                y.shape[1:],
-                x.dtype,
-                y.dtype,
-                type(x),
-                type(y),
-                x.layout,
-                y.layout,
-            )
+            kind = count, *((p.shape[1:], p.dtype, type(p), p.layout) for p in (x, y))
             if kind not in found:
                 found[kind] = (x, y) if count == len(x) else (x[:count], y[:count])
     return list(found.values())

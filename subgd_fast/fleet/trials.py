@@ -1,6 +1,5 @@
 """Trying a model and a loss on a few samples, before any engine is trusted with them."""
 
-import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any, NamedTuple
@@ -8,12 +7,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from ..errors import InputError, warn
+from ..errors import InputError
 from .engines import Batch, Engine, agree, one_number
 from .flat_model import FlatModel
 from .per_task_ops import PerTaskOps
 from .randomness import private_generator
-from .tasks import MODEL_ERRORS, LossFn, Task, blaming
+from .tasks import LossFn, Task, blaming
 
 _TRIAL_SAMPLES = 8
 
@@ -27,6 +26,7 @@ class Observation(NamedTuple):
     """Of one forward pass."""
 
     batch: Batch
+    outputs: Tensor | None  # None if they are not one tensor
     bytes_per_input: float  # saved for the backward pass, for each entry of the inputs
 
 
@@ -98,41 +98,12 @@ def _observe(loop: Engine, original: nn.Module, loss_fn: LossFn, batch: Batch) -
         with torch.autograd.graph.saved_tensors_hooks(record, lambda tensor: tensor):
             outputs = module(batch.inputs[0].clone())
         loss = one_number(loss_fn(outputs, batch.targets[0]))
-        warn_of_broadcasting(loss_fn, outputs, batch.targets[0])
     check_graph(loss, original)
     for weights in module.parameters():
         saved.pop(weights.untyped_storage().data_ptr(), None)
     saved_bytes = sum(tensor.untyped_storage().nbytes() for tensor in saved.values())
-    return Observation(batch, saved_bytes / max(batch.inputs.numel(), 1))
-
-
-def warn_of_broadcasting(loss_fn: LossFn, outputs: object, targets: Tensor) -> None:
-    """[N, 1] against [N] sets each output against every target, unless the loss reshapes them.
-
-    Such a loss depends on the targets, but not on their order.
-    """
-    if not isinstance(outputs, Tensor) or not targets.is_floating_point():
-        return
-    shapes = sorted([outputs.shape, targets.shape], key=len)
-    if shapes[1] != (*shapes[0], 1) or targets.numel() < 2:
-        return
-    ramp = torch.linspace(0.25, 0.75, targets.numel()).to(targets).view(targets.shape)
-    perfect = ramp.to(outputs).view(outputs.shape)
-    try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            right, reordered, wrong = (
-                float(loss_fn(perfect.clone().requires_grad_(), trial))
-                for trial in (ramp.clone(), ramp.flatten().flip(0).view_as(ramp), ramp / 4)
-            )
-    except MODEL_ERRORS:  # it takes no such targets
-        return
-    if abs(reordered - right) < 1e-3 * abs(wrong - right):
-        remedy = "unsqueeze(-1)" if outputs.ndim > targets.ndim else "squeeze(-1)"
-        warn(
-            "The outputs and the targets differ by a last axis of length 1, and loss_fn compares "
-            f"each output with every target, so only their mean is learned. Use targets.{remedy}."
-        )
+    kept = outputs.detach() if isinstance(outputs, Tensor) else None
+    return Observation(batch, kept, saved_bytes / max(batch.inputs.numel(), 1))
 
 
 def check_graph(loss: Tensor, original: nn.Module) -> None:

@@ -13,6 +13,7 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from ...backends.networks import Unsupported
+from ...backends.strides import merged_axes
 
 Function = Callable[..., Any]
 
@@ -43,13 +44,7 @@ _CONVERSIONS = set(
 
 def geometry(view: Tensor) -> tuple[int, list[tuple[int, int]]]:
     """Equal for views that go through the same entries in the same order, whatever their shapes."""
-    axes: list[tuple[int, int]] = []
-    for length, stride in zip(view.shape, view.stride(), strict=True):
-        if axes and length > 1 and axes[-1][1] == length * stride:
-            axes[-1] = axes[-1][0] * length, stride
-        elif length != 1:
-            axes.append((length, stride))
-    return int(view.storage_offset()), axes
+    return int(view.storage_offset()), merged_axes(view)
 
 
 def _is_plain(argument: Any) -> bool:
