@@ -36,7 +36,8 @@ test-torch: TRIAL = build/torch-$(or $(TORCH),$(error Name a version, as in TORC
 test-torch:
 	$(PYTHON) -m venv $(TRIAL)/venv
 	$(TRIAL)/venv/bin/pip uninstall --quiet --yes subgd_fast
-	$(TRIAL)/venv/bin/pip install --no-compile 'torch==$(TORCH)' hypothesis pytest 'git+file://$(CURDIR)'
+	$(TRIAL)/venv/bin/pip install --no-compile 'torch==$(TORCH)' hypothesis pytest scikit-learn \
+		'git+file://$(CURDIR)'
 	rm -rf $(TRIAL)/tests
 	git archive HEAD tests pyproject.toml | tar -x -C $(TRIAL)
 	cd $(TRIAL) && venv/bin/subgd info && venv/bin/subgd demo

@@ -74,6 +74,7 @@ class EulerStateSpace(nn.Module):
         return torch.cat([inputs, initial_state[:, None].expand(-1, inputs.shape[1], -1)], dim=2)
 
     def check_inputs(self, inputs: Tensor) -> None:
+        """Raises InputError unless they are [samples, steps, features]."""
         if isinstance(self.dt, Tensor):
             raise InputError("dt must be a number. To learn it, let `dynamics` scale its output.")
         features = self.inputs + self.states * self.initial_state

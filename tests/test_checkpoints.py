@@ -209,10 +209,11 @@ def test_other_refusals(tmp_path):
         ("'head' matches no tensor", {"include": "head"}),
         ("No tensor is left", {"exclude": "*"}),
         ("Give a rank", {"method": "sketch"}),
-        ("writes no file. Call save", {"out": tmp_path / "space"}),
     ]:
         with pytest.raises(sg.InputError, match=message):
             extract(tmp_path, base, states, **options)
+    with pytest.warns(sg.SubGDWarning, match="writes no file. Call save"):
+        assert extract(tmp_path, base, states, out=tmp_path / "space").task_count == 4
     with pytest.raises(sg.InputError, match="no checkpoint"):
         sg.Subspace.from_checkpoints(tmp_path / "base.safetensors", [tmp_path / "gone"])
     with pytest.raises(sg.InputError, match="by a path, not by a NoneType"):

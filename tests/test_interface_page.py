@@ -63,6 +63,15 @@ def test_every_name_is_there():
         assert base in [parent.__name__ for parent in getattr(sg, name).__bases__]
 
 
+def test_every_name_and_method_has_a_docstring():
+    for name in sg.__all__:
+        found = getattr(sg, name)
+        assert found.__doc__, name
+        for member in members_of(found) if inspect.isclass(found) else ():
+            if inspect.isroutine(method := getattr(found, member, None)):
+                assert inspect.getdoc(method), f"{name}.{member}"
+
+
 def test_type_checkers_see_the_same_names():
     imports = ast.walk(ast.parse(text_of(ROOT / "subgd_fast" / "__init__.py")))
     seen = {n.names[0].name: n.module for n in imports if isinstance(n, ast.ImportFrom) and n.level}

@@ -95,6 +95,7 @@ class Diagnosis:
         return figure_of(self)
 
     def as_dict(self) -> dict[str, Any]:
+        """Plain values, for JSON."""
         names = ["verdict", "suggested_rank", "captured", "captured_by_mean", "captured_by_random"]
         names += ["tasks", "effective_rank", "growth", "flattened", "gain"]
         by_rank = self.held_out and self.held_out.by_rank

@@ -29,6 +29,7 @@ class LinearizedModels:
         return len(self.deltas)
 
     def predict(self, inputs: Iterable[Tensor]) -> list[Tensor]:
+        """Each task's linearized model on that task's tensor of inputs."""
         xs = [check_samples(x, f"The inputs of task {i}") for i, x in enumerate(inputs)]
         check_finite(xs, "The inputs of task {}".format)
         if len(xs) != len(self):

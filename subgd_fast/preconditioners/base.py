@@ -18,6 +18,7 @@ class Preconditioner(nn.Module):
         self.layout = Layout.of(trainable(model))
 
     def check_fits(self, model: nn.Module) -> None:
+        """Raises InputError unless the model trains the tensors that this was made for."""
         theirs, ours = (
             list(zip(layout.names, layout.shapes, strict=True))
             for layout in (Layout.of(trainable(model)), self.layout)

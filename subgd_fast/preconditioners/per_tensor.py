@@ -43,6 +43,7 @@ class PerTensorSubspace(Preconditioner):
     def from_deltas(
         cls, deltas: Tensor, model: nn.Module, rank: int | None = None, *, backend: str = "auto"
     ) -> "PerTensorSubspace":
+        """Each tensor keeps at most `rank` directions. None keeps all that it spans."""
         layout = Layout.of(trainable(model))
         D = checked_deltas(deltas, layout.size).flatten(0, -2)
         if rank is not None:

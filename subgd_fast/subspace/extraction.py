@@ -149,6 +149,7 @@ class Extraction:
                 file_format.write(out, *parts, self._ranks)
 
     def in_memory(self, progress: bool | None = None) -> Parts:
+        """The parts from which `Subspace.from_checkpoints` builds its result."""
         with self._ranks.together(), self._decompose(progress) as result:
             return result.in_memory()
 

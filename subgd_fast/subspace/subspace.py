@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from ..backends.basis import CPU, STORAGE_TYPES, Basis
 from ..backends.selection import checked_device
-from ..errors import InputError, check_count, check_seed
+from ..errors import InputError, check_count, check_seed, warn
 from ..files import PathLike
 from ..ranks import Distributed
 from . import file_format
@@ -124,8 +124,8 @@ class Subspace:
                 parameters. `memory` is then each rank's, and each gets the whole result.
             options: those of `from_deltas`.
         """
-        if options.get("out") is not None:
-            raise InputError(
+        if options.pop("out", None) is not None:
+            warn(
                 "from_checkpoints writes no file. Call save(path) on its result, or use "
                 "Extraction(..., out=path).save()."
             )
@@ -155,6 +155,7 @@ class Subspace:
 
     @classmethod
     def load(cls, path: PathLike) -> "Subspace":
+        """Reads a file that `save` or `subgd extract` wrote, onto the CPU."""
         file = file_format.SubspaceFile(path)
         size = file.contents.layout.size
         basis, mean = file_format.gather(file.blocks(), size, file.rank, file.dtype, CPU)

@@ -126,6 +126,14 @@ def test_sharding_after_the_optimizer_is_made(make, shared):
     assert_as_alone(train(model, optimizer, range(3)), make, space)
 
 
+def test_sharding_after_the_optimizer_is_made_compares_the_subspaces():
+    model, spaces = mlp(13), [random_space(mlp(13)) for _ in range(2)]
+    optimizer = sg.SubGD(model.named_parameters(), spaces[is_last()])
+    optimizer.param_groups[0]["params"] = list(sharded(model).parameters())
+    with pytest.raises(sg.InputError, match="differ in the subspace"):
+        train(model, optimizer, range(1))
+
+
 def test_replicas_of_shards_and_a_parameter_that_is_left_whole():
     make, space, count = OPTIMIZERS["SubGD"], random_space(mlp(13)), dist.get_world_size()
     for shape in ((count, 1), (1, count)):
