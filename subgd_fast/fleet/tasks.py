@@ -140,8 +140,9 @@ def check_tasks(tasks: Iterable[Task], what: str = "task") -> CheckedTasks:
         kinds = range(len(pairs))
     by_kind = group_by(kinds.__getitem__, range(len(pairs)))
     for rows in by_kind:
-        x, y = _check_task(*pairs[rows[0]], f"{what} {rows[0]}")
-        if x is not pairs[rows[0]][0] or y is not pairs[rows[0]][1]:
+        inputs, targets = pairs[rows[0]]
+        x, y = _check_task(inputs, targets, f"{what} {rows[0]}")
+        if x is not inputs or y is not targets:
             for row in rows:
                 pairs[row] = pairs[row][0].detach(), pairs[row][1].detach()
 
