@@ -11,7 +11,7 @@ from subgd_fast.backends.interface import HALF_TYPES, Differences, Slot
 from subgd_fast.reference import ops
 
 from . import test_network_ops
-from .helpers import EMULATED, VARIANTS, assert_near, backend_for, device_for
+from .helpers import EMULATED, INSTRUCTION_SETS, VARIANTS, assert_near, backend_for, device_for
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float16, torch.float64]
 SHAPES = {  # the rank, then the tensors
@@ -200,6 +200,25 @@ def rows():
 def test_op(check, storage, dtype, variant, shapes):
     with device_for(variant):
         check(Case(variant, STORAGE_TYPES[storage], dtype, *SHAPES[shapes]))
+
+
+@pytest.mark.parametrize("variant", INSTRUCTION_SETS)
+@pytest.mark.parametrize("rank", [128, 129, 290])  # of 255, 257 and 579 tasks
+def test_combine_adds_up_its_blocks_of_tasks(variant, rank):
+    check_combine(Case(variant, torch.float32, torch.float32, rank, [(201,)]))
+
+
+@pytest.mark.parametrize("variant", INSTRUCTION_SETS)
+@pytest.mark.parametrize("tasks", range(2, 14))
+def test_a_step_is_the_same_in_a_group_of_any_size(variant, tasks):
+    case = Case(variant, torch.float32, torch.float32, 5, [(2100,)])
+    rates, grads = torch.rand(tasks), torch.randn(tasks, case.size)
+    (together, alone), coefficients = torch.zeros(2, tasks, case.size), torch.zeros(tasks, 5)
+    case.plan.fleet_subgd_step(rates, grads, together, coefficients)
+    for one in zip(*(part.split(1) for part in (rates, grads, alone, coefficients)), strict=True):
+        case.plan.fleet_subgd_step(*one)
+    assert together.any(dim=1).all()
+    assert torch.equal(together, alone)
 
 
 def test_the_table_has_every_op():

@@ -165,8 +165,8 @@ class Worker {
         team_(team),
         d_(descent),
         evaluator_(kernels, descent.network, team),
-        subspace_step_(kernels, descent.basis, descent.weights, kGroup) {
-    for (int i = 0; i < kGroup; ++i) runs_.emplace_back(descent, evaluator_);
+        subspace_step_(kernels, descent.basis, descent.weights, kernels.group) {
+    for (int i = 0; i < kernels.group; ++i) runs_.emplace_back(descent, evaluator_);
   }
 
   void descend(Range indices) {
@@ -183,7 +183,7 @@ class Worker {
     int64_t step = 0;
     while (step < steps && for_each_running([&](Run& run) { run.find_gradient(step); })) {
       ++step;
-      Mover movers[kGroup];
+      Mover movers[kMaxGroup];
       int64_t moving = 0;
       for_each_running([&](Run& run) {
         if (run.mover().rate == 0) return;  // 0 times a NaN gradient is NaN
@@ -221,7 +221,7 @@ class Worker {
 void fleet_descent(const Kernels& kernels, Team& team, const Descent& descent) {
   const int64_t count = descent.runs.count;
   // Larger groups would leave threads idle at the end. No result depends on the size.
-  const int64_t most = descent.rule == Rule::kSubgd ? kGroup : 1;
+  const int64_t most = descent.rule == Rule::kSubgd ? kernels.group : 1;
   const int64_t group = std::clamp<int64_t>(count / (4 * team.threads()), 1, most);
   team.run((count + group - 1) / group, [&] {
     Worker worker(kernels, team, descent);

@@ -18,30 +18,30 @@ SubspaceStep::SubspaceStep(const Kernels& kernels, const Basis& basis, const flo
     : kernels_(kernels),
       basis_(basis),
       weights_(weights),
-      sums_((most + kGroup) * basis.rank),
+      sums_((most + kMaxGroup) * basis.rank),
       steps_(sums_.size()) {}
 
 // The last tile may reach past the end of a task's row, so it passes through a copy.
 void SubspaceStep::project(const Mover* group, int64_t tasks, Range tiles, double* sums) const {
   const int64_t whole = std::min(tiles.end, basis_.size / kTile);
-  const float* x[kGroup];
-  for (int t = 0; t < kGroup; ++t) x[t] = group[t < tasks ? t : 0].grad + tiles.begin * kTile;
-  kernels_.project_group(basis_, tiles.begin, whole - tiles.begin, x, sums);
+  const float* x[kMaxGroup];
+  for (int t = 0; t < kMaxGroup; ++t) x[t] = group[t < tasks ? t : 0].grad + tiles.begin * kTile;
+  kernels_.project_group(basis_, tiles.begin, whole - tiles.begin, tasks, x, sums);
   if (whole == tiles.end) return;
-  alignas(64) float ends[kGroup][kTile] = {};
-  for (int t = 0; t < kGroup; ++t) {
+  alignas(64) float ends[kMaxGroup][kTile] = {};
+  for (int t = 0; t < kMaxGroup; ++t) {
     if (t < tasks) std::copy_n(group[t].grad + whole * kTile, basis_.size % kTile, ends[t]);
     x[t] = ends[t];
   }
-  kernels_.project_group(basis_, whole, 1, x, sums);
+  kernels_.project_group(basis_, whole, 1, tasks, x, sums);
 }
 
 void SubspaceStep::back_project(const Mover* group, int64_t tasks, Range tiles,
                                 const float* steps) const {
   const int64_t whole = std::min(tiles.end, basis_.size / kTile);
-  float* x[kGroup] = {};
+  float* x[kMaxGroup] = {};
   if (whole < tiles.end) {
-    alignas(64) float ends[kGroup][kTile] = {};
+    alignas(64) float ends[kMaxGroup][kTile] = {};
     for (int t = 0; t < tasks; ++t) x[t] = ends[t];
     kernels_.back_project_group(basis_, whole, 1, steps, tasks, x);
     for (int t = 0; t < tasks; ++t) {
@@ -56,13 +56,14 @@ void SubspaceStep::back_project(const Mover* group, int64_t tasks, Range tiles,
 void SubspaceStep::operator()(const Mover* movers, int64_t count) {
   // All tasks pass over one slab of the basis while it is in the second-level cache, and a group's
   // part of the gradients stays in the first.
-  constexpr int64_t kSlabBytes = 128 << 10, kMostTiles = 32;
-  const int64_t rank = basis_.rank, tiles = (basis_.size + kTile - 1) / kTile;
+  constexpr int64_t kSlabBytes = 128 << 10, kTilesInCache = 96;
+  const int64_t group = kernels_.group, rank = basis_.rank,
+                tiles = (basis_.size + kTile - 1) / kTile;
   const int64_t slab =
-      std::min(kMostTiles, 1 + kSlabBytes / (kTile * rank * element_size(basis_.dtype)));
+      std::min(kTilesInCache / group, 1 + kSlabBytes / (kTile * rank * element_size(basis_.dtype)));
   const auto for_each_group = [&](int64_t begin, auto pass) {
-    for (int64_t t = 0; t < count; t += kGroup) {
-      pass(t, std::min<int64_t>(kGroup, count - t), Range{begin, std::min(begin + slab, tiles)});
+    for (int64_t t = 0; t < count; t += group) {
+      pass(t, std::min(group, count - t), Range{begin, std::min(begin + slab, tiles)});
     }
   };
 

@@ -1,4 +1,4 @@
-// The two passes over the basis for kGroup tasks at once, which share each load of it. Part of
+// The two passes over the basis for a group of tasks at once, which share each load of it. Part of
 // kernels.cpp, and under its rules. No task's arithmetic depends on its place in the group.
 #pragma once
 
@@ -7,6 +7,9 @@
 
 namespace subgd::SUBGD_ISA {
 namespace {
+
+// Each task takes four registers. AVX-512 has enough for a second group.
+constexpr int kSmallGroup = 3, kLargeGroup = kLanes == 16 ? kMaxGroup : kSmallGroup;
 
 template <class Value>
 constexpr bool kBlockScaled = sizeof(Value) == 1;
@@ -18,7 +21,7 @@ inline Floats load_basis(const Basis& basis, int64_t row, int64_t offset) {
   return in_register(kBlockScaled<Value> ? values * basis.scales[row] : values);
 }
 
-template <class Value>
+template <class Value, int kGroup>
 void project_group_as(const Basis basis, int64_t first, int64_t count, const float* const* x,
                       double* sums) {
   for (int64_t k = 0; k < basis.rank; k += 4) {
@@ -43,7 +46,7 @@ void project_group_as(const Basis basis, int64_t first, int64_t count, const flo
   }
 }
 
-template <class Value>
+template <class Value, int kGroup>
 void back_project_group_as(const Basis basis, int64_t first, int64_t count, const float* steps,
                            int64_t tasks, float* const* x) {
   for (int64_t tile = count - 1; tile >= 0; --tile) {

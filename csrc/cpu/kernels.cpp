@@ -145,15 +145,21 @@ void back_project(const Basis& basis, int64_t first, int64_t count, const float*
   with_storage(basis, [&](auto v) { back_project_as<decltype(v)>(basis, first, count, step, x); });
 }
 
-void project_group(const Basis& basis, int64_t first, int64_t count, const float* const* x,
-                   double* sums) {
-  with_storage(basis, [&](auto v) { project_group_as<decltype(v)>(basis, first, count, x, sums); });
+void project_group(const Basis& basis, int64_t first, int64_t count, int64_t tasks,
+                   const float* const* x, double* sums) {
+  with_storage(basis, [&](auto v) {
+    const auto pass = tasks > kSmallGroup ? project_group_as<decltype(v), kLargeGroup>
+                                          : project_group_as<decltype(v), kSmallGroup>;
+    pass(basis, first, count, x, sums);
+  });
 }
 
 void back_project_group(const Basis& basis, int64_t first, int64_t count, const float* steps,
                         int64_t tasks, float* const* x) {
   with_storage(basis, [&](auto v) {
-    back_project_group_as<decltype(v)>(basis, first, count, steps, tasks, x);
+    const auto pass = tasks > kSmallGroup ? back_project_group_as<decltype(v), kLargeGroup>
+                                          : back_project_group_as<decltype(v), kSmallGroup>;
+    pass(basis, first, count, steps, tasks, x);
   });
 }
 
@@ -209,6 +215,7 @@ void adam(const AdamFactors& factors, const float* __restrict grad, int64_t coun
 extern const Kernels kKernels = {SUBGD_NAME(SUBGD_ISA),
                                  kLanes,
                                  kPanel,
+                                 kLargeGroup,
                                  project,
                                  back_project,
                                  widen,

@@ -9,10 +9,11 @@
 
 namespace subgd {
 
-constexpr int64_t kTile = 64;      // parameters per tile
-constexpr int64_t kMaxLanes = 16;  // floats in the widest vector of any variant
-constexpr int64_t kChunk = 96;     // columns of differences per call of gram or combine
-constexpr int kGroup = 3;          // tasks that take a subspace step together
+constexpr int64_t kTile = 64;        // parameters per tile
+constexpr int64_t kMaxLanes = 16;    // floats in the widest vector of any variant
+constexpr int64_t kChunk = 96;       // columns of differences per call of gram or combine
+constexpr int kMaxGroup = 6;         // tasks in the largest group of any variant
+constexpr int64_t kTaskBlock = 256;  // tasks that combine packs at a time
 
 enum class Dtype { kFloat32, kBFloat16, kFloat16, kFloat64, kInt8, kInt64 };
 
@@ -86,6 +87,7 @@ struct Kernels {
   const char* name;
   int64_t lanes;
   int64_t panel;  // the float64 products work on this many tasks or columns at a time
+  int64_t group;  // tasks that take a subspace step together
 
   // Over tiles [first, first + count): the lanes of sums[k] together gain sum_i V[i][k] * x[i].
   void (*project)(const Basis&, int64_t first, int64_t count, const float* x, float* sums);
@@ -104,13 +106,14 @@ struct Kernels {
   // `packed` is scratch of size * kChunk. `sums` [size][size] gains D D^T in its lower triangle.
   void (*gram)(const Differences&, int64_t begin, int64_t count, double* packed, double* sums);
   // `mixing` is [rank / panel][tasks][panel]. Fills those columns' part of `out` and `mean`.
+  // Here `packed` has kChunk values for each task of a block, then for each direction of `mixing`.
   void (*combine)(const Differences&, int64_t begin, int64_t count, const double* mixing,
                   int64_t rank, double* packed, float* out, float* mean);
 
-  // As project and back_project, for kGroup vectors x[t]. `sums` and `steps` are [kGroup][rank].
-  // Only the first `tasks` of the vectors are written.
-  void (*project_group)(const Basis&, int64_t first, int64_t count, const float* const* x,
-                        double* sums);
+  // As project and back_project, for up to `group` vectors x[t]. `sums` and `steps` are
+  // [group][rank]. project_group may read and sum all `group` of them.
+  void (*project_group)(const Basis&, int64_t first, int64_t count, int64_t tasks,
+                        const float* const* x, double* sums);
   void (*back_project_group)(const Basis&, int64_t first, int64_t count, const float* steps,
                              int64_t tasks, float* const* x);
 

@@ -32,11 +32,12 @@ struct Product {
   Doubles rows[kBlockRows][3];
 };
 
-// sum over d of a[d][i] * b[d][j], where both step by kPanel.
-SUBGD_INLINE Product multiply(const double* a, const double* b, int64_t depth) {
+// sum over d of a[d][i] * b[d][j], where both step by kPanel, on top of `start` unless it is null.
+SUBGD_INLINE Product multiply(const double* a, const double* b, int64_t depth,
+                              const Product* start = nullptr) {
   Product sum;
   SUBGD_UNROLL for (int i = 0; i < kBlockRows; ++i) {
-    SUBGD_UNROLL for (int j = 0; j < 3; ++j) sum.rows[i][j] = Doubles{};
+    SUBGD_UNROLL for (int j = 0; j < 3; ++j) sum.rows[i][j] = start ? start->rows[i][j] : Doubles{};
   }
 #pragma GCC unroll 4
   for (int64_t d = 0; d < depth; ++d, a += kPanel, b += kPanel) {
@@ -62,19 +63,22 @@ inline void subtract_as(const Value* values, const float* base, int64_t count, f
 // Reads up to kChunk columns of one task's difference at a time, with zeros past the last.
 class ChunkReader {
  public:
-  ChunkReader(const Differences& d, int64_t begin, int64_t count)
-      : d_(d), begin_(begin), count_(count), base_(d.base ? d.base + begin : nullptr) {
+  // `fetch_ahead` starts `lead` rows on, and runs into the next chunk.
+  ChunkReader(const Differences& d, int64_t begin, int64_t count, int64_t lead)
+      : d_(d), begin_(begin), count_(count), lead_(lead), base_(d.base ? d.base + begin : nullptr) {
     if (d.base && count == kChunk) return;
     for (int64_t i = 0; i < kChunk; ++i) padded_[i] = d.base && i < count ? d.base[begin + i] : 0;
     base_ = padded_;
   }
 
   // Rows lie far apart, and are too many for the hardware's prefetcher to follow. Calls between the
-  // products fetch the next chunk a few rows at a time, so that memory and arithmetic overlap.
+  // products fetch what comes next a few rows at a time, so that memory and arithmetic overlap.
   SUBGD_INLINE void fetch_ahead(int64_t rows) {
     const int64_t size = d_.dtype == Dtype::kFloat32 ? 4 : 2;
     for (; rows > 0 && fetched_ < d_.tasks; --rows, ++fetched_) {
-      const int64_t next = (fetched_ * d_.stride + begin_ + kChunk) * size;
+      const int64_t row = lead_ + fetched_;
+      const int64_t at = row < d_.tasks ? row * d_.stride : (row - d_.tasks) * d_.stride + kChunk;
+      const int64_t next = (begin_ + at) * size;
       for (int64_t byte = 63; byte < kChunk * size + 63; byte += 64)
         prefetch(d_.values, next + byte);
     }
@@ -93,14 +97,14 @@ class ChunkReader {
 
  private:
   const Differences& d_;
-  int64_t begin_, count_, fetched_ = 0;
+  int64_t begin_, count_, lead_, fetched_ = 0;
   const float* base_;
   float padded_[kChunk];
 };
 
 void gram(const Differences& d, int64_t begin, int64_t count, double* packed, double* sums) {
   const int64_t size = (d.tasks + kPanel - 1) / kPanel * kPanel;
-  ChunkReader reader(d, begin, count);
+  ChunkReader reader(d, begin, count, d.tasks);
   // packed[task / kPanel][column][task % kPanel]
   for (int64_t first = 0; first < d.tasks; first += kDoubleLanes) {
     alignas(64) float rows[kDoubleLanes][kChunk];
@@ -160,28 +164,37 @@ SUBGD_INLINE void write_turned(const Product& product, int64_t columns, int64_t 
 
 void combine(const Differences& d, int64_t begin, int64_t count, const double* mixing, int64_t rank,
              double* packed, float* out, float* mean) {
-  ChunkReader reader(d, begin, count);
+  const int64_t block = lesser(d.tasks, kTaskBlock);
+  const int64_t rows_ahead = 1 + block * kBlockRows / (kChunk / kPanel * rank);
+  ChunkReader reader(d, begin, count, block);
   double total[kChunk] = {};
-  // packed[column / kPanel][task][column % kPanel]
-  for (int64_t task = 0; task < d.tasks; ++task) {
-    float row[kChunk];
-    reader.read(task, row);
-    for (int64_t c = 0; c < kChunk; ++c) total[c] += row[c];
-    for (int64_t c = 0; c < kChunk; c += kPanel) {
-      double* to = packed + c * d.tasks + task * kPanel;
-      for (int i = 0; i < kPanel; ++i) to[i] = row[c + i];
+  for (int64_t first = 0; first < d.tasks; first += block) {
+    const int64_t tasks = lesser(block, d.tasks - first);
+    // packed[column / kPanel][task][column % kPanel]
+    for (int64_t task = 0; task < tasks; ++task) {
+      float row[kChunk];
+      reader.read(first + task, row);
+      for (int64_t c = 0; c < kChunk; ++c) total[c] += row[c];
+      for (int64_t c = 0; c < kChunk; c += kPanel) {
+        double* to = packed + c * tasks + task * kPanel;
+        for (int i = 0; i < kPanel; ++i) to[i] = row[c + i];
+      }
+    }
+    Product* so_far = reinterpret_cast<Product*>(packed + block * kChunk);
+    for (int64_t c = 0; c < count; c += kPanel) {
+      for (int64_t k = 0; k < rank; k += kBlockRows, ++so_far) {
+        reader.fetch_ahead(rows_ahead);
+        const double* a = mixing + (k / kPanel * d.tasks + first) * kPanel + k % kPanel;
+        const Product product = multiply(a, packed + c * tasks, tasks, first ? so_far : nullptr);
+        if (first + tasks < d.tasks) {
+          *so_far = product;
+        } else {
+          write_turned(product, count - c, rank - k, out + (begin + c) * rank + k, rank);
+        }
+      }
     }
   }
   for (int64_t c = 0; c < count; ++c) mean[begin + c] = float(total[c] / d.tasks);
-  const int64_t rows_ahead = 1 + d.tasks * kBlockRows / (kChunk / kPanel * rank);
-  for (int64_t c = 0; c < count; c += kPanel) {
-    for (int64_t k = 0; k < rank; k += kBlockRows) {
-      reader.fetch_ahead(rows_ahead);
-      const double* a = mixing + k / kPanel * kPanel * d.tasks + k % kPanel;
-      const Product product = multiply(a, packed + c * d.tasks, d.tasks);
-      write_turned(product, count - c, rank - k, out + (begin + c) * rank + k, rank);
-    }
-  }
 }
 
 }  // namespace

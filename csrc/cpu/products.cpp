@@ -72,7 +72,9 @@ void combine(const Context& context, const Differences& d, const double* mixing,
   }
   const int parts = parts_for(context, d);
   std::vector<Buffer> packed;
-  for (int part = 0; part < parts; ++part) packed.emplace_back(d.tasks * kChunk);
+  for (int part = 0; part < parts; ++part) {
+    packed.emplace_back((std::min(d.tasks, kTaskBlock) + round_to_panels(context, rank)) * kChunk);
+  }
   // No sum crosses threads here, so they take work as they come free: they share their cores with
   // the threads that read and write files.
   constexpr int64_t kChunksPerTurn = 16;
