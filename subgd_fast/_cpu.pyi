@@ -32,6 +32,31 @@ def combine(
     /,
 ) -> None: ...
 
+_Spectra = tuple[Tensor, Tensor, Tensor]
+
+def fleet_spectra(isa: str, spectra: _Spectra, threads: int, /) -> None: ...
+def fleet_ridge(
+    isa: str,
+    spectra: _Spectra,
+    y: Tensor,
+    center: Tensor,
+    ridges: Tensor,
+    x: Tensor,
+    Jx: Tensor,
+    threads: int,
+    /,
+) -> None: ...
+def fleet_evidence(
+    isa: str,
+    spectra: _Spectra,
+    y: Tensor,
+    center: Tensor,
+    variances: Tensor,
+    logs: Tensor,
+    threads: int,
+    /,
+) -> None: ...
+
 _Tensors = list[Tensor | None]
 
 class Plan:
@@ -89,6 +114,16 @@ class NetworkPlan:
         keys: Tensor | None,
         losses: Tensor,
         gradients: Tensor | None,
+        threads: int,
+        /,
+    ) -> None: ...
+    def fleet_jacobians(
+        self,
+        theta: Tensor,
+        inputs: Tensor,
+        picks: Tensor,
+        directions: Tensor,
+        rows: Tensor,
         threads: int,
         /,
     ) -> None: ...

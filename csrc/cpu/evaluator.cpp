@@ -49,7 +49,6 @@ Evaluator::Evaluator(const Kernels& kernels, const Network& network, Team& team)
   }
 }
 
-// A row is a sequence, or, where steps do not interact, one step of one.
 void Evaluator::locate_rows(const Batch& batch) {
   const Samples &inputs = batch.task.inputs, &targets = batch.task.targets;
   const int64_t per_sample = pass_.network.recurrent ? 1 : inputs.steps;
@@ -80,6 +79,19 @@ Range Evaluator::steps_of(size_t layer, Range block) const {
   return {layer >= first_on_last_step_ ? pass_.steps - 1 : block.begin, block.end};
 }
 
+void Evaluator::forward_block(const Samples& inputs, Range block, Slices x) {
+  team_.check();
+  gather(inputs, block, x);
+  for (size_t i = 0; i < layers_.size(); ++i) layers_[i]->forward(pass_, steps_of(i, block));
+}
+
+void Evaluator::connect_back(Slices delta) {
+  for (size_t i = layers_.size(); i-- > first_trained_;) {
+    const int64_t wanted = i > first_trained_ ? layers_[i]->spec.inputs : 0;
+    delta = layers_[i]->connect_back(pass_, delta, wanted);
+  }
+}
+
 template <class AtOutput>
 void Evaluator::run(const float* theta, const Batch& batch, DropoutKey key, float* gradient,
                     AtOutput at_output) {
@@ -87,7 +99,7 @@ void Evaluator::run(const float* theta, const Batch& batch, DropoutKey key, floa
   const Samples& inputs = batch.task.inputs;
   const int64_t lanes = pass_.kernels.lanes;
   const int64_t rows = batch.count * (network.recurrent ? 1 : inputs.steps);
-  const int64_t chunk = network.recurrent ? 2 * lanes : kMostRows;
+  const int64_t chunk = chunk_rows();
   const int64_t steps = pass_.steps = network.recurrent ? inputs.steps : 1;
   const size_t count = layers_.size();
   pass_.theta = theta;
@@ -110,19 +122,13 @@ void Evaluator::run(const float* theta, const Batch& batch, DropoutKey key, floa
     };
 
     for (int64_t begin = 0; begin < steps; begin += kBlockSteps) {
-      team_.check();
       const Range block = {begin, std::min(begin + kBlockSteps, steps)};
-      gather(inputs, block, x);
-      for (size_t i = 0; i < count; ++i) layers_[i]->forward(pass_, steps_of(i, block));
+      forward_block(inputs, block, x);
       if (!gradient) finish(block);
     }
     if (!gradient) continue;
 
-    Slices delta = d_y;
-    for (size_t i = count; i-- > first_trained_;) {
-      const int64_t wanted = i > first_trained_ ? layers_[i]->spec.inputs : 0;
-      delta = layers_[i]->connect_back(pass_, delta, wanted);
-    }
+    connect_back(d_y);
     for (int64_t begin = (steps - 1) / kBlockSteps * kBlockSteps; begin >= 0;
          begin -= kBlockSteps) {
       const Range block = {begin, std::min(begin + kBlockSteps, steps)};
@@ -175,6 +181,55 @@ float Evaluator::loss(const Loss& loss, const float* theta, const Batch& batch, 
     sum += sum_loss(loss, operands, float(factor), delta);
   });
   return float(sum * factor);
+}
+
+int64_t Evaluator::keep_forward(const float* theta, const Samples& inputs, const int64_t* rows,
+                                int64_t count, int64_t steps) {
+  static float unwritten;  // the layers keep their values if there is a gradient
+  const int64_t lanes = pass_.kernels.lanes;
+  const int64_t per_sample = pass_.network.recurrent ? 1 : inputs.steps;
+  pass_.theta = theta;
+  pass_.gradient = &unwritten;
+  pass_.dropout = false;
+  pass_.first_row = 0;
+  pass_.rows = count;
+  pass_.width = (count + lanes - 1) / lanes * lanes;
+  pass_.steps = steps;
+  for (int64_t lane = 0; lane < pass_.width; ++lane) {
+    const int64_t row = rows[std::min(lane, count - 1)];
+    input_offsets_[lane] =
+        row / per_sample * inputs.sample_stride + row % per_sample * inputs.step_stride;
+  }
+  const Slices x = pass_.kept(inputs_, pass_.network.inputs);
+  connect(layers_, pass_, x, true);
+  for (int64_t begin = 0; begin < steps; begin += kBlockSteps) {
+    forward_block(inputs, {begin, std::min(begin + kBlockSteps, steps)}, x);
+  }
+  return pass_.width;
+}
+
+void Evaluator::backward_again(int64_t steps,
+                               const std::function<void(int64_t, float*)>& fill_delta,
+                               const std::function<void(const WeightUse&, Range)>& visit) {
+  const Slices d_y = pass_.block(delta_, pass_.network.outputs);
+  connect_back(d_y);
+  for (int64_t begin = (steps - 1) / kBlockSteps * kBlockSteps; begin >= 0; begin -= kBlockSteps) {
+    team_.check();
+    const Range block = {begin, std::min(begin + kBlockSteps, steps)};
+    for (int64_t t = steps_of(layers_.size(), block).begin; t < block.end; ++t) {
+      fill_delta(t, d_y.at(t));
+    }
+    for (size_t i = layers_.size(); i-- > first_trained_;) {
+      const Range range = steps_of(i, block);
+      if (range.begin >= range.end) continue;
+      layers_[i]->propagate(pass_, range);
+      uses_.clear();
+      layers_[i]->list_weights(uses_);
+      for (const WeightUse& use : uses_) {
+        if (pass_.trains(use.place)) visit(use, range);
+      }
+    }
+  }
 }
 
 void fleet_forward(const Kernels& kernels, Team& team, const Network& network,

@@ -34,6 +34,17 @@ class Evaluator {
   float loss(const Loss& loss, const float* theta, const Batch& batch, DropoutKey key,
              float* gradient);
 
+  static constexpr int64_t kMostRows = 64;
+  // A row is a sequence, or, where steps do not interact, one step of one.
+  int64_t chunk_rows() const { return pass_.network.recurrent ? 2 * pass_.kernels.lanes : kMostRows; }
+  // Takes one chunk of any rows through their first `steps`, in eval mode. Returns its width.
+  int64_t keep_forward(const float* theta, const Samples& inputs, const int64_t* rows,
+                       int64_t count, int64_t steps);
+  // A backward pass through the first `steps` of that chunk, of which there may be many. In place
+  // of a gradient, `visit` gets each use of trained weights, for one block of steps after another.
+  void backward_again(int64_t steps, const std::function<void(int64_t, float*)>& fill_delta,
+                      const std::function<void(const WeightUse&, Range)>& visit);
+
  private:
   // Calls at_output(outputs, targets' offset, delta or null) for each chunk and step of output.
   template <class AtOutput>
@@ -42,8 +53,8 @@ class Evaluator {
   void locate_rows(const Batch& batch);
   void gather(const Samples& inputs, Range range, Slices x) const;
   Range steps_of(size_t layer, Range block) const;
-
-  static constexpr int64_t kMostRows = 64;
+  void forward_block(const Samples& inputs, Range block, Slices x);
+  void connect_back(Slices delta);
 
   Team& team_;
   Pass pass_;
@@ -51,6 +62,7 @@ class Evaluator {
   size_t first_trained_ = 0;  // no delta is needed before this layer
   size_t first_on_last_step_ = SIZE_MAX;
   Buffer inputs_, delta_;
+  std::vector<WeightUse> uses_;
   int64_t input_offsets_[kMostRows], target_offsets_[kMostRows];
 };
 

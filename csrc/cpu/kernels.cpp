@@ -3,9 +3,11 @@
 #include "cpu/kernels.h"
 
 #include "cpu/group_kernels.h"
+#include "cpu/jacobian_kernels.h"
 #include "cpu/layer_kernels.h"
 #include "cpu/product_kernels.h"
 #include "cpu/simd.h"
+#include "cpu/system_kernels.h"
 
 namespace subgd::SUBGD_ISA {
 namespace {
@@ -217,8 +219,10 @@ extern const Kernels kKernels = {SUBGD_NAME(SUBGD_ISA),
                                  combine,
                                  project_group,
                                  back_project_group,
+ eigen, ridge, evidence,
                                  matmul,
                                  outer,
+ outer_by_lane,
                                  activate,
                                  times_slope,
                                  add_scaled,

@@ -81,6 +81,15 @@ struct LstmStep {
   float* tanh_c;
 };
 
+// J is [rows][columns]. With k the lesser of the two, `s` [k] and the rows of `vectors` [k][k] are
+// the eigenvalues and eigenvectors of the smaller of J J^T and J^T J.
+struct System {
+  const float* J;
+  int64_t rows, columns;
+  const double *s, *vectors;
+  const double *y, *center;  // [rows] and [columns]
+};
+
 struct Kernels {
   const char* name;
   int64_t lanes;
@@ -113,9 +122,20 @@ struct Kernels {
   void (*back_project_group)(const Basis&, int64_t first, int64_t count, const float* steps,
                              int64_t tasks, float* const* x);
 
+  // Of a symmetric A [k][k] without negative eigenvalues, with a trace of 1 or 0. Overwrites A and
+  // k values of scratch. Returns whether it converged.
+  bool (*eigen)(double* A, int64_t k, double* values, double* vectors, double* scratch);
+  // One task of fleet_ridge, with k values of scratch.
+  void (*ridge)(const System&, double strength, double* x, double* Jx, double* scratch);
+  // One task of fleet_evidence, with count + rows + 2 k values of scratch.
+  void (*evidence)(const System&, const double* variances, int64_t count, double* logs,
+                   double* scratch);
+
   // From here on, every count is a whole number of vectors.
   void (*matmul)(const Matmul&);
   void (*outer)(const Outer&);
+  // As `outer`, but keeps the samples apart: `sums` is [rows][columns][width]. No row sums.
+  void (*outer_by_lane)(const Outer&);
   // The slope of GELU and SiLU does not follow from y, so they also fill `slopes`.
   void (*activate)(Activation, const float* x, int64_t count, float* y, float* slopes);
   // `kept` is y, or the slopes where `activate` gave any.

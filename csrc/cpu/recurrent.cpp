@@ -63,6 +63,15 @@ class Lstm : public Layer {
     });
   }
 
+  void list_weights(std::vector<WeightUse>& uses) const override {
+    const Slices h = {joined_.at(-1), joined_.stride, joined_.wrap};
+    const Slices x = {h.data + state_values_, h.stride, h.wrap};
+    uses.push_back({spec.hidden_weight, gates_, spec.outputs, d_gates_, h});
+    uses.push_back({spec.weight, gates_, spec.inputs, d_gates_, x});
+    uses.push_back({spec.bias, gates_, 1, d_gates_, {}});
+    uses.push_back({spec.hidden_bias, gates_, 1, d_gates_, {}});
+  }
+
  private:
   float* bias_in(float* joined) const { return joined + gates_ * joined_features_; }
 
@@ -158,6 +167,10 @@ class Euler : public Layer {
 
   void accumulate(Pass& pass, Range range) override {
     for (const auto& layer : dynamics_) layer->accumulate(pass, range);
+  }
+
+  void list_weights(std::vector<WeightUse>& uses) const override {
+    for (const auto& layer : dynamics_) layer->list_weights(uses);
   }
 
  private:

@@ -7,12 +7,11 @@
 #include "cpu/dispatch.h"
 #include "cpu/fleet.h"
 #include "cpu/products.h"
+#include "cpu/systems.h"
 #include "python/networks.h"
 
 namespace subgd {
 namespace {
-
-int64_t length_of(py::handle tensor, int axis) { return tensor.attr("size")(axis).cast<int64_t>(); }
 
 Fleet read_fleet(TensorReader& reader, int64_t size, py::handle rates, py::handle grads,
                  py::handle theta) {
@@ -264,6 +263,70 @@ void run_combine(const std::string& isa, py::handle values, py::handle base, py:
   combine(context, d, static_cast<double*>(weights), rank, out, mean_out);
 }
 
+// One call on small systems, whose results must be new tensors.
+struct SystemsCall {
+  // `spectra` is J, s and vectors.
+  SystemsCall(const std::string& isa, const py::tuple& spectra, int threads)
+      : context{kernels_named(isa), threads},
+        tasks(length_of(spectra[0], 0)),
+        m(length_of(spectra[0], 1)),
+        r(length_of(spectra[0], -1)),
+        k(std::min(m, r)),
+        J(reader.floats(spectra[0], {tasks, m, r}, {"The Jacobians"})),
+        s(doubles(spectra[1], {tasks, k}, "The eigenvalues")),
+        vectors(doubles(spectra[2], {tasks, k, k}, "The eigenvectors")) {
+    if (!tasks || !k) throw InputError("The systems are empty");
+  }
+
+  Systems with(py::handle y, py::handle center) {
+    return {{J, m, r, s, vectors, doubles(y, {tasks, m}, "The targets"),
+             doubles(center, {tasks, r}, "The centers")},
+            tasks};
+  }
+
+  double* doubles(py::handle tensor, std::initializer_list<int64_t> shape, const char* role) {
+    return static_cast<double*>(reader.dense(tensor, Dtype::kFloat64, shape, {role}));
+  }
+
+  Spans verified;
+  TensorReader reader{verified};
+  const Context context;
+  const int64_t tasks, m, r, k;
+  const float* const J;
+  double *const s, *const vectors;
+};
+
+void run_fleet_spectra(const std::string& isa, const py::tuple& spectra, int threads) {
+  const SystemsCall c(isa, spectra, threads);
+  py::gil_scoped_release unlocked;
+  fleet_spectra(c.context, {{c.J, c.m, c.r, nullptr, nullptr, nullptr, nullptr}, c.tasks}, c.s,
+                c.vectors);
+}
+
+void run_fleet_ridge(const std::string& isa, const py::tuple& spectra, py::handle y,
+                     py::handle center, py::handle ridges, py::handle x, py::handle Jx,
+                     int threads) {
+  SystemsCall c(isa, spectra, threads);
+  const Systems systems = c.with(y, center);
+  const double* strengths = c.doubles(ridges, {c.tasks}, "The ridges");
+  double* solutions = c.doubles(x, {c.tasks, c.r}, "The solutions");
+  double* fitted = c.doubles(Jx, {c.tasks, c.m}, "The fitted values");
+  py::gil_scoped_release unlocked;
+  fleet_ridge(c.context, systems, strengths, solutions, fitted);
+}
+
+void run_fleet_evidence(const std::string& isa, const py::tuple& spectra, py::handle y,
+                        py::handle center, py::handle variances, py::handle logs, int threads) {
+  SystemsCall c(isa, spectra, threads);
+  const Systems systems = c.with(y, center);
+  const int64_t count = length_of(variances, 0);
+  if (!count) throw InputError("Expected at least one variance");
+  const double* grid = c.doubles(variances, {count}, "The variances");
+  double* out = c.doubles(logs, {c.tasks, count}, "The evidence");
+  py::gil_scoped_release unlocked;
+  fleet_evidence(c.context, systems, grid, count, out);
+}
+
 void run_fleet_descent(const NetworkPlan& network, const Plan* subspace, const py::dict& job,
                        py::handle report, int threads) {
   if (subspace) return subspace->fleet_descent(network, job, report, threads);
@@ -291,6 +354,9 @@ PYBIND11_MODULE(_cpu, module) {
   module.def("fleet_adam_step", run_fleet_adam_step);
   module.def("gram", run_gram);
   module.def("combine", run_combine);
+  module.def("fleet_spectra", run_fleet_spectra);
+  module.def("fleet_ridge", run_fleet_ridge);
+  module.def("fleet_evidence", run_fleet_evidence);
   py::class_<Plan>(module, "Plan")
       .def(py::init<const std::string&, py::object, py::object, float, std::vector<float>,
                     std::vector<Plan::Slot>>())
@@ -304,5 +370,6 @@ PYBIND11_MODULE(_cpu, module) {
       .def("fleet_forward", &NetworkPlan::fleet_forward)
       .def("fleet_backward", &NetworkPlan::fleet_backward)
       .def("fleet_loss", &NetworkPlan::fleet_loss)
+      .def("fleet_jacobians", &NetworkPlan::fleet_jacobians)
       .def("fleet_descent", run_fleet_descent);
 }

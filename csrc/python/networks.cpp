@@ -2,6 +2,7 @@
 
 #include "cpu/dispatch.h"
 #include "cpu/evaluator.h"
+#include "cpu/jacobians.h"
 
 namespace subgd {
 namespace {
@@ -20,10 +21,6 @@ void run_watched(py::handle report, int threads, const Work& work) {
 
 Dtype target_type(const Loss& loss) {
   return loss.kind == LossKind::kCrossEntropy ? Dtype::kInt64 : Dtype::kFloat32;
-}
-
-const int64_t* read_keys(TensorReader& reader, py::handle keys, int64_t tasks) {
-  return keys.is_none() ? nullptr : reader.integers(keys, {tasks}, {"The keys"});
 }
 
 }  // namespace
@@ -59,55 +56,94 @@ std::vector<Task> NetworkPlan::read_tasks(TensorReader& reader, const py::list& 
   return tasks;
 }
 
+// What every pass reads, in one order.
+struct NetworkPlan::Operands {
+  Operands(const NetworkPlan& plan, py::handle weights, const py::list& inputs,
+           const py::list& targets, Dtype dtype, bool written, py::handle dropout)
+      : network(plan.read_network(reader)),
+        tasks(plan.read_tasks(reader, inputs, targets, dtype, written)),
+        count(tasks.size()),
+        theta(reader.floats(weights, {count, network.size}, {"The weights"})),
+        keys(dropout.is_none() ? nullptr : reader.integers(dropout, {count}, {"The keys"})) {}
+
+  float* gradients(py::handle tensor) {
+    return reader.written_floats(tensor, {count, network.size}, {"The gradients"});
+  }
+
+  template <class Work>
+  void run(int threads, const Work& work) const {
+    reader.mark_written();
+    run_watched({}, threads, work);
+  }
+
+  Spans verified;
+  TensorReader reader{verified};
+  const Network network;
+  const std::vector<Task> tasks;
+  const int64_t count;
+  const float* const theta;
+  const int64_t* const keys;
+};
+
 void NetworkPlan::fleet_forward(py::handle theta, const py::list& inputs, const py::list& outputs,
                                 py::handle keys, int threads) const {
-  Spans verified;
-  TensorReader reader(verified);
-  const Network network = read_network(reader);
-  const std::vector<Task> tasks = read_tasks(reader, inputs, outputs, Dtype::kFloat32, true);
-  const int64_t count = tasks.size();
-  const float* rows = reader.floats(theta, {count, network.size}, {"The weights"});
-  const int64_t* dropout = read_keys(reader, keys, count);
-  reader.mark_written();
-  run_watched({}, threads, [&](Team& team) {
-    subgd::fleet_forward(kernels_, team, network, tasks, rows, dropout);
+  const Operands o(*this, theta, inputs, outputs, Dtype::kFloat32, true, keys);
+  o.run(threads, [&](Team& team) {
+    subgd::fleet_forward(kernels_, team, o.network, o.tasks, o.theta, o.keys);
   });
 }
 
 void NetworkPlan::fleet_backward(py::handle theta, const py::list& inputs, const py::list& deltas,
                                  py::handle keys, py::handle gradients, int threads) const {
-  Spans verified;
-  TensorReader reader(verified);
-  const Network network = read_network(reader);
-  const std::vector<Task> tasks = read_tasks(reader, inputs, deltas, Dtype::kFloat32, false);
-  const int64_t count = tasks.size();
-  const float* rows = reader.floats(theta, {count, network.size}, {"The weights"});
-  const int64_t* dropout = read_keys(reader, keys, count);
-  float* out = reader.written_floats(gradients, {count, network.size}, {"The gradients"});
-  reader.mark_written();
-  run_watched({}, threads, [&](Team& team) {
-    subgd::fleet_backward(kernels_, team, network, tasks, rows, dropout, out);
+  Operands o(*this, theta, inputs, deltas, Dtype::kFloat32, false, keys);
+  float* out = o.gradients(gradients);
+  o.run(threads, [&](Team& team) {
+    subgd::fleet_backward(kernels_, team, o.network, o.tasks, o.theta, o.keys, out);
   });
 }
 
 void NetworkPlan::fleet_loss(const py::dict& fields, py::handle theta, const py::list& inputs,
                              const py::list& targets, py::handle keys, py::handle losses,
                              py::handle gradients, int threads) const {
+  const Loss loss = read_loss(fields);
+  Operands o(*this, theta, inputs, targets, target_type(loss), false, keys);
+  float* values = o.reader.written_floats(losses, {o.count}, {"The losses"});
+  float* slopes = gradients.is_none() ? nullptr : o.gradients(gradients);
+  o.run(threads, [&](Team& team) {
+    subgd::fleet_loss(kernels_, team, o.network, loss, o.tasks, o.theta, o.keys, values, slopes);
+  });
+}
+
+void NetworkPlan::fleet_jacobians(py::handle theta, py::handle inputs, py::handle picks,
+                                  py::handle directions, py::handle rows, int threads) const {
   Spans verified;
   TensorReader reader(verified);
   const Network network = read_network(reader);
-  const Loss loss = read_loss(fields);
-  const std::vector<Task> tasks = read_tasks(reader, inputs, targets, target_type(loss), false);
-  const int64_t count = tasks.size();
-  const float* rows = reader.floats(theta, {count, network.size}, {"The weights"});
-  const int64_t* dropout = read_keys(reader, keys, count);
-  float* values = reader.floats(losses, {count}, {"The losses"});
-  float* slopes = gradients.is_none()
-                      ? nullptr
-                      : reader.floats(gradients, {count, network.size}, {"The gradients"});
-  run_watched({}, threads, [&](Team& team) {
-    subgd::fleet_loss(kernels_, team, network, loss, tasks, rows, dropout, values, slopes);
-  });
+  std::vector<Samples> xs;
+  reader.samples(inputs, Dtype::kFloat32, false, {"The inputs' tensor"}, xs);
+  Samples y = xs[0];
+  y.steps = network.last_step_only ? 1 : y.steps;
+  y.features = network.outputs;
+  network_.check_task({xs[0], y}, false);
+  const int64_t tasks = xs.size(), count = length_of(picks, -1), rank = length_of(directions, -1);
+  if (!count || !rank) throw InputError("Expected at least one pick and one direction");
+  // A copy, since another thread could change the tensor after the check.
+  const int64_t* given = reader.integers(picks, {tasks, count}, {"The picks"});
+  const std::vector<int64_t> places(given, given + tasks * count);
+  for (int64_t place : places) {
+    if (place < 0 || place / y.features / y.steps >= y.count) {
+      throw InputError("A pick lies outside the network's outputs");
+    }
+  }
+  const Jacobians jacobians = {
+      reader.floats(theta, {tasks, network.size}, {"The weights"}),
+      reader.floats(directions, {network.size, rank}, {"The directions"}),
+      rank,
+      places.data(),
+      count,
+      reader.floats(rows, {tasks, count, rank}, {"The Jacobians"})};
+  run_watched({}, threads,
+              [&](Team& team) { subgd::fleet_jacobians(kernels_, team, network, xs, jacobians); });
 }
 
 void NetworkPlan::fleet_descent(TensorReader& reader, const py::dict& job, const Basis& basis,

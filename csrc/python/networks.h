@@ -20,6 +20,9 @@ class NetworkPlan {
   void fleet_loss(const py::dict& loss, py::handle theta, const py::list& inputs,
                   const py::list& targets, py::handle keys, py::handle losses, py::handle gradients,
                   int threads) const;
+  // `rows` must be a new tensor.
+  void fleet_jacobians(py::handle theta, py::handle inputs, py::handle picks, py::handle directions,
+                       py::handle rows, int threads) const;
   // The caller reads the basis, with the same reader. The results must be new tensors.
   void fleet_descent(TensorReader& reader, const py::dict& job, const Basis& basis,
                      const float* weights, py::handle report, int threads) const;
@@ -27,6 +30,8 @@ class NetworkPlan {
   int64_t size() const { return network_.with(nullptr).size; }
 
  private:
+  struct Operands;
+
   Network read_network(TensorReader& reader) const;
   std::vector<Task> read_tasks(TensorReader& reader, const py::list& inputs,
                                const py::list& targets, Dtype dtype, bool written) const;
@@ -37,5 +42,9 @@ class NetworkPlan {
 };
 
 const Kernels& kernels_named(const std::string& isa);
+
+inline int64_t length_of(py::handle tensor, int axis) {
+  return tensor.attr("size")(axis).cast<int64_t>();
+}
 
 }  // namespace subgd

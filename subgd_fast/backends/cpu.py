@@ -9,6 +9,7 @@ from torch import Tensor, get_num_threads
 
 from ..errors import BackendError
 from ..reference.networks import Loss, Network
+from ..reference.spectra import Spectra
 from .basis import Basis, unit_of
 from .interface import Differences, Slot, SubAdamGroup, SubGDGroup, Tensors
 from .networks import Job, Results, flat_layers, job_fields, kept_features
@@ -103,6 +104,14 @@ class CpuNetworkPlan:
         self._native.fleet_loss(vars(loss), theta, *data, keys, losses, grads, get_num_threads())
         return losses, grads
 
+    def fleet_jacobians(
+        self, theta: Tensor, inputs: Tensor, picks: Tensor, directions: Tensor
+    ) -> Tensor:
+        J = theta.new_empty((*picks.shape, directions.shape[-1]))
+        picks, directions = picks.contiguous(), directions.contiguous()
+        self._native.fleet_jacobians(theta, inputs, picks, directions, J, get_num_threads())
+        return J
+
     def fleet_descent(
         self, job: Job, subspace: CpuPlan | None, report: Callable[[int], object]
     ) -> Results:
@@ -150,6 +159,28 @@ class CpuBackend:
         _cpu.fleet_adam_step(
             self._isa, rates, grads, theta, mean, square, count, beta1, beta2, eps, threads
         )
+
+    def fleet_spectra(self, J: Tensor) -> Spectra:
+        s = J.new_empty((len(J), k := min(J.shape[1:])), dtype=torch.float64)
+        spectra = Spectra(J.contiguous(), s, s.new_empty((len(J), k, k)))
+        _cpu.fleet_spectra(self._isa, spectra, get_num_threads())
+        return spectra
+
+    def fleet_ridge(
+        self, spectra: Spectra, y: Tensor, center: Tensor, ridges: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        y, center, ridges = y.contiguous(), center.contiguous(), ridges.contiguous()
+        x, Jx = torch.empty_like(center), torch.empty_like(y)
+        _cpu.fleet_ridge(self._isa, spectra, y, center, ridges, x, Jx, get_num_threads())
+        return x, Jx
+
+    def fleet_evidence(
+        self, spectra: Spectra, y: Tensor, center: Tensor, variances: Tensor
+    ) -> Tensor:
+        y, center, variances = y.contiguous(), center.contiguous(), variances.contiguous()
+        logs = y.new_empty((len(y), len(variances)))
+        _cpu.fleet_evidence(self._isa, spectra, y, center, variances, logs, get_num_threads())
+        return logs
 
     def gram(self, block: Differences, sums: Tensor) -> None:
         _cpu.gram(self._isa, _by_rows(block.values), block.base, sums, get_num_threads())

@@ -1,13 +1,14 @@
 """What every back end offers. reference/ops.py gives the equations under the same names."""
 
 from collections.abc import Sequence
-from typing import NamedTuple, Protocol
+from typing import NamedTuple, Protocol, runtime_checkable
 
 import torch
 from torch import Tensor
 
 from ..reference.networks import Network
 from ..reference.ops import Rate
+from ..reference.spectra import Spectra
 from .basis import Basis
 from .networks import NetworkPlan
 
@@ -82,6 +83,21 @@ class Plan(StepPlan, Protocol):
         self, rates: Tensor, grads: Tensor, theta: Tensor, coefficients: Tensor
     ) -> None:
         """Leaves a task with rate 0 alone, whatever its gradient."""
+
+
+@runtime_checkable
+class SmallSystems(Protocol):
+    """A back end may lack these. All is float64, except that J may be narrower."""
+
+    def fleet_spectra(self, J: Tensor) -> Spectra: ...
+
+    def fleet_ridge(
+        self, spectra: Spectra, y: Tensor, center: Tensor, ridges: Tensor
+    ) -> tuple[Tensor, Tensor]: ...
+
+    def fleet_evidence(
+        self, spectra: Spectra, y: Tensor, center: Tensor, variances: Tensor
+    ) -> Tensor: ...
 
 
 class Backend(Protocol):

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import asdict, dataclass
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import torch
 from torch import Tensor
@@ -94,6 +94,15 @@ class NetworkPlan(Protocol):
 
     def working_bytes(self, samples: int, steps: int) -> tuple[int, int | None]:
         """The memory of a task that is being worked on, and how many are; None for all."""
+
+
+@runtime_checkable
+class JacobianPlan(Protocol):
+    """A NetworkPlan may have this too."""
+
+    def fleet_jacobians(
+        self, theta: Tensor, inputs: Tensor, picks: Tensor, directions: Tensor
+    ) -> Tensor: ...
 
 
 def flat_layers(layers: Iterable[Layer]) -> list[dict[str, Any]]:

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ..reference import ops
 from ..reference.networks import Network
+from ..reference.spectra import Spectra
 from .basis import Basis
 from .checks import check_sources, check_targets
 from .interface import HALF_TYPES, Differences, Slot, Tensors
@@ -92,6 +93,11 @@ class ReferenceBackend:
         change, *moments = ops.fleet_adam_step(rates, grads, mean, square, count, beta1, beta2, eps)
         for old, new in zip((theta, mean, square), (theta + change, *moments), strict=True):
             old.copy_(new.where(rates[:, None] != 0, old))
+
+    def fleet_spectra(self, J: Tensor) -> Spectra:
+        return ops.fleet_spectra(J.double())
+
+    fleet_ridge, fleet_evidence = staticmethod(ops.fleet_ridge), staticmethod(ops.fleet_evidence)
 
     def gram(self, block: Differences, sums: Tensor) -> None:
         sums += ops.gram(block.dense().double())

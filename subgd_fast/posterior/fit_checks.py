@@ -29,28 +29,28 @@ def unexplained(fit: GaussNewton, typical_noise: Tensor | None) -> Tensor:
     `typical_noise` [channels] is that of tasks that are known to be sound. By default it is the
     median of these.
     """
-    counts, by_chance = torch.zeros_like(fit.costs), torch.zeros_like(fit.costs)
+    counts, costs, by_chance = fit.z.new_zeros((3, len(fit.z)))
     for batch in fit.batches:
+        f, given = fit.outputs(batch), (batch.targets, fit.noise.precisions(batch), batch.channels)
         counts[batch.tasks] = batch.counts.double()
-        by_chance[batch.tasks] = fit.likelihood.cost(
-            0 * batch.targets, batch.targets, batch.weights, batch.channels
-        )
+        costs[batch.tasks] = fit.likelihood.cost(f, *given)
+        by_chance[batch.tasks] = fit.likelihood.cost(torch.zeros_like(f), *given)
     length = (fit.z**2).sum(dim=1)
     flagged = _surprising(length, counts.clamp_max(fit.model.rank))
 
     noise, allowed = fit.noise, fit.noise.levels
     if isinstance(noise, NoNoise):  # labels that are a thousand times as probable under guessing
-        flagged |= fit.costs + length / 2 + fit.narrowing > by_chance + math.log(1000)
+        flagged |= costs + length / 2 + fit.narrowing > by_chance + math.log(1000)
         return flagged & ~fit.diverged
     if isinstance(noise, EstimatedNoise):
         typical = noise.levels.median()
         if typical_noise is not None:
             typical = (typical_noise.log().mean() - noise.scales[0].log().mean()).exp()
         allowed = (_PEERS * typical).clamp(_ALWAYS * fit.spreads, _NEVER * fit.spreads)
-        large = 2 * fit.costs > counts * (_LARGE * fit.spreads) ** 2
+        large = 2 * costs > counts * (_LARGE * fit.spreads) ** 2
         for batch in fit.chunks(large & (counts > _CHANCE**2)):
             flagged[batch.tasks] |= _leaves_a_pattern(fit, batch)
-    flagged |= _surprising(2 * fit.costs / allowed**2, counts)
+    flagged |= _surprising(2 * costs / allowed**2, counts)
     return flagged & ~fit.diverged
 
 
@@ -64,7 +64,7 @@ def _leaves_a_pattern(fit: GaussNewton, batch: Observations) -> Tensor:
     count, samples = batch.inputs.shape[:2]
     if samples <= _CHANCE**2 or batch.shape[0] != samples or not batch.inputs.is_floating_point():
         return torch.zeros_like(batch.tasks, dtype=torch.bool)
-    errors = batch.targets - fit.outputs(batch, fit.z[batch.tasks])
+    errors = batch.targets - fit.outputs(batch)
     residuals = errors.new_zeros((count, batch.shape.numel()))
     residuals.scatter_(1, batch.picks, errors * fit.noise.precisions(batch).sqrt())
     some = slice(None, None, -(-samples // _COMPARED_SAMPLES))

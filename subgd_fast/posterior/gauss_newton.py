@@ -1,13 +1,13 @@
 """The most probable z of each task, by damped Gauss-Newton (Levenberg-Marquardt) steps."""
 
 from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from ..backends.interface import SmallSystems
 from .likelihoods import Likelihood
-from .linear_system import LinearSystem, times
+from .linear_system import LinearSystem
 from .noise import GivenNoise, NoNoise
 from .observations import Observations
 from .subspace_model import SubspaceModel
@@ -28,21 +28,13 @@ _SCALE_DRIFT = 0.1  # of the outputs' noise against each other, which settles ov
 # A recurrent network's Jacobian is dear, so it starts on the strongest quarter of the directions.
 _LEAST_ROUGH_RANK, _ROUGH_STEPS = 32, 3
 
-_HUGE = 1e18  # a Jacobian or a residual beyond it has diverged: its square is not a float32
-
-
-class Linearized(NamedTuple):
-    outputs: Tensor  # [B, m]
-    residuals: Tensor  # [B, m], whitened
-    system: LinearSystem
-    sound: Tensor  # [B]: whether all these are finite. If not, they are zero
+_HUGE = 1e36  # a Jacobian or residuals whose squares add up to more have diverged
 
 
 class GaussNewton:
     """Minimizes cost(f(z)) / variance + ‖z‖² / 2 for each task, starting from `z` [T, r].
 
     Attributes, one for each task:
-        costs: the likelihood's, at `z`.
         spreads: the root mean square of the whitened outputs' deviations under the prior.
         narrowing: log √(det of the posterior's precision).
         moving: whether the last step still gained more than the tolerance.
@@ -50,6 +42,7 @@ class GaussNewton:
 
     def __init__(
         self,
+        ops: SmallSystems,
         model: SubspaceModel,
         likelihood: Likelihood,
         batches: Sequence[Observations],
@@ -57,13 +50,25 @@ class GaussNewton:
         z: Tensor,
     ) -> None:
         self.model, self.likelihood, self.batches, self.noise = model, likelihood, batches, noise
-        self.z = z.clone()
+        self._ops, self.z = ops, z.clone()
         self._easing = 0 if isinstance(noise, NoNoise) else _EASING
         self.steps = z.new_zeros(len(z), dtype=torch.int64)
         self.diverged = z.new_zeros(len(z), dtype=torch.bool)
         self.moving = ~self.diverged
-        self.costs, self.spreads, self.narrowing = z.new_zeros((3, len(z)))
+        self.spreads, self.narrowing = z.new_zeros((2, len(z)))
         self._gains, self._damping, self._drifts, self._sensitivities = z.new_zeros((4, len(z)))
+        self._chunk_sizes = [model.tasks_at_a_time(b.inputs[0], b.shape.numel()) for b in batches]
+
+        # All tasks' observed outputs at z lie in one row.
+        widths = torch.zeros_like(self.steps)
+        for batch in batches:
+            widths[batch.tasks] = batch.picks.shape[1]
+        self._first_outputs, self._outputs = widths.cumsum(0) - widths, z.new_empty(int(widths.sum()))
+        for batch in batches:
+            f = batch.at_base.where(batch.weights > 0, 0)
+            if z.any():
+                f = self._outputs_at(z[batch.tasks], batch, slice(None))
+            self._outputs[self._places(batch)] = f
 
     def run(self, max_steps: int, tolerance: float, report: Callable[[int], object]) -> None:
         if self.model.recurrent and self.model.rank >= _LEAST_ROUGH_RANK and not self.z.any():
@@ -83,7 +88,8 @@ class GaussNewton:
         rank, most = self.model.rank, max(batch.picks.shape[1] for batch in self.batches)
         contractions = self.model.directions.new_zeros((len(self.z), min(rank, most), rank))
         for batch in self.chunks(~self.diverged):
-            K = self._linearize(batch).system.contraction(self.noise.variances[batch.tasks])
+            system = self._linearize(batch, self.outputs(batch), self.noise.precisions(batch))
+            K = system.contraction(self.noise.variances[batch.tasks]).nan_to_num_(0, 0, 0)
             contractions[batch.tasks, : K.shape[1]] = K.to(contractions)
         return contractions
 
@@ -100,93 +106,114 @@ class GaussNewton:
 
     def _start_roughly(self, steps: int, tolerance: float) -> None:
         model = self.model.truncated(rank := self.model.rank // 4)
-        rough = GaussNewton(model, self.likelihood, self.batches, self.noise, self.z[:, :rank])
+        rough = GaussNewton(self._ops, model, self.likelihood, self.batches, self.noise, self.z[:, :rank])
         for _ in range(steps):
             for batch in rough.chunks(rough.moving & ~rough.diverged):
                 rough._step(batch, tolerance, self._easing)
             self.noise.pool()
         self.z[:, :rank], self.steps = rough.z, rough.steps
+        for batch in rough.chunks(~rough.diverged):
+            self._outputs[self._places(batch)] = rough.outputs(batch)
 
     def chunks(self, chosen: Tensor) -> Iterator[Observations]:
-        for batch in self.batches:
-            most = self.model.tasks_at_a_time(batch.inputs[0], batch.shape.numel())
-            if len(rows := chosen[batch.tasks].nonzero()[:, 0]):
+        for batch, most in zip(self.batches, self._chunk_sizes, strict=True):
+            rows = chosen[batch.tasks].nonzero()[:, 0]
+            if len(rows) == len(batch.tasks) <= most:
+                yield batch
+            elif len(rows):
                 yield from (batch[some] for some in rows.split(most))
 
-    def outputs(self, batch: Observations, z: Tensor, rows: Tensor | slice = slice(None)) -> Tensor:
-        """The observed ones, of these rows of the batch."""
+    def outputs(self, batch: Observations) -> Tensor:
+        """[B, m]: the observed ones at `z`."""
+        return self._outputs[self._places(batch)]
+
+    def _places(self, batch: Observations) -> Tensor:
+        offsets = torch.arange(batch.picks.shape[1], device=batch.picks.device)
+        return self._first_outputs[batch.tasks, None] + offsets
+
+    def _outputs_at(self, z: Tensor, batch: Observations, rows: Tensor | slice) -> Tensor:
         f = self.model.trial_outputs(z[rows], batch.inputs[rows], batch.picks[rows])
         return f.where(batch.weights[rows] > 0, 0)
 
-    def _linearize(self, batch: Observations) -> Linearized:
-        z, w = self.z[batch.tasks], self.noise.precisions(batch)
-        f = self.outputs(batch, z)
-        J = self.model.jacobians(z, batch.inputs, batch.picks, batch.shape.numel()).double()
+    def _linearize(self, batch: Observations, f: Tensor, w: Tensor) -> LinearSystem:
+        z = self.z[batch.tasks]
+        J = self.model.jacobians(z, batch.inputs, batch.picks, batch.shape.numel())
         if not (observed := w > 0).all():  # the rest may be anything, even NaN
             J[~observed] = 0
         J = self.likelihood.whiten(J, f, w, batch.channels)
         residuals = self.likelihood.residuals(f, batch.targets, w, batch.channels)
-        sound = J.flatten(1).norm(dim=1) + residuals.norm(dim=1) < _HUGE
-        if not sound.all():
-            J[~sound], residuals[~sound] = 0, 0
-        return Linearized(f, residuals, LinearSystem(J), sound)
+        return LinearSystem(self._ops, J, residuals, z)
 
     def _step(self, batch: Observations, tolerance: float, easing: float) -> None:
-        tasks, here = batch.tasks, self._linearize(batch)
-        if not here.sound.all():
-            broken = tasks[~here.sound]
+        tasks, f, w = batch.tasks, self.outputs(batch), self.noise.precisions(batch)
+        system = self._linearize(batch, f, w)
+        energies, squares = system.s.sum(dim=1), (system.residuals**2).sum(dim=1)
+        if not (sound := energies + squares < _HUGE).all():
+            broken = tasks[~sound]
             self.diverged[broken], self.z[broken], self.steps[broken] = True, 0, 0
-            if here.sound.any():
-                self._step(batch[here.sound], tolerance, easing)
+            if sound.any():
+                self._step(batch[sound], tolerance, easing)
             return
-        self.noise.observe(batch, here.system, here.residuals + times(here.system.J, self.z[tasks]))
-        variance = self.noise.variances[tasks]
-        eased = easing * (here.residuals**2).sum(dim=1) / batch.counts.clamp_min(1)
-        self._gains[tasks] = gain = self._search(batch, here, variance.maximum(eased), tolerance)
+        self.noise.observe(batch, system)
+        variance, counts = self.noise.variances[tasks], batch.counts.clamp_min(1)
+        eased = easing * squares / counts
+        gain = self._search(batch, f, w, system, variance.maximum(eased), tolerance)
+        self._gains[tasks] = gain
         self.steps[tasks] += gain > 0
         self.moving[tasks] = (gain > tolerance) | (eased > variance)
         # A drift of log σ by Δ moves the solution by a step that gains 2 Δ² zᵀ Σ z.
-        self._sensitivities[tasks] = 2 * here.system.variance_along(self.z[tasks], variance)
+        self._sensitivities[tasks] = 2 * system.variance_along(self.z[tasks], variance)
         self._drifts[tasks] = 0
-        self.spreads[tasks] = (here.system.s.sum(dim=1) / batch.counts.clamp_min(1)).sqrt()
-        self.narrowing[tasks] = (here.system.s / variance[:, None]).log1p().sum(dim=1) / 2
+        self.spreads[tasks] = (energies / counts).sqrt()
+        self.narrowing[tasks] = (system.s / variance[:, None]).log1p().sum(dim=1) / 2
 
     def _search(
-        self, batch: Observations, here: Linearized, variance: Tensor, tolerance: float
+        self,
+        batch: Observations,
+        f: Tensor,
+        w: Tensor,
+        system: LinearSystem,
+        variance: Tensor,
+        tolerance: float,
     ) -> Tensor:
         """Moves each task to the best z that it finds, and returns how far the objective fell."""
-        tasks, (f, residuals, system, _) = batch.tasks, here
-        z, damping, w = self.z[tasks], self._damping[tasks], self.noise.precisions(batch)
-        costs = self.likelihood.cost(f, batch.targets, w, batch.channels)
-        start = lowest = costs / variance + (z**2).sum(dim=1) / 2
-        best, pending = z, torch.ones_like(here.sound)
+        tasks, z, damping = batch.tasks, system.z, self._damping[batch.tasks]
+
+        def objective(z: Tensor, f: Tensor) -> Tensor:
+            costs = self.likelihood.cost(f, batch.targets, w, batch.channels)
+            return (costs / variance).add_((z * z).sum(dim=1), alpha=0.5)
+
+        start = lowest = objective(z, f)
+        best, best_f, rows = z, f, None
 
         def attempt(d: Tensor) -> Tensor:
-            nonlocal best, costs, lowest
-            there, rows = z + d, pending.nonzero()[:, 0]
-            reached = f.index_copy(0, rows, self.outputs(batch, there, rows))
-            new_costs = self.likelihood.cost(reached, batch.targets, w, batch.channels)
-            value = new_costs / variance + there.square().sum(dim=1) / 2
-            better = pending & (value < lowest)  # never, if it is NaN
-            best = there.where(better[:, None], best)
-            costs, lowest = new_costs.where(better, costs), value.where(better, lowest)
+            nonlocal best, best_f, lowest
+            there = z + d
+            if rows is None:
+                reached = self._outputs_at(there, batch, slice(None))
+            else:
+                reached = torch.full_like(f, torch.nan)
+                reached[rows] = self._outputs_at(there, batch, rows)
+            value = objective(there, reached)
+            better = (value < lowest)[:, None]  # never, if it is NaN
+            best, best_f = there.where(better, best), reached.where(better, best_f)
+            lowest = lowest.fmin(value)
             return reached
 
+        pending = torch.ones_like(start, dtype=torch.bool)
         for _ in range(_TRIES):
-            d = system.step(z, residuals, variance, damping)
-            Jd = times(system.J, d)
-            promised = (Jd * (residuals - Jd / 2)).sum(1) / variance - (d * (z + d / 2)).sum(1)
+            d, Jd = system.step(variance, damping)
+            promised = (Jd * (system.residuals - Jd / 2)).sum(1) / variance - (d * (z + d / 2)).sum(1)
             # A second attempt allows for how the outputs bent on the way, with no new Jacobian.
             moved = self.likelihood.whiten((attempt(d) - f)[..., None], f, w, batch.channels)
-            bend = (moved[..., 0] - Jd).nan_to_num(0, 0, 0)
-            attempt(system.step(z, residuals - bend, variance, damping))
-            pending = pending & (start - lowest < _GOOD_SHARE * promised) & (promised > tolerance)
-            if not pending.any():
+            attempt(system.step(variance, damping, (moved[..., 0] - Jd).nan_to_num(0, 0, 0))[0])
+            pending &= (start - lowest < _GOOD_SHARE * promised) & (promised > tolerance)
+            if not len(rows := pending.nonzero()[:, 0]):
                 break
             # The curvature along the failed step tells how much damping would halve it.
             curvature = (2 * promised / (d**2).sum(dim=1)).nan_to_num(1, 1).clamp_min(1)
             damping = damping.where(~pending, _DAMPING_FACTOR * damping + curvature)
 
-        self.z[tasks], self.costs[tasks] = best, costs
+        self.z[tasks], self._outputs[self._places(batch)] = best, best_f
         self._damping[tasks] = damping / _DAMPING_FACTOR
         return start - lowest

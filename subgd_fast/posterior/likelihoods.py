@@ -40,8 +40,8 @@ class Squared:
         return w.sqrt() * (y - f)
 
     def whiten(self, changes: Tensor, f: Tensor, w: Tensor, channels: int) -> Tensor:
-        """Of changes [B, m, k]."""
-        return w.sqrt()[..., None] * changes
+        """Of changes [B, m, k], in place."""
+        return changes.mul_(w.sqrt().to(changes)[..., None])
 
 
 class BinaryCrossEntropy(Squared):
@@ -62,7 +62,7 @@ class BinaryCrossEntropy(Squared):
         return (w / self._variances(f)).sqrt() * (y - f.sigmoid())
 
     def whiten(self, changes: Tensor, f: Tensor, w: Tensor, channels: int) -> Tensor:
-        return (w * self._variances(f)).sqrt()[..., None] * changes
+        return super().whiten(changes, f, w * self._variances(f), channels)
 
     def _variances(self, f: Tensor) -> Tensor:
         return (f.sigmoid() * (-f).sigmoid()).clamp_min(_LEAST_PROBABILITY)
@@ -112,9 +112,9 @@ class CrossEntropy(Squared):
 
     def whiten(self, changes: Tensor, f: Tensor, w: Tensor, channels: int) -> Tensor:
         p = self._log_probabilities(f, channels).exp()
-        mean = (p[..., None] * changes).unflatten(1, (-1, channels)).sum(dim=2, keepdim=True)
-        centered = (changes.unflatten(1, (-1, channels)) - mean).flatten(1, 2)
-        return (w * p.clamp_min(_LEAST_PROBABILITY)).sqrt()[..., None] * centered
+        by_class = changes.unflatten(1, (-1, channels))
+        by_class -= p.to(changes).unflatten(1, (-1, 1, channels)) @ by_class
+        return super().whiten(changes, f, w * p.clamp_min(_LEAST_PROBABILITY), channels)
 
     def _log_probabilities(self, f: Tensor, channels: int) -> Tensor:
         return f.unflatten(1, (-1, channels)).log_softmax(dim=2).flatten(1)

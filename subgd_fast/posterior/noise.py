@@ -13,7 +13,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from .linear_system import LinearSystem, variances_along
+from .linear_system import LinearSystem
 from .observations import Observations
 
 # In natural logarithms of σ, relative to the typical error of the base model.
@@ -90,8 +90,8 @@ class GivenNoise:
         by_channel = self.scales[batch.tasks] ** -2
         return batch.weights * by_channel.gather(1, batch.picks % by_channel.shape[1])
 
-    def observe(self, batch: Observations, system: LinearSystem, y: Tensor) -> None:
-        """`y` is J z + noise, in the model that is linearized at the tasks' z."""
+    def observe(self, batch: Observations, system: LinearSystem) -> None:
+        """Learns from the model as it is linearized at the tasks' z."""
 
     def pool(self) -> None:
         """Lets the tasks learn from each other, after each has been observed."""
@@ -157,30 +157,33 @@ class EstimatedNoise(GivenNoise):
         """The root of σ²'s posterior mean, which is the larger the less is known about σ."""
         return self._doubts[:, None] * self.deviations
 
-    def observe(self, batch: Observations, system: LinearSystem, y: Tensor) -> None:
+    def observe(self, batch: Observations, system: LinearSystem) -> None:
         tasks, channels = batch.tasks, self.scales.shape[1]
-        evidence = system.log_evidence(y, batch.counts, (2 * self._grid).exp())
+        evidence = system.log_evidence(batch.counts, (2 * self._grid).exp())
         self._evidence[tasks] = evidence = evidence - evidence.amax(dim=1, keepdim=True)
         self._marginals[tasks] = (_relative(evidence) @ self._families.T).log_()
         self._floors[tasks] = self._resolution(batch)
         self._estimate(tasks)
 
-        # What the model cannot fit in a series is smooth, and would be overfitted as independent
-        # noise. A looser fit leaves smoother residuals, hence the rounds.
-        self.lengths[tasks] = 1
-        left = first_left = system.left_over(y, self.variances[tasks])
-        for _ in range(_CORRELATION_ROUNDS):
-            self.lengths[tasks] = lengths = correlation_lengths(left, batch.counts, channels)
-            if (lengths == 1).all():
-                break
-            left = system.left_over(y, self.variances[tasks])
-
+        variance = self.levels[tasks] ** 2
+        if batch.picks.shape[1] > _LEAST_STRETCHES:
+            self.lengths[tasks] = self._lengths_of(batch, system, variance)
         if channels > 1:
-            variance = self.levels[tasks, None] ** 2
-            leverages = variances_along(system.J, system.contraction(variance[:, 0])) / variance
-            freedom = (batch.weights > 0) * (1 - leverages).clamp_min(0)
-            self._squares[tasks] = _sum_by_channel(batch, first_left**2 / variance, channels)
+            freedom = (batch.weights > 0) * (1 - system.leverages(variance)).clamp_min(0)
+            squares = system.left_over(variance) ** 2 / variance[:, None]
+            self._squares[tasks] = _sum_by_channel(batch, squares, channels)
             self._freedom[tasks] = _sum_by_channel(batch, freedom, channels)
+
+    def _lengths_of(self, batch: Observations, system: LinearSystem, variance: Tensor) -> Tensor:
+        """What the model cannot fit in a series is smooth, and would be overfitted as independent
+        noise. A looser fit leaves smoother residuals, hence the rounds."""
+        lengths = torch.ones_like(variance)
+        for _ in range(_CORRELATION_ROUNDS):
+            left, before = system.left_over(variance * lengths), lengths
+            lengths = correlation_lengths(left, batch.counts, self.scales.shape[1])
+            if torch.equal(lengths, before):
+                break
+        return lengths
 
     def pool(self) -> None:
         if not self._learning:

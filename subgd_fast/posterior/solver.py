@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..backends.interface import SmallSystems
 from ..errors import InputError, some_of, warn
 from ..fleet.tasks import Task
 from ..progress import progress_bar
@@ -36,6 +37,7 @@ def checked_noise(noise: Any, likelihood: Likelihood) -> Tensor | None:
 
 @dataclass(frozen=True)
 class Solver:
+    ops: SmallSystems
     model: SubspaceModel
     likelihood: Likelihood
     given_noise: Tensor | None
@@ -54,7 +56,7 @@ class Solver:
         noise = noise or self._noise_for(batches, len(tasks))
         if start is None:
             start = batches[0].targets.new_zeros((len(tasks), self.model.rank))
-        fit = GaussNewton(self.model, self.likelihood, batches, noise, start)
+        fit = GaussNewton(self.ops, self.model, self.likelihood, batches, noise, start)
         with progress_bar("solving", self.max_steps, " steps", self.progress) as bar:
             fit.run(self.max_steps, self.tolerance, bar.update)
         return fit

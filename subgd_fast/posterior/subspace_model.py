@@ -2,14 +2,14 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import partial
+from functools import cached_property, partial
 
 import torch
 from torch import Tensor
 from torch.func import jvp, vmap
 
 from ..backends.basis import Basis
-from ..backends.networks import Unsupported
+from ..backends.networks import JacobianPlan, Unsupported
 from ..errors import BackendError, InputError
 from ..fleet.budget import DEFAULT_MEMORY, Budget
 from ..fleet.engines import (
@@ -29,8 +29,7 @@ from ..sizes import parse_size
 from .linear_system import variances_along
 from .tangents import Tangents
 
-# A native backward pass through a recurrent network costs as much as carrying this many tangents.
-_TANGENTS_PER_PASS = 6
+_PASSES = 2
 _MOST_SWEPT_VALUES, _MOST_JACOBIAN_VALUES = 1 << 25, 1 << 22
 
 _Forward = Callable[[Tensor, Tensor], Tensor]
@@ -84,6 +83,9 @@ class SubspaceModel:
         return torch.addmm(self._base, z.to(self._base), self.directions.T)
 
     def outputs(self, z: Tensor, inputs: Tensor) -> Tensor:
+        if native := self._natively(inputs):
+            engine, x, shape = native
+            return engine.plan.fleet_forward(self.theta(z), x, None).view(len(z), *shape or [1])
         outputs = self.engine.outputs(self.theta(z), inputs)
         if not isinstance(outputs[0], Tensor) or not outputs[0].is_floating_point():
             raise InputError(
@@ -130,26 +132,36 @@ class SubspaceModel:
     def jacobians(self, z: Tensor, inputs: Tensor, picks: Tensor, outputs: int) -> Tensor:
         """[B, m, r]: the rows `picks` [B, m], out of a task's flattened `outputs`."""
         theta = self.theta(z)
-        if isinstance(self.engine, NativeEngine):
-            try:
-                check_plain(inputs, torch.float32)
-                self.engine.recognized.output_shape(tuple(inputs.shape[1:]))
-            except Unsupported:  # inputs unlike those that it was recognized on
-                general = LoopEngine(self.engine.model)
-                return SubspaceModel(
-                    general, self.basis, self.scales, self.budget.memory
-                ).jacobians(z, inputs, picks, outputs)
-            network = self.engine.recognized.network
-            x = inputs.resolve_neg().reshape(*inputs.shape[:2], -1, network.layers[0].inputs)
-            few = _TANGENTS_PER_PASS * picks.shape[1] <= self.rank * x.shape[1]
-            if few and self.recurrent and self.engine.plan.has_passes:
-                return self._by_native_passes(self.engine, theta, x, picks)
+        if native := self._natively(inputs):
+            engine, x, _ = native
+            by_outputs = not self.recurrent or picks.shape[1] <= _PASSES * self.rank * x.shape[1]
+            if by_outputs and isinstance(engine.plan, JacobianPlan):
+                return engine.plan.fleet_jacobians(theta, x, picks, self.directions)
             J = self._by_tangents(theta, x)
+        elif self.separable:  # inputs unlike those that it was recognized on
+            return self._general.jacobians(z, inputs, picks, outputs)
         elif picks.shape[1] > self.rank and (forward := self._sound_forward_mode(inputs, outputs)):
             J = forward(theta, inputs)
         else:
             return self._by_backward_passes(theta, inputs, picks, outputs)
         return J[torch.arange(len(J), device=J.device)[:, None], picks]
+
+    def _natively(self, inputs: Tensor) -> tuple[NativeEngine, Tensor, tuple[int, ...]] | None:
+        """If the kernels take these inputs: them as sequences, and a task's outputs' shape."""
+        if not isinstance(engine := self.engine, NativeEngine):
+            return None
+        try:
+            check_plain(inputs, torch.float32)
+            shape = engine.recognized.output_shape(tuple(inputs.shape[1:]))
+        except Unsupported:
+            return None
+        features = engine.recognized.network.layers[0].inputs
+        return engine, inputs.resolve_neg().reshape(*inputs.shape[:2], -1, features), shape
+
+    @cached_property
+    def _general(self) -> "SubspaceModel":
+        engine = LoopEngine(self.engine.model)
+        return SubspaceModel(engine, self.basis, self.scales, self.budget.memory)
 
     def _by_tangents(self, theta: Tensor, x: Tensor) -> Tensor:
         values = min(_MOST_SWEPT_VALUES, self._bytes // 16)
@@ -162,21 +174,6 @@ class SubspaceModel:
                 for tasks in _slices(len(x), samples // x.shape[1])
             ]
         ).flatten(1, -2)
-
-    def _by_native_passes(
-        self, engine: NativeEngine, theta: Tensor, x: Tensor, picks: Tensor
-    ) -> Tensor:
-        """Each output is a task of its own, with the one sequence that it belongs to."""
-        shape = engine.recognized.network.output_shape(1, x.shape[2])
-        size, rows = shape[1] * shape[2], []
-        for tasks, places in self._pairs(picks, x[0, :1]):
-            deltas = theta.new_zeros((len(tasks), size)).scatter_(1, places[:, None] % size, 1)
-            sequences = x[tasks, places // size, None]
-            grads = engine.plan.fleet_backward(
-                theta[tasks], sequences, deltas.view(-1, *shape), None
-            )
-            rows.append(grads @ self.directions)
-        return torch.cat(rows).view(*picks.shape, -1)
 
     def _by_backward_passes(
         self, theta: Tensor, inputs: Tensor, picks: Tensor, outputs: int

@@ -8,8 +8,12 @@ import torch
 from torch import Tensor
 
 from .networks import Loss, Network
+from .spectra import Spectra
 
 Rate = float | Tensor
+
+# An eigenvalue of a float64 Gram matrix below this share of the largest is rounding.
+_ROUNDING = 1e-14
 
 
 def project(V: Tensor, g: Tensor) -> Tensor:
@@ -105,6 +109,51 @@ def fleet_loss(
     return losses, fleet_backward(network, theta, inputs, deltas, keys)
 
 
+def fleet_jacobians(
+    network: Network, theta: Tensor, inputs: Tensor, picks: Tensor, directions: Tensor
+) -> Tensor:
+    """[T, m, r]: how the `picks` [T, m] among each task's flattened outputs change along the
+    `directions` [n, r] of θ, in eval mode."""
+
+    def picked(z: Tensor) -> Tensor:
+        outputs = fleet_forward(network, theta + directions @ z, inputs, None)
+        return outputs.flatten(1).gather(1, picks)
+
+    return torch.func.jacfwd(picked)(theta.new_zeros(directions.shape[1]))
+
+
+def fleet_spectra(J: Tensor) -> Spectra:
+    """Of J [T, m, r]."""
+    products = J @ J.mT if _is_wide(J) else J.mT @ J
+    finite = products.diagonal(dim1=1, dim2=2).sum(dim=1, keepdim=True).isfinite()
+    s, vectors = torch.linalg.eigh(products.where(finite[..., None], 0))
+    return Spectra(J, s.where(s > _ROUNDING * s[:, -1:], 0).where(finite, torch.nan), vectors.mT)
+
+
+def fleet_ridge(
+    spectra: Spectra, y: Tensor, center: Tensor, ridges: Tensor
+) -> tuple[Tensor, Tensor]:
+    """Each task's x that minimizes ‖y − J x‖² + ridge · ‖x − center‖², and J x."""
+    J, s, vectors = spectra
+    along = _along(spectra, y - _times(J, center)) / (s + ridges[:, None])
+    solved = _times(vectors.mT, along.where(s > 0, 0))
+    x = center + (_times(J.mT, solved) if _is_wide(J) else solved)
+    return x, _times(J, x)
+
+
+def fleet_evidence(spectra: Spectra, y: Tensor, center: Tensor, variances: Tensor) -> Tensor:
+    """[T, G]: log N(y; J · center, J Jᵀ + v I) + m/2 · log(2π v), for each of the `variances` v."""
+    J, s, _ = spectra
+    left = y - _times(J, center)
+    inside, outside = _along(spectra, left) ** 2, torch.zeros_like(s[:, :1])
+    if not _is_wide(J):
+        inside = (inside / s).where(s > 0, 0)
+        outside = ((left**2).sum(dim=1) - inside.sum(dim=1)).clamp_min(0)[:, None]
+    precisions = (s[:, None] + variances[:, None]).reciprocal_()
+    squares = _times(precisions, inside) + outside / variances
+    return (precisions.mul_(variances[:, None]).log_().sum(dim=2) - squares) / 2
+
+
 def gram(D: Tensor) -> Tensor:
     """Of differences D [T, m]. Summed over blocks of columns, it is that of the whole."""
     return D @ D.T
@@ -126,3 +175,17 @@ def _adam(
     m = beta1 * m + (1 - beta1) * g
     v = beta2 * v + (1 - beta2) * g * g
     return m / (1 - beta1**t) / ((v / (1 - beta2**t)).sqrt() + eps), m, v
+
+
+def _times(A: Tensor, x: Tensor) -> Tensor:
+    """Each matrix of A with its row of x."""
+    return torch.bmm(x.unsqueeze(1), A.mT).squeeze(1)
+
+
+def _is_wide(J: Tensor) -> bool:
+    return J.shape[1] <= J.shape[2]
+
+
+def _along(spectra: Spectra, y: Tensor) -> Tensor:
+    """Uᵀ y of a wide J = U · diag(√s) · Wᵀ, and diag(√s) · Uᵀ y of a tall one."""
+    return _times(spectra.vectors, y if _is_wide(spectra.J) else _times(spectra.J.mT, y))

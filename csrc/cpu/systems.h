@@ -1,0 +1,24 @@
+// One small least-squares system for each task. subgd_fast/reference/ops.py gives the equations.
+#pragma once
+
+#include "cpu/passes.h"
+
+namespace subgd {
+
+// Each array of `first` goes on with those of the other tasks.
+struct Systems {
+  System first;
+  int64_t tasks;
+
+  int64_t size() const { return std::min(first.rows, first.columns); }
+  System operator[](int64_t task) const;
+};
+
+// Reads only J. The `s` of a task whose J is not finite are NaN.
+void fleet_spectra(const Context& context, const Systems& systems, double* s, double* vectors);
+void fleet_ridge(const Context& context, const Systems& systems, const double* strengths, double* x,
+                 double* Jx);
+void fleet_evidence(const Context& context, const Systems& systems, const double* variances,
+                    int64_t count, double* logs);
+
+}  // namespace subgd
