@@ -56,6 +56,7 @@ def fleet_evidence(
     threads: int,
     /,
 ) -> None: ...
+def thin_product(isa: str, X: Tensor, B: Tensor, product: Tensor, threads: int, /) -> None: ...
 
 _Tensors = list[Tensor | None]
 
@@ -117,15 +118,9 @@ class NetworkPlan:
         threads: int,
         /,
     ) -> None: ...
+    def fleet_picks(self, operands: tuple[Tensor, ...], out: Tensor, threads: int, /) -> None: ...
     def fleet_jacobians(
-        self,
-        theta: Tensor,
-        inputs: Tensor,
-        picks: Tensor,
-        directions: Tensor,
-        rows: Tensor,
-        threads: int,
-        /,
+        self, operands: tuple[Tensor, ...], rows: Tensor, threads: int, /
     ) -> None: ...
     def fleet_descent(
         self, subspace: Plan | None, job: dict, report: Callable[[int], object], threads: int, /

@@ -163,23 +163,24 @@ class Differentiator {
 }  // namespace
 
 void fleet_jacobians(const Kernels& kernels, Team& team, const Network& network,
-                     const std::vector<Samples>& inputs, const Jacobians& j) {
-  const int64_t padded = (j.rank + kernels.lanes - 1) / kernels.lanes * kernels.lanes;
-  const float* directions = j.directions;
+                     const Picks& picks, float* rows) {
+  const int64_t padded = (picks.rank + kernels.lanes - 1) / kernels.lanes * kernels.lanes;
+  const float* directions = picks.directions;
   Buffer buffer;
-  if (padded > j.rank) {
+  if (padded > picks.rank) {
     float* copy = buffer.zeros(network.size * padded);
     for (int64_t i = 0; i < network.size; ++i) {
-      std::copy_n(j.directions + i * j.rank, j.rank, copy + i * padded);
+      std::copy_n(picks.directions + i * picks.rank, picks.rank, copy + i * padded);
     }
     directions = copy;
   }
-  team.run(inputs.size(), [&] {
-    Differentiator differentiator(kernels, network, team, directions, j.rank, padded);
-    for (int64_t t; (t = team.next()) >= 0;) {
-      differentiator.run(j.theta + t * network.size, inputs[t], j.picks + t * j.count, j.count,
-                         j.rows + t * j.count * j.rank);
-    }
+  const WeightsOnDemand weights(kernels, team, network, picks);
+  team.run(weights.items(), [&] {
+    Differentiator differentiator(kernels, network, team, directions, picks.rank, padded);
+    weights.for_each_task(team, [&](int64_t t, const float* theta) {
+      differentiator.run(theta, picks.inputs[t], &picks.places[t * picks.count], picks.count,
+                         rows + t * picks.count * picks.rank);
+    });
   });
 }
 

@@ -118,6 +118,11 @@ class Linear : public Layer {
                       spec.inputs, d_y_, x_, range);
   }
 
+  void list_weights(std::vector<WeightUse>& uses) const override {
+    uses.push_back({spec.weight, spec.outputs, spec.inputs, d_y_, x_});
+    uses.push_back({spec.bias, spec.outputs, 1, d_y_, {}});
+  }
+
  private:
   const float *W_ = nullptr, *bias_ = nullptr;
   int64_t wanted_ = 0;

@@ -64,6 +64,12 @@ struct Pass {
                     Slices x, Range range);
 };
 
+// One tensor of weights [outputs][inputs], whose gradient is the sum of delta x^T. A bias has no x.
+struct WeightUse {
+  int64_t place, outputs, inputs;
+  Slices delta, x;
+};
+
 // Per chunk: `connect` from first to last, `connect_back` from last to first if there is to be a
 // backward pass, `forward` over ascending blocks, then `propagate` and `accumulate` over descending
 // ones. A delta is the loss's gradient with respect to a layer's input or output.
@@ -79,6 +85,7 @@ class Layer {
   virtual void forward(Pass& pass, Range range) = 0;
   virtual void propagate(Pass& pass, Range range) = 0;
   virtual void accumulate(Pass&, Range) {}  // into the gradient
+  virtual void list_weights(std::vector<WeightUse>&) const {}  // after `connect_back`
 
   const LayerSpec& spec;
 };

@@ -16,18 +16,22 @@ inline Doubles load_doubles(const float* p) {
 #endif
 }
 
+inline double total(Doubles x) {
+  SUBGD_UNROLL for (int half = kDoubleLanes / 2; half > 0; half /= 2) {
+    SUBGD_UNROLL for (int lane = 0; lane < half; ++lane) x[lane] += x[lane + half];
+  }
+  return x[0];
+}
+
 template <class Value>
 inline double dot(const Value* a, const double* b, int64_t count) {
-  Doubles even = {}, odd = {};
+  Doubles sums = {};
   int64_t i = 0;
-  for (; i + 2 * kDoubleLanes <= count; i += 2 * kDoubleLanes) {
-    even += load_doubles(a + i) * load_doubles(b + i);
-    odd += load_doubles(a + i + kDoubleLanes) * load_doubles(b + i + kDoubleLanes);
+  for (; i + kDoubleLanes <= count; i += kDoubleLanes) {
+    sums += load_doubles(a + i) * load_doubles(b + i);
   }
-  double sum = 0;
+  double sum = total(sums);
   for (; i < count; ++i) sum += a[i] * b[i];
-  even += odd;
-  for (int lane = 0; lane < kDoubleLanes; ++lane) sum += even[lane];
   return sum;
 }
 
@@ -41,17 +45,42 @@ inline void add_multiple(double factor, const Value* x, int64_t count, double* y
   for (; i < count; ++i) y[i] += factor * x[i];
 }
 
-// y = A x
+// y = A x, where the rows of A lie `stride` apart. Four of them share each load of x.
 template <class Value>
-void times(const Value* A, int64_t rows, int64_t columns, const double* x, double* y) {
-  for (int64_t i = 0; i < rows; ++i) y[i] = dot(A + i * columns, x, columns);
+void times(const Value* A, int64_t rows, int64_t columns, const double* x, double* y,
+           int64_t stride) {
+  int64_t i = 0;
+  for (; i + 4 <= rows; i += 4, A += 4 * stride) {
+    Doubles sums[4] = {};
+    int64_t j = 0;
+    for (; j + kDoubleLanes <= columns; j += kDoubleLanes) {
+      const Doubles factor = load_doubles(x + j);
+      SUBGD_UNROLL for (int n = 0; n < 4; ++n) sums[n] += load_doubles(A + n * stride + j) * factor;
+    }
+    SUBGD_UNROLL for (int n = 0; n < 4; ++n) y[i + n] = total(sums[n]);
+    for (; j < columns; ++j) {
+      SUBGD_UNROLL for (int n = 0; n < 4; ++n) y[i + n] += A[n * stride + j] * x[j];
+    }
+  }
+  for (; i < rows; ++i, A += stride) y[i] = dot(A, x, columns);
 }
 
 // y = A^T x
 template <class Value>
 void transposed_times(const Value* A, int64_t rows, int64_t columns, const double* x, double* y) {
   __builtin_memset(y, 0, columns * sizeof(double));
-  for (int64_t i = 0; i < rows; ++i) add_multiple(x[i], A + i * columns, columns, y);
+  int64_t i = 0;
+  for (; columns % kDoubleLanes == 0 && i + 4 <= rows; i += 4) {
+    const double factors[] = {x[i], x[i + 1], x[i + 2], x[i + 3]};
+    for (int64_t j = 0; j < columns; j += kDoubleLanes) {
+      Doubles sum = load_doubles(y + j);
+      SUBGD_UNROLL for (int n = 0; n < 4; ++n) {
+        sum += factors[n] * load_doubles(A + (i + n) * columns + j);
+      }
+      write(y + j, sum);
+    }
+  }
+  for (; i < rows; ++i) add_multiple(x[i], A + i * columns, columns, y);
 }
 
 // Householder's reduction: Z A Z^T has the diagonal d, with e beside it. Row i of A is left with
@@ -67,21 +96,24 @@ void tridiagonalize(double* A, int64_t k, double* d, double* e, double* Z) {
     v[0] -= e[i];
     const double scale = 1 / __builtin_sqrt(length * __builtin_fabs(v[0]));
     for (int64_t j = 0; j < n; ++j) v[j] *= scale;
-    for (int64_t j = 0; j < n; ++j) w[j] = dot(v + (j + 1) * k, v, n);
+    times(v + k, n, n, v, w, k);
     add_multiple(-dot(w, v, n) / 2, v, n, w);
     for (int64_t j = 0; j < n; ++j) {
-      add_multiple(-v[j], w, n, v + (j + 1) * k);
-      add_multiple(-w[j], v, n, v + (j + 1) * k);
+      double* __restrict row = v + (j + 1) * k;
+      const double v_j = v[j], w_j = w[j];
+      for (int64_t c = 0; c < n; ++c) row[c] -= v_j * w[c] + w_j * v[c];
     }
   }
   __builtin_memset(Z, 0, k * k * sizeof(double));
   for (int64_t i = k - 1; i >= 0; --i) {
+    const int64_t n = k - i - 1;
     const double* v = A + i * k + i + 1;
+    double* along = A + (k - 1) * k;  // the last row has no reflection
     Z[i * k + i] = 1;
-    for (int64_t j = i + 1, n = k - j; j < k; ++j) {
-      double* row = Z + j * k + i + 1;
-      add_multiple(-dot(row, v, n), v, n, row);
-    }
+    if (n == 0) continue;
+    double* rest = Z + (i + 1) * (k + 1);
+    times(rest, n, n, v, along, k);
+    for (int64_t j = 0; j < n; ++j) add_multiple(-along[j], v, n, rest + j * k);
   }
 }
 
@@ -128,10 +160,10 @@ bool eigen(double* A, int64_t k, double* d, double* Z, double* e) {
 // times it if J is tall. `spare` has room for a row of J.
 void decompose(const System& p, double* left, double* along, double* spare) {
   const int64_t k = lesser(p.rows, p.columns);
-  times(p.J, p.rows, p.columns, p.center, left);
+  times(p.J, p.rows, p.columns, p.center, left, p.columns);
   for (int64_t i = 0; i < p.rows; ++i) left[i] = p.y[i] - left[i];
   if (p.rows > k) transposed_times(p.J, p.rows, k, left, spare);
-  times(p.vectors, k, k, p.rows > k ? spare : left, along);
+  times(p.vectors, k, k, p.rows > k ? spare : left, along, k);
 }
 
 void ridge(const System& p, double strength, double* x, double* Jx, double* scratch) {
@@ -142,7 +174,7 @@ void ridge(const System& p, double strength, double* x, double* Jx, double* scra
   transposed_times(p.vectors, k, k, along, p.rows > k ? x : Jx);
   if (p.rows == k) transposed_times(p.J, k, p.columns, Jx, x);
   add_multiple(1, p.center, p.columns, x);
-  times(p.J, p.rows, p.columns, x, Jx);
+  times(p.J, p.rows, p.columns, x, Jx, p.columns);
 }
 
 void evidence(const System& p, const double* variances, int64_t count, double* __restrict logs,

@@ -2,6 +2,8 @@
 
 #include <cmath>
 
+#include "cpu/layers.h"
+
 namespace subgd {
 namespace {
 
@@ -88,6 +90,28 @@ void fleet_evidence(const Context& context, const Systems& systems, const double
   const int64_t room = count + systems.first.rows + 2 * systems.size();
   for_each_task(context, systems, room, [&](int64_t task, double* scratch) {
     context.kernels.evidence(systems[task], variances, count, logs + task * count, scratch);
+  });
+}
+
+void thin_product(const Context& context, const float* X, int64_t rows, int64_t terms,
+                  const float* B, int64_t columns, double* product) {
+  constexpr int64_t kRows = 24;
+  const int64_t lanes = context.kernels.lanes, padded = (columns + lanes - 1) / lanes * lanes;
+  const int parts = count_parts(rows * terms, context.threads);
+  Buffer buffer;
+  float* wide = buffer.zeros((terms + parts * kRows) * padded);
+  for (int64_t i = 0; i < terms; ++i) std::copy_n(B + i * columns, columns, wide + i * padded);
+  for_each_part(parts, [&](int part) {
+    float* block = wide + (terms + part * kRows) * padded;
+    const Range own = share(rows, part, parts);
+    for (int64_t row = own.begin; row < own.end; row += kRows) {
+      const int64_t count = std::min(kRows, own.end - row);
+      context.kernels.matmul({X + row * terms, terms, 1, wide, padded, block, padded, count, terms,
+                              padded, nullptr, false});
+      for (int64_t i = 0; i < count; ++i) {
+        std::copy_n(block + i * padded, columns, product + (row + i) * columns);
+      }
+    }
   });
 }
 

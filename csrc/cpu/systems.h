@@ -1,11 +1,11 @@
-// One small least-squares system for each task. subgd_fast/reference/ops.py gives the equations.
+// The ops of least squares. subgd_fast/reference/ops.py gives the equations.
 #pragma once
 
 #include "cpu/passes.h"
 
 namespace subgd {
 
-// Each array of `first` goes on with those of the other tasks.
+// One for each task. Each array of `first` goes on with those of the other tasks.
 struct Systems {
   System first;
   int64_t tasks;
@@ -20,5 +20,9 @@ void fleet_ridge(const Context& context, const Systems& systems, const double* s
                  double* Jx);
 void fleet_evidence(const Context& context, const Systems& systems, const double* variances,
                     int64_t count, double* logs);
+
+// X [rows][terms] times B [terms][columns], for few columns. Summed in float32.
+void thin_product(const Context& context, const float* X, int64_t rows, int64_t terms,
+                  const float* B, int64_t columns, double* product);
 
 }  // namespace subgd

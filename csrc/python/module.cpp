@@ -327,6 +327,20 @@ void run_fleet_evidence(const std::string& isa, const py::tuple& spectra, py::ha
   fleet_evidence(c.context, systems, grid, count, out);
 }
 
+void run_thin_product(const std::string& isa, py::handle X, py::handle B, py::handle product,
+                      int threads) {
+  Spans verified;
+  TensorReader reader(verified);
+  const int64_t rows = length_of(X, 0), terms = length_of(B, 0), columns = length_of(B, -1);
+  if (!terms || !columns) throw InputError("The product has no terms or no columns");
+  const float* left = reader.floats(X, {rows, terms}, {"The inputs"});
+  const float* right = reader.floats(B, {terms, columns}, {"The weights"});
+  void* out = reader.dense(product, Dtype::kFloat64, {rows, columns}, {"The product"});
+  const Context context = {kernels_named(isa), threads};
+  py::gil_scoped_release unlocked;
+  thin_product(context, left, rows, terms, right, columns, static_cast<double*>(out));
+}
+
 void run_fleet_descent(const NetworkPlan& network, const Plan* subspace, const py::dict& job,
                        py::handle report, int threads) {
   if (subspace) return subspace->fleet_descent(network, job, report, threads);
@@ -357,6 +371,7 @@ PYBIND11_MODULE(_cpu, module) {
   module.def("fleet_spectra", run_fleet_spectra);
   module.def("fleet_ridge", run_fleet_ridge);
   module.def("fleet_evidence", run_fleet_evidence);
+  module.def("thin_product", run_thin_product);
   py::class_<Plan>(module, "Plan")
       .def(py::init<const std::string&, py::object, py::object, float, std::vector<float>,
                     std::vector<Plan::Slot>>())
@@ -370,6 +385,7 @@ PYBIND11_MODULE(_cpu, module) {
       .def("fleet_forward", &NetworkPlan::fleet_forward)
       .def("fleet_backward", &NetworkPlan::fleet_backward)
       .def("fleet_loss", &NetworkPlan::fleet_loss)
+      .def("fleet_picks", &NetworkPlan::fleet_picks)
       .def("fleet_jacobians", &NetworkPlan::fleet_jacobians)
       .def("fleet_descent", run_fleet_descent);
 }

@@ -114,36 +114,45 @@ void NetworkPlan::fleet_loss(const py::dict& fields, py::handle theta, const py:
   });
 }
 
-void NetworkPlan::fleet_jacobians(py::handle theta, py::handle inputs, py::handle picks,
-                                  py::handle directions, py::handle rows, int threads) const {
+void NetworkPlan::run_on_picks(PicksOp op, bool by_direction, const py::tuple& operands,
+                               py::handle results, int threads) const {
   Spans verified;
   TensorReader reader(verified);
   const Network network = read_network(reader);
-  std::vector<Samples> xs;
-  reader.samples(inputs, Dtype::kFloat32, false, {"The inputs' tensor"}, xs);
-  Samples y = xs[0];
+  Picks p;
+  reader.samples(operands[3], Dtype::kFloat32, false, {"The inputs' tensor"}, p.inputs);
+  Samples y = p.inputs[0];
   y.steps = network.last_step_only ? 1 : y.steps;
   y.features = network.outputs;
-  network_.check_task({xs[0], y}, false);
-  const int64_t tasks = xs.size(), count = length_of(picks, -1), rank = length_of(directions, -1);
-  if (!count || !rank) throw InputError("Expected at least one pick and one direction");
+  network_.check_task({p.inputs[0], y}, false);
+  const int64_t tasks = p.inputs.size();
+  p.rank = length_of(operands[1], -1);
+  p.count = length_of(operands[4], -1);
+  if (!p.count || !p.rank) throw InputError("Expected at least one pick and one direction");
+  p.base = reader.floats(operands[0], {network.size}, {"The base"});
+  p.directions = reader.floats(operands[1], {network.size, p.rank}, {"The directions"});
+  p.z = reader.floats(operands[2], {tasks, p.rank}, {"The coefficients"});
   // A copy, since another thread could change the tensor after the check.
-  const int64_t* given = reader.integers(picks, {tasks, count}, {"The picks"});
-  const std::vector<int64_t> places(given, given + tasks * count);
-  for (int64_t place : places) {
-    if (place < 0 || place / y.features / y.steps >= y.count) {
-      throw InputError("A pick lies outside the network's outputs");
-    }
+  const int64_t* places = reader.integers(operands[4], {tasks, p.count}, {"The picks"});
+  p.places.assign(places, places + tasks * p.count);
+  int64_t outputs;
+  if (__builtin_mul_overflow(y.count * y.steps, y.features, &outputs) || outputs > INT64_MAX / 8) {
+    throw InputError("A task has too many outputs");
   }
-  const Jacobians jacobians = {
-      reader.floats(theta, {tasks, network.size}, {"The weights"}),
-      reader.floats(directions, {network.size, rank}, {"The directions"}),
-      rank,
-      places.data(),
-      count,
-      reader.floats(rows, {tasks, count, rank}, {"The Jacobians"})};
-  run_watched({}, threads,
-              [&](Team& team) { subgd::fleet_jacobians(kernels_, team, network, xs, jacobians); });
+  for (int64_t place : p.places) {
+    if (place < 0 || place >= outputs) throw InputError("A pick lies outside the network's outputs");
+  }
+  float* out = by_direction ? reader.floats(results, {tasks, p.count, p.rank}, {"The Jacobians"})
+                            : reader.floats(results, {tasks, p.count}, {"The outputs"});
+  run_watched({}, threads, [&](Team& team) { op(kernels_, team, network, p, out); });
+}
+
+void NetworkPlan::fleet_picks(const py::tuple& operands, py::handle outputs, int threads) const {
+  run_on_picks(subgd::fleet_picks, false, operands, outputs, threads);
+}
+
+void NetworkPlan::fleet_jacobians(const py::tuple& operands, py::handle rows, int threads) const {
+  run_on_picks(subgd::fleet_jacobians, true, operands, rows, threads);
 }
 
 void NetworkPlan::fleet_descent(TensorReader& reader, const py::dict& job, const Basis& basis,

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cpu/descent.h"
+#include "cpu/picks.h"
 #include "python/specs.h"
 #include "python/tensors.h"
 
@@ -20,9 +21,9 @@ class NetworkPlan {
   void fleet_loss(const py::dict& loss, py::handle theta, const py::list& inputs,
                   const py::list& targets, py::handle keys, py::handle losses, py::handle gradients,
                   int threads) const;
-  // `rows` must be a new tensor.
-  void fleet_jacobians(py::handle theta, py::handle inputs, py::handle picks, py::handle directions,
-                       py::handle rows, int threads) const;
+  // `operands` are the base, the directions, z, the inputs and the picks. The results must be new.
+  void fleet_picks(const py::tuple& operands, py::handle outputs, int threads) const;
+  void fleet_jacobians(const py::tuple& operands, py::handle rows, int threads) const;
   // The caller reads the basis, with the same reader. The results must be new tensors.
   void fleet_descent(TensorReader& reader, const py::dict& job, const Basis& basis,
                      const float* weights, py::handle report, int threads) const;
@@ -31,7 +32,10 @@ class NetworkPlan {
 
  private:
   struct Operands;
+  using PicksOp = decltype(&subgd::fleet_picks);
 
+  void run_on_picks(PicksOp op, bool by_direction, const py::tuple& operands, py::handle results,
+                    int threads) const;
   Network read_network(TensorReader& reader) const;
   std::vector<Task> read_tasks(TensorReader& reader, const py::list& inputs,
                                const py::list& targets, Dtype dtype, bool written) const;

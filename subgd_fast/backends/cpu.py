@@ -104,12 +104,14 @@ class CpuNetworkPlan:
         self._native.fleet_loss(vars(loss), theta, *data, keys, losses, grads, get_num_threads())
         return losses, grads
 
-    def fleet_jacobians(
-        self, theta: Tensor, inputs: Tensor, picks: Tensor, directions: Tensor
-    ) -> Tensor:
-        J = theta.new_empty((*picks.shape, directions.shape[-1]))
-        picks, directions = picks.contiguous(), directions.contiguous()
-        self._native.fleet_jacobians(theta, inputs, picks, directions, J, get_num_threads())
+    def fleet_picks(self, base: Tensor, directions: Tensor, z: Tensor, inputs: Tensor, picks: Tensor) -> Tensor:
+        outputs = z.new_empty(picks.shape)
+        self._native.fleet_picks((base, directions, z, inputs, picks), outputs, get_num_threads())
+        return outputs
+
+    def fleet_jacobians(self, base: Tensor, directions: Tensor, z: Tensor, inputs: Tensor, picks: Tensor) -> Tensor:
+        J = z.new_empty((*picks.shape, z.shape[-1]))
+        self._native.fleet_jacobians((base, directions, z, inputs, picks), J, get_num_threads())
         return J
 
     def fleet_descent(
@@ -181,6 +183,11 @@ class CpuBackend:
         logs = y.new_empty((len(y), len(variances)))
         _cpu.fleet_evidence(self._isa, spectra, y, center, variances, logs, get_num_threads())
         return logs
+
+    def thin_product(self, X: Tensor, B: Tensor) -> Tensor:
+        product = X.new_empty((len(X), B.shape[-1]), dtype=torch.float64)
+        _cpu.thin_product(self._isa, X.contiguous(), B.contiguous(), product, get_num_threads())
+        return product
 
     def gram(self, block: Differences, sums: Tensor) -> None:
         _cpu.gram(self._isa, _by_rows(block.values), block.base, sums, get_num_threads())

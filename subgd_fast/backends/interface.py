@@ -86,8 +86,9 @@ class Plan(StepPlan, Protocol):
 
 
 @runtime_checkable
-class SmallSystems(Protocol):
-    """A back end may lack these. All is float64, except that J may be narrower."""
+class LeastSquaresOps(Protocol):
+    """A back end may lack these: see `least_squares_ops`. Results and all operands but J, X and B
+    are float64."""
 
     def fleet_spectra(self, J: Tensor) -> Spectra: ...
 
@@ -98,6 +99,9 @@ class SmallSystems(Protocol):
     def fleet_evidence(
         self, spectra: Spectra, y: Tensor, center: Tensor, variances: Tensor
     ) -> Tensor: ...
+
+    def thin_product(self, X: Tensor, B: Tensor) -> Tensor:
+        """Summed in the precision of X and B."""
 
 
 class Backend(Protocol):

@@ -97,12 +97,12 @@ class NetworkPlan(Protocol):
 
 
 @runtime_checkable
-class JacobianPlan(Protocol):
-    """A NetworkPlan may have this too."""
+class PicksPlan(Protocol):
+    """A NetworkPlan may have these too. All tensors but the inputs are contiguous."""
 
-    def fleet_jacobians(
-        self, theta: Tensor, inputs: Tensor, picks: Tensor, directions: Tensor
-    ) -> Tensor: ...
+    def fleet_picks(self, base: Tensor, directions: Tensor, z: Tensor, inputs: Tensor, picks: Tensor) -> Tensor: ...
+
+    def fleet_jacobians(self, base: Tensor, directions: Tensor, z: Tensor, inputs: Tensor, picks: Tensor) -> Tensor: ...
 
 
 def flat_layers(layers: Iterable[Layer]) -> list[dict[str, Any]]:

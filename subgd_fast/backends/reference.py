@@ -11,7 +11,7 @@ from ..reference.networks import Network
 from ..reference.spectra import Spectra
 from .basis import Basis
 from .checks import check_sources, check_targets
-from .interface import HALF_TYPES, Differences, Slot, Tensors
+from .interface import HALF_TYPES, Backend, Differences, LeastSquaresOps, Slot, Tensors
 from .networks import NetworkPlan, Unsupported
 from .split_step import SplitStep
 
@@ -99,6 +99,10 @@ class ReferenceBackend:
 
     fleet_ridge, fleet_evidence = staticmethod(ops.fleet_ridge), staticmethod(ops.fleet_evidence)
 
+    def thin_product(self, X: Tensor, B: Tensor) -> Tensor:
+        B = B.T.contiguous().T  # BLAS is twice as fast on B's columns
+        return ops.thin_product(X, B).double()
+
     def gram(self, block: Differences, sums: Tensor) -> None:
         sums += ops.gram(block.dense().double())
 
@@ -110,3 +114,8 @@ class ReferenceBackend:
         D = block.dense()
         with _exact(D.device):
             return ops.sketch(D, Q.to(D.dtype))
+
+
+def least_squares_ops(backend: Backend) -> LeastSquaresOps:
+    """The GPUs have no kernels for these, and run the reference."""
+    return backend if isinstance(backend, LeastSquaresOps) else ReferenceBackend()

@@ -5,16 +5,13 @@ from collections.abc import Callable, Iterator, Sequence
 import torch
 from torch import Tensor
 
-from ..backends.interface import SmallSystems
+from ..backends.interface import LeastSquaresOps
+from .damping import Search
 from .likelihoods import Likelihood
-from .linear_system import LinearSystem
+from .linear_system import LinearSystem, dot
 from .noise import GivenNoise, NoNoise
 from .observations import Observations
 from .subspace_model import SubspaceModel
-
-_TRIES = 8  # of ever more damping, on one Jacobian
-_DAMPING_FACTOR = 4.0
-_GOOD_SHARE = 0.25  # of the fall that the linear model promises
 
 # The first steps take the noise's variance as at least this share of the mean squared residual.
 # Far from the solution, a close fit would bend the weak directions to the linearization's errors.
@@ -42,7 +39,7 @@ class GaussNewton:
 
     def __init__(
         self,
-        ops: SmallSystems,
+        ops: LeastSquaresOps,
         model: SubspaceModel,
         likelihood: Likelihood,
         batches: Sequence[Observations],
@@ -65,9 +62,7 @@ class GaussNewton:
             widths[batch.tasks] = batch.picks.shape[1]
         self._first_outputs, self._outputs = widths.cumsum(0) - widths, z.new_empty(int(widths.sum()))
         for batch in batches:
-            f = batch.at_base.where(batch.weights > 0, 0)
-            if z.any():
-                f = self._outputs_at(z[batch.tasks], batch, slice(None))
+            f = batch.outputs_at(model, z[batch.tasks]) if z.any() else batch.at_base
             self._outputs[self._places(batch)] = f
 
     def run(self, max_steps: int, tolerance: float, report: Callable[[int], object]) -> None:
@@ -131,15 +126,11 @@ class GaussNewton:
         offsets = torch.arange(batch.picks.shape[1], device=batch.picks.device)
         return self._first_outputs[batch.tasks, None] + offsets
 
-    def _outputs_at(self, z: Tensor, batch: Observations, rows: Tensor | slice) -> Tensor:
-        f = self.model.trial_outputs(z[rows], batch.inputs[rows], batch.picks[rows])
-        return f.where(batch.weights[rows] > 0, 0)
-
     def _linearize(self, batch: Observations, f: Tensor, w: Tensor) -> LinearSystem:
         z = self.z[batch.tasks]
         J = self.model.jacobians(z, batch.inputs, batch.picks, batch.shape.numel())
-        if not (observed := w > 0).all():  # the rest may be anything, even NaN
-            J[~observed] = 0
+        if batch.has_gaps:  # those rows may be anything, even NaN
+            J[batch.weights == 0] = 0
         J = self.likelihood.whiten(J, f, w, batch.channels)
         residuals = self.likelihood.residuals(f, batch.targets, w, batch.channels)
         return LinearSystem(self._ops, J, residuals, z)
@@ -147,7 +138,7 @@ class GaussNewton:
     def _step(self, batch: Observations, tolerance: float, easing: float) -> None:
         tasks, f, w = batch.tasks, self.outputs(batch), self.noise.precisions(batch)
         system = self._linearize(batch, f, w)
-        energies, squares = system.s.sum(dim=1), (system.residuals**2).sum(dim=1)
+        energies, squares = system.s.sum(dim=1), dot(system.residuals, system.residuals)
         if not (sound := energies + squares < _HUGE).all():
             broken = tasks[~sound]
             self.diverged[broken], self.z[broken], self.steps[broken] = True, 0, 0
@@ -157,63 +148,13 @@ class GaussNewton:
         self.noise.observe(batch, system)
         variance, counts = self.noise.variances[tasks], batch.counts.clamp_min(1)
         eased = easing * squares / counts
-        gain = self._search(batch, f, w, system, variance.maximum(eased), tolerance)
-        self._gains[tasks] = gain
+        search = Search(self.model, self.likelihood, batch, f, w, system, variance.maximum(eased))
+        (z, f, gain), self._damping[tasks] = search.run(self._damping[tasks], tolerance)
+        self.z[tasks], self._outputs[self._places(batch)], self._gains[tasks] = z, f, gain
         self.steps[tasks] += gain > 0
         self.moving[tasks] = (gain > tolerance) | (eased > variance)
         # A drift of log σ by Δ moves the solution by a step that gains 2 Δ² zᵀ Σ z.
-        self._sensitivities[tasks] = 2 * system.variance_along(self.z[tasks], variance)
+        self._sensitivities[tasks] = 2 * system.variance_along(z, variance)
         self._drifts[tasks] = 0
         self.spreads[tasks] = (energies / counts).sqrt()
         self.narrowing[tasks] = (system.s / variance[:, None]).log1p().sum(dim=1) / 2
-
-    def _search(
-        self,
-        batch: Observations,
-        f: Tensor,
-        w: Tensor,
-        system: LinearSystem,
-        variance: Tensor,
-        tolerance: float,
-    ) -> Tensor:
-        """Moves each task to the best z that it finds, and returns how far the objective fell."""
-        tasks, z, damping = batch.tasks, system.z, self._damping[batch.tasks]
-
-        def objective(z: Tensor, f: Tensor) -> Tensor:
-            costs = self.likelihood.cost(f, batch.targets, w, batch.channels)
-            return (costs / variance).add_((z * z).sum(dim=1), alpha=0.5)
-
-        start = lowest = objective(z, f)
-        best, best_f, rows = z, f, None
-
-        def attempt(d: Tensor) -> Tensor:
-            nonlocal best, best_f, lowest
-            there = z + d
-            if rows is None:
-                reached = self._outputs_at(there, batch, slice(None))
-            else:
-                reached = torch.full_like(f, torch.nan)
-                reached[rows] = self._outputs_at(there, batch, rows)
-            value = objective(there, reached)
-            better = (value < lowest)[:, None]  # never, if it is NaN
-            best, best_f = there.where(better, best), reached.where(better, best_f)
-            lowest = lowest.fmin(value)
-            return reached
-
-        pending = torch.ones_like(start, dtype=torch.bool)
-        for _ in range(_TRIES):
-            d, Jd = system.step(variance, damping)
-            promised = (Jd * (system.residuals - Jd / 2)).sum(1) / variance - (d * (z + d / 2)).sum(1)
-            # A second attempt allows for how the outputs bent on the way, with no new Jacobian.
-            moved = self.likelihood.whiten((attempt(d) - f)[..., None], f, w, batch.channels)
-            attempt(system.step(variance, damping, (moved[..., 0] - Jd).nan_to_num(0, 0, 0))[0])
-            pending &= (start - lowest < _GOOD_SHARE * promised) & (promised > tolerance)
-            if not len(rows := pending.nonzero()[:, 0]):
-                break
-            # The curvature along the failed step tells how much damping would halve it.
-            curvature = (2 * promised / (d**2).sum(dim=1)).nan_to_num(1, 1).clamp_min(1)
-            damping = damping.where(~pending, _DAMPING_FACTOR * damping + curvature)
-
-        self.z[tasks], self._outputs[self._places(batch)] = best, best_f
-        self._damping[tasks] = damping / _DAMPING_FACTOR
-        return start - lowest

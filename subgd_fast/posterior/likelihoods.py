@@ -34,7 +34,7 @@ class Squared:
 
     def cost(self, f: Tensor, y: Tensor, w: Tensor, channels: int) -> Tensor:
         """[B]: the negative log-likelihood, less its constant."""
-        return (w * (y - f) ** 2).sum(dim=1) / 2
+        return (y - f).square_().mul_(w).sum(dim=1) / 2
 
     def residuals(self, f: Tensor, y: Tensor, w: Tensor, channels: int) -> Tensor:
         return w.sqrt() * (y - f)

@@ -1,9 +1,17 @@
 """Least squares under a Gaussian prior, in the smaller of the sample and subspace dimensions."""
 
+import copy
+
 import torch
 from torch import Tensor
 
-from ..backends.interface import SmallSystems
+from ..backends.interface import LeastSquaresOps
+from ..reference.spectra import Spectra
+
+
+def dot(a: Tensor, b: Tensor) -> Tensor:
+    """Of each row with its own."""
+    return torch.linalg.vecdot(a, b)
 
 
 class LinearSystem:
@@ -14,9 +22,20 @@ class LinearSystem:
     or directions have no effect.
     """
 
-    def __init__(self, ops: SmallSystems, J: Tensor, residuals: Tensor, z: Tensor) -> None:
+    def __init__(self, ops: LeastSquaresOps, J: Tensor, residuals: Tensor, z: Tensor) -> None:
         self._ops, self._spectra = ops, ops.fleet_spectra(J)
-        self.residuals, self.z, self.s = residuals, z, self._spectra.s
+        self.residuals, self.z = residuals, z
+
+    def __getitem__(self, rows: Tensor) -> "LinearSystem":
+        some = copy.copy(self)
+        some._spectra = Spectra(*(part.index_select(0, rows) for part in self._spectra))
+        some.residuals, some.z = self.residuals.index_select(0, rows), self.z.index_select(0, rows)
+        return some
+
+    @property
+    def s(self) -> Tensor:
+        """[B, k], and NaN where J is not finite."""
+        return self._spectra.s
 
     def step(
         self, variance: Tensor, damping: Tensor | None = None, bend: Tensor | None = None
@@ -40,7 +59,7 @@ class LinearSystem:
     def variance_along(self, v: Tensor, variance: Tensor) -> Tensor:
         """[B]: vᵀ Σ v, with Σ the posterior covariance of z."""
         nothing = torch.zeros_like(self.residuals)
-        return (v * self._ops.fleet_ridge(self._spectra, nothing, v, variance)[0]).sum(dim=1)
+        return dot(v, self._ops.fleet_ridge(self._spectra, nothing, v, variance)[0])
 
     def contraction(self, variance: Tensor) -> Tensor:
         """K [B, k, r], such that the posterior covariance of z is (I − KᵀK)²."""

@@ -13,7 +13,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from .linear_system import LinearSystem
+from .correlation import correlation_lengths
+from .linear_system import LinearSystem, dot
 from .observations import Observations
 
 # In natural logarithms of σ, relative to the typical error of the base model.
@@ -25,37 +26,25 @@ _NEGLIGIBLE = 40.0  # a log probability so far below the highest
 # An output's own scale takes so many observations, and its first guess counts as so many.
 _LEAST_PER_CHANNEL, _GUESS_COUNT = 3, 4
 
-_CHANCE = 2.0  # standard errors, within which a correlation counts as none
-_LEAST_STRETCHES = 16  # of independent residuals; fewer could as well be a fit that is not done
-_CORRELATION_ROUNDS = 4
-
 
 def channels_of(batches: Sequence[Observations]) -> int:
     """How many outputs may have a noise of their own."""
     return batches[0].channels if len({batch.channels for batch in batches}) == 1 else 1
 
 
-def _relative(logs: Tensor) -> Tensor:
-    """exp of each row, with a largest value of 1. Never subnormal, which would be slow."""
-    return (logs - logs.amax(dim=1, keepdim=True)).float().clamp_min_(-_NEGLIGIBLE).exp_()
+def _from_the_top(logs: Tensor) -> Tensor:
+    """Each row less its largest value, in float32."""
+    return (logs - logs.amax(dim=1, keepdim=True)).float().clamp_min_(-1e30)
+
+
+def _exp(logs: Tensor) -> Tensor:
+    """Never subnormal, which would be slow."""
+    return logs.clamp_min(-_NEGLIGIBLE).exp_()
 
 
 def _sum_by_channel(batch: Observations, values: Tensor, channels: int) -> Tensor:
     sums = values.new_zeros((len(values), channels), dtype=torch.float64)
     return sums.scatter_add_(1, batch.picks % channels, values.double())
-
-
-def correlation_lengths(residuals: Tensor, counts: Tensor, stride: int) -> Tensor:
-    """[B]: how many successive residuals say as much as one independent one.
-
-    That is 1 + 2 Σ ρₖ, over the lags before the first whose correlation ρ could be chance.
-    """
-    length = residuals.shape[1]
-    power = torch.view_as_real(torch.fft.rfft(residuals, 2 * length)).square().sum(dim=2)
-    covariances = torch.fft.irfft(power, 2 * length)[:, :length:stride]
-    rho = (covariances[:, 1:] / covariances[:, :1]).nan_to_num(0)
-    real = (rho > _CHANCE * counts[:, None] ** -0.5).cumprod(dim=1)
-    return (1 + 2 * (rho * real).sum(dim=1)).minimum(counts / _LEAST_STRETCHES).clamp_min(1)
 
 
 class GivenNoise:
@@ -88,7 +77,9 @@ class GivenNoise:
     def precisions(self, batch: Observations) -> Tensor:
         """[B, m]"""
         by_channel = self.scales[batch.tasks] ** -2
-        return batch.weights * by_channel.gather(1, batch.picks % by_channel.shape[1])
+        if (channels := by_channel.shape[1]) > 1:
+            by_channel = by_channel.gather(1, batch.picks % channels)
+        return batch.weights * by_channel
 
     def observe(self, batch: Observations, system: LinearSystem) -> None:
         """Learns from the model as it is linearized at the tasks' z."""
@@ -104,7 +95,7 @@ class GivenNoise:
 
     def _resolution(self, batch: Observations) -> Tensor:
         """[B]: the level of the outputs' own rounding. Below it, a system would be singular."""
-        squares = (self.precisions(batch) * batch.targets**2).sum(dim=1)
+        squares = dot(self.precisions(batch) * batch.targets, batch.targets)
         return batch.precision / 2 * (squares / batch.counts.clamp_min(1)).sqrt()
 
 
@@ -130,11 +121,15 @@ def _errors_of_the_base(batches: Sequence[Observations], channels: int) -> Tenso
 class EstimatedNoise(GivenNoise):
     """Levels lie on a grid of log σ. The channels' scales are common to all tasks."""
 
-    _marginals: Tensor  # [T, families]: the log probability of each task's data
+    # Log probabilities, in float32.
+    _priors: Tensor  # [T, levels]: of each level, by the other tasks
+    _evidence: Tensor  # [T, levels]: of each task's data
+    _marginals: Tensor  # [T, families]: the same
 
     def __init__(self, batches: Sequence[Observations]) -> None:
         self._guess = self._channel_scales = _errors_of_the_base(batches, channels_of(batches))
         self._grid = torch.arange(_LOWEST, _HIGHEST, _SPACING).to(self._guess)
+        self._powers = torch.linalg.vander(self._grid, N=3)
         centers = torch.arange(_LOWEST, _HIGHEST, _SPACING / 2).to(self._guess)
         centers, widths = torch.cartesian_prod(centers, centers.new_tensor(_WIDTHS)).T
         distances = (self._grid - centers[:, None]) / widths[:, None]
@@ -160,62 +155,52 @@ class EstimatedNoise(GivenNoise):
     def observe(self, batch: Observations, system: LinearSystem) -> None:
         tasks, channels = batch.tasks, self.scales.shape[1]
         evidence = system.log_evidence(batch.counts, (2 * self._grid).exp())
-        self._evidence[tasks] = evidence = evidence - evidence.amax(dim=1, keepdim=True)
-        self._marginals[tasks] = (_relative(evidence) @ self._families.T).log_()
+        self._evidence[tasks] = evidence = _from_the_top(evidence)
+        self._marginals[tasks] = (_exp(evidence) @ self._families.T).log_()
         self._floors[tasks] = self._resolution(batch)
         self._estimate(tasks)
 
         variance = self.levels[tasks] ** 2
-        if batch.picks.shape[1] > _LEAST_STRETCHES:
-            self.lengths[tasks] = self._lengths_of(batch, system, variance)
+        self.lengths[tasks] = correlation_lengths(system, variance, batch.counts, channels)
         if channels > 1:
             freedom = (batch.weights > 0) * (1 - system.leverages(variance)).clamp_min(0)
             squares = system.left_over(variance) ** 2 / variance[:, None]
             self._squares[tasks] = _sum_by_channel(batch, squares, channels)
             self._freedom[tasks] = _sum_by_channel(batch, freedom, channels)
 
-    def _lengths_of(self, batch: Observations, system: LinearSystem, variance: Tensor) -> Tensor:
-        """What the model cannot fit in a series is smooth, and would be overfitted as independent
-        noise. A looser fit leaves smoother residuals, hence the rounds."""
-        lengths = torch.ones_like(variance)
-        for _ in range(_CORRELATION_ROUNDS):
-            left, before = system.left_over(variance * lengths), lengths
-            lengths = correlation_lengths(left, batch.counts, self.scales.shape[1])
-            if torch.equal(lengths, before):
-                break
-        return lengths
-
     def pool(self) -> None:
         if not self._learning:
             return
-        belief = self._belief + self._marginals.sum(dim=0, dtype=torch.float64)
-        likely = belief > belief.max() - 2 * _NEGLIGIBLE
-        from_the_others = (belief - belief.max())[likely].float() - self._marginals[:, likely]
-        self._priors = _relative(from_the_others) @ self._families[likely]
+        belief = self._belief + self._marginals.sum(dim=0)
+        belief = _from_the_top(belief[None])
+        likely = (belief[0] > -2 * _NEGLIGIBLE).nonzero()[:, 0]
+        from_the_others = belief[:, likely] - self._marginals.index_select(1, likely)
+        self._priors = (_exp(_from_the_top(from_the_others)) @ self._families[likely]).log_()
         self._estimate(slice(None))
         if self.scales.shape[1] > 1:
             self._rescale_channels()
 
     def _start(self, count: int, belief: Tensor) -> None:
         super().__init__(self._channel_scales.expand(count, -1))
-        self._priors = (_relative(belief[None]) @ self._families).repeat(count, 1)
-        self._evidence = torch.zeros_like(self._priors, dtype=torch.float64)
+        self._priors = (_exp(_from_the_top(belief[None])) @ self._families).log_().repeat(count, 1)
+        self._evidence = torch.zeros_like(self._priors)
         self._marginals = self._priors.new_zeros((count, len(belief)))
         self._squares, self._freedom = self.scales.new_zeros((2, *self.scales.shape))
         self._floors, self._doubts = torch.zeros_like(self.levels), torch.ones_like(self.levels)
 
     def _estimate(self, tasks: Tensor | slice) -> None:
-        log_posterior = self._evidence[tasks] + self._priors[tasks].log()
-        posterior = _relative(log_posterior).double()
-        posterior /= posterior.sum(dim=1, keepdim=True)
-        mean = posterior @ self._grid
-        variance = (posterior * (self._grid - mean[:, None]) ** 2).sum(dim=1)
+        log_posterior = self._evidence[tasks] + self._priors[tasks]
+        top, peak = log_posterior.max(dim=1, keepdim=True)
+        total, first, second = (_exp(log_posterior - top).double() @ self._powers).unbind(1)
+        mean = first / total
+        variance = second / total - mean * mean
         # Many samples make the posterior narrower than the grid. A parabola then finds its peak.
-        peak = log_posterior.argmax(dim=1).clamp(1, len(self._grid) - 2)
-        around = peak[:, None] + torch.arange(-1, 2, device=peak.device)
+        peak = peak.clamp_(1, len(self._grid) - 2)
+        around = peak + torch.arange(-1, 2, device=peak.device)
         below, top, above = log_posterior.gather(1, around).unbind(1)
         shift = ((above - below) / (2 * top - above - below) / 2).nan_to_num().clamp(-1, 1)
-        mean = mean.where(variance > (_SPACING / 2) ** 2, self._grid[peak] + _SPACING * shift)
+        at_peak = self._grid[peak[:, 0]].add(shift, alpha=_SPACING)
+        mean = mean.where(variance > (_SPACING / 2) ** 2, at_peak)
         self.levels[tasks] = mean.exp().maximum(self._floors[tasks])
         self._doubts[tasks] = variance.clamp_max(math.log(3)).exp()  # as for a log-normal σ
 

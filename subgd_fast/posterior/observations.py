@@ -1,7 +1,7 @@
 """Tasks of any lengths, stacked into rectangular batches of the outputs that were observed."""
 
 from collections.abc import Hashable, Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -26,7 +26,9 @@ class Observations:
     picks: Tensor  # [B, m]: places among a task's flattened outputs
     targets: Tensor  # [B, m]
     weights: Tensor  # [B, m]
-    at_base: Tensor  # [B, m]: the base model's outputs
+    at_base: Tensor  # [B, m]: the base model's outputs, and 0 at weight 0
+    counts: Tensor  # [B]: how many outputs were observed
+    has_gaps: bool  # whether any weight may be 0
     shape: torch.Size  # of a task's outputs
     precision: float  # the relative rounding error of the outputs
 
@@ -35,16 +37,15 @@ class Observations:
         """The length of the outputs' last axis, unless that is the axis of samples."""
         return self.shape[-1] if len(self.shape) > 1 else 1
 
-    @property
-    def counts(self) -> Tensor:
-        """[B]: how many outputs were observed."""
-        return (self.weights > 0).sum(dim=1)
-
     def __getitem__(self, rows: Tensor) -> "Observations":
-        tensors: dict[str, Any] = {
-            name: x[rows] for name, x in vars(self).items() if isinstance(x, Tensor)
-        }
-        return replace(self, **tensors)
+        fields = vars(self).values()
+        some: list[Any] = [x.index_select(0, rows) if isinstance(x, Tensor) else x for x in fields]
+        return Observations(*some)
+
+    def outputs_at(self, model: SubspaceModel, z: Tensor) -> Tensor:
+        """[B, m], and 0 at weight 0."""
+        f = model.trial_outputs(z, self.inputs, self.picks)
+        return f.where(self.weights > 0, 0) if self.has_gaps else f
 
 
 def check_weights(weights: Iterable[Tensor] | None, tasks: Sequence[Task]) -> list[Tensor] | None:
@@ -74,7 +75,8 @@ def observe(
     def kind(task: int) -> Hashable:
         # Lengths within a factor of two are padded to a common one, where that changes nothing.
         band = (lengths[task] - 1).bit_length() if model.separable else lengths[task]
-        return band, *((part.shape[1:], part.dtype, part.device) for part in tasks[task])
+        x, y = tasks[task]
+        return band, x.shape[1:], x.dtype, x.device, y.shape[1:], y.dtype, y.device
 
     batches = []
     for alike in group_by(kind, range(len(tasks))):
@@ -117,9 +119,13 @@ def _stacked(
         raise InputError("The classes of one sample must have one weight. Leave out that axis.")
 
     w, y, channels = w.flatten(1), y.flatten(1), y.shape[-1] if y.ndim > 2 else 1
-    count = max(int((w > 0).sum(dim=1).max()), channels)
-    picks = (w == 0).to(torch.uint8).argsort(dim=1, stable=True)[:, :count]
+    counts = (w > 0).sum(dim=1)
+    count = max(int(counts.max()), channels)
+    picks = (w == 0).to(torch.uint8).argsort(dim=1, stable=True)[:, :count].contiguous()
     w, y, f = (part.gather(1, picks) for part in (w, y, outputs.flatten(1).double()))
-    precision = torch.finfo(outputs.dtype).eps
-    ids_on_device = torch.tensor(ids, device=device)
-    return Observations(ids_on_device, inputs, picks, y, w, f, outputs.shape[1:], precision)
+    return Observations(
+        *(torch.tensor(ids, device=device), inputs, picks, y, w, f.where(w > 0, 0), counts),
+        has_gaps=bool(counts.min() < count),
+        shape=outputs.shape[1:],
+        precision=torch.finfo(outputs.dtype).eps,
+    )

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..backends.interface import SmallSystems
+from ..backends.interface import LeastSquaresOps
 from ..errors import InputError, some_of, warn
 from ..fleet.tasks import Task
 from ..progress import progress_bar
@@ -37,7 +37,7 @@ def checked_noise(noise: Any, likelihood: Likelihood) -> Tensor | None:
 
 @dataclass(frozen=True)
 class Solver:
-    ops: SmallSystems
+    ops: LeastSquaresOps
     model: SubspaceModel
     likelihood: Likelihood
     given_noise: Tensor | None

@@ -6,8 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from ..backends.interface import SmallSystems
-from ..backends.reference import ReferenceBackend
+from ..backends.reference import least_squares_ops
 from ..backends.selection import select
 from ..backends.self_checks import FleetSteps
 from ..errors import InputError, check_count, check_number
@@ -101,6 +100,6 @@ def solve(
     with exactly(flat.device):
         runner = evaluation_engine(engine, model, flat, chosen, [x for x, _ in tasks])
         in_subspace = SubspaceModel(runner, basis, scales, memory)
-        ops = chosen if isinstance(chosen, SmallSystems) else ReferenceBackend()
+        ops = least_squares_ops(chosen)
         solver = Solver(ops, in_subspace, likelihood, given_noise, max_steps, tolerance, progress)
         return SolvedModels(solver, tasks, weights)

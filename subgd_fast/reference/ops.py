@@ -109,17 +109,20 @@ def fleet_loss(
     return losses, fleet_backward(network, theta, inputs, deltas, keys)
 
 
-def fleet_jacobians(
-    network: Network, theta: Tensor, inputs: Tensor, picks: Tensor, directions: Tensor
-) -> Tensor:
-    """[T, m, r]: how the `picks` [T, m] among each task's flattened outputs change along the
-    `directions` [n, r] of θ, in eval mode."""
+def fleet_picks(network: Network, base: Tensor, directions: Tensor, z: Tensor, inputs: Tensor, picks: Tensor) -> Tensor:
+    """The `picks` [T, m] among each task's flattened outputs at θ = base + directions · z, in eval
+    mode."""
+    outputs = fleet_forward(network, base + z @ directions.T, inputs, None)
+    return outputs.flatten(1).gather(1, picks)
 
-    def picked(z: Tensor) -> Tensor:
-        outputs = fleet_forward(network, theta + directions @ z, inputs, None)
-        return outputs.flatten(1).gather(1, picks)
 
-    return torch.func.jacfwd(picked)(theta.new_zeros(directions.shape[1]))
+def fleet_jacobians(network: Network, base: Tensor, directions: Tensor, z: Tensor, inputs: Tensor, picks: Tensor) -> Tensor:
+    """[T, m, r]: the derivatives of `fleet_picks` with respect to each task's z."""
+
+    def moved(step: Tensor) -> Tensor:
+        return fleet_picks(network, base, directions, z + step, inputs, picks)
+
+    return torch.func.jacfwd(moved)(torch.zeros_like(z[0]))
 
 
 def fleet_spectra(J: Tensor) -> Spectra:
@@ -152,6 +155,11 @@ def fleet_evidence(spectra: Spectra, y: Tensor, center: Tensor, variances: Tenso
     precisions = (s[:, None] + variances[:, None]).reciprocal_()
     squares = _times(precisions, inside) + outside / variances
     return (precisions.mul_(variances[:, None]).log_().sum(dim=2) - squares) / 2
+
+
+def thin_product(X: Tensor, B: Tensor) -> Tensor:
+    """X B, where B has few columns."""
+    return X @ B
 
 
 def gram(D: Tensor) -> Tensor:

@@ -10,6 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from ..backends.interface import LeastSquaresOps
 from ..errors import InputError, warn
 from ..fleet.tasks import Task
 from ..progress import progress_bar
@@ -97,15 +98,19 @@ def _spectral_start(problem: _Problem, k: int, white: Whitening, seed: int) -> T
     """In white inputs, Xₜᵀyₜ / nₜ estimates B wₜ. B starts as their top k singular vectors."""
     deviations = white.variances.sqrt()[:, None]
     correlations = problem.X.correlations(problem.Y).flatten(0, 1)
-    M = white.gradient_into(correlations.T.double()) / deviations
-    if not M.isfinite().all():
+    if not (M := correlations.double()).sum().isfinite():
         raise InputError("The products of inputs and targets overflow. Scale them to about 1.")
+
+    def seen_by_heads(Q: Tensor) -> Tensor:
+        """Whitening the few directions is cheaper than whitening the heads' correlations."""
+        return M @ white.weights_from(Q / deviations)
+
     generator = torch.Generator().manual_seed(seed)
-    spare = min(k + _SPARE_DIRECTIONS, len(M))
-    Q = torch.randn(len(M), spare, generator=generator, device="cpu").to(M)
+    spare = min(k + _SPARE_DIRECTIONS, M.shape[1])
+    Q = torch.randn(M.shape[1], spare, generator=generator, device="cpu").to(M)
     for _ in range(_POWER_ITERATIONS):
-        Q = torch.linalg.qr(M @ (M.T @ Q)).Q
-    seen = M.T @ Q
+        Q = torch.linalg.qr(white.gradient_into((seen_by_heads(Q).T @ M).T) / deviations).Q
+    seen = seen_by_heads(Q)
     return white.weights_from(
         Q @ torch.linalg.eigh(seen.T @ seen).eigenvectors[:, -k:] / deviations
     )
@@ -136,7 +141,7 @@ def _change_of_features(problem: _Problem, at: _Point, white: Whitening) -> Tens
 def _minimize(
     problem: _Problem, k: int, s: Settings, tolerance: float
 ) -> tuple[_Point, list[float]]:
-    white = problem.X.whitening(s.bias)
+    white = problem.X.whitening(s.bias, s.weight_decay)
     B = _spectral_start(problem, k, white, s.seed)
     at = problem.point(B, problem.centered(problem.X.times(B)))
     rounding = (4 * torch.finfo(problem.X.dtype).eps) ** 2 * float(
@@ -147,8 +152,8 @@ def _minimize(
         for step in range(s.steps):
             if at.loss <= rounding or not at.W.any():
                 break
-            if step == _PATIENCE and white.rotation is None:
-                white, last_size = problem.X.whitening(s.bias, thorough=True), torch.inf
+            if step == _PATIENCE and white.axes is None:
+                white, last_size = problem.X.whitening(s.bias, s.weight_decay, thorough=True), torch.inf
             if s.weight_decay or step % _ROUNDS_BETWEEN_CHANGES == _ROUNDS_BETWEEN_CHANGES - 1:
                 A = _change_of_features(problem, at, white)
                 at, P = problem.point(at.B @ A, at.Z @ A), P @ A
@@ -178,7 +183,7 @@ def _minimize(
 
 @torch.no_grad()
 def train_linear(
-    layer: nn.Linear, tasks: Sequence[Task], outputs: int, s: Settings, tolerance: float
+    layer: nn.Linear, tasks: Sequence[Task], outputs: int, ops: LeastSquaresOps, s: Settings, tolerance: float
 ) -> tuple[Trained, Tensor]:
     """Changes `layer`. Also returns the features' moments, which saves a pass."""
     device, d = layer.weight.device, layer.in_features
@@ -189,7 +194,7 @@ def train_linear(
         inputs = [nn.functional.pad(x, (0, 1), value=1.0) for x in inputs]
     ragged = Ragged([x.shape[0] for x in inputs], device)
     Y = torch.cat([y.reshape(-1, outputs).to(device) for _, y in tasks]).double()
-    problem = _Problem(LinearInputs(inputs, ragged), Y, s.weight_decay, s.bias)
+    problem = _Problem(LinearInputs(inputs, ragged, ops), Y, s.weight_decay, s.bias)
     k = min(layer.out_features, problem.X.width)
     if not s.weight_decay and k < problem.X.width and max(ragged.lengths) <= k + s.bias:
         warn(

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import mse_loss
 
+from ..backends.reference import least_squares_ops
 from ..backends.selection import checked_device, select
 from ..backends.self_checks import FleetSteps
 from ..errors import (
@@ -108,8 +109,9 @@ def learn_representation(
     )
     if optimizer == "als":
         assert isinstance(layer, nn.Linear)
+        ops = least_squares_ops(kernels)
         with torch.autocast(where.type, enabled=False):
-            trained, moments = train_linear(layer, tasks, form.outputs, settings, tolerance)
+            trained, moments = train_linear(layer, tasks, form.outputs, ops, settings, tolerance)
     else:
         loss = None if squared else loss_fn
         trained = train_jointly(body, tasks, loss, example, form, kernels, settings)

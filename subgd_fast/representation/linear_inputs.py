@@ -6,58 +6,52 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ..backends.interface import LeastSquaresOps
 from .ragged import Ragged
 
 # Tasks of at least this many values are read where they lie: a copy would cost ten passes.
 _LARGE_TASK = 1 << 15
-_BLOCK_ROWS = 128
 
 _GLIMPSE_ROWS = 256
 _ROWS_PER_INPUT = 20  # that estimate the covariance well enough to precondition
 _CHEAP_TO_WHITEN = 128  # inputs
+_JOINED_ROWS, _PANEL = 1024, 256  # of the covariance's products, so that they work in the cache
+_WELL_CONDITIONED = 100  # the mean of the correlations' inverse eigenvalues
 
 
 class Whitening(NamedTuple):
-    """X · diag(scales) · rotation has uncorrelated columns of these variances."""
+    """X · diag(scales) · axes has uncorrelated columns of these variances."""
 
     scales: Tensor  # [d]
-    rotation: Tensor | None  # [d, d]; None is the identity
+    axes: Tensor | None  # [d, d]; None is the identity
     variances: Tensor  # [d]
 
     def gradient_into(self, G: Tensor) -> Tensor:
         G = self.scales[:, None] * G
-        return G if self.rotation is None else self.rotation.T @ G
+        return G if self.axes is None else self.axes.T @ G
 
     def weights_from(self, B: Tensor) -> Tensor:
-        return self.scales[:, None] * (B if self.rotation is None else self.rotation @ B)
+        return self.scales[:, None] * (B if self.axes is None else self.axes @ B)
 
     def squared_lengths(self) -> Tensor:
         """Of the basis vectors, which is what weight decay charges for them."""
-        return self.scales**2 if self.rotation is None else self.scales**2 @ self.rotation**2
+        return self.scales**2 if self.axes is None else self.scales**2 @ self.axes**2
 
 
 class LinearInputs:
-    def __init__(self, inputs: Sequence[Tensor], ragged: Ragged) -> None:
+    def __init__(self, inputs: Sequence[Tensor], ragged: Ragged, ops: LeastSquaresOps) -> None:
         self.ragged, self.width, self.dtype = ragged, inputs[0].shape[1], inputs[0].dtype
+        self._ops = ops
         self._tasks, self._flat = inputs, _as_one_view(inputs)
         if self._flat is None and sum(ragged.lengths) * self.width < _LARGE_TASK * len(inputs):
             self._flat = torch.cat(list(inputs))
 
     def times(self, B: Tensor) -> Tensor:
         """X B, [N, k]."""
-        Bt = B.T.to(self.dtype).contiguous()  # BLAS is twice as fast on B's columns
+        B = B.to(self.dtype).contiguous()
         if self._flat is None:
-            return torch.cat([x @ Bt.T for x in self._tasks]).double()
-        # And twice as fast again on a batch of blocks that fit the cache.
-        products = B.new_empty((len(self._flat), len(Bt)))
-        count = len(self._flat) // _BLOCK_ROWS
-        end = count * _BLOCK_ROWS
-        blocks = self._flat[:end].view(count, _BLOCK_ROWS, self.width)
-        products[:end].view(count, _BLOCK_ROWS, len(Bt)).copy_(
-            Bt.expand(count, -1, -1).bmm(blocks.mT).mT
-        )
-        products[end:] = self._flat[end:] @ Bt.T
-        return products
+            return torch.cat([self._ops.thin_product(x, B) for x in self._tasks])
+        return self._ops.thin_product(self._flat, B)
 
     def correlations(self, R: Tensor) -> Tensor:
         """Rₜᵀ Xₜ / nₜ, [T, outputs, d]."""
@@ -69,24 +63,36 @@ class LinearInputs:
             torch.mm(r, x, out=out)
         return sums
 
-    def whitening(self, centered: bool, thorough: bool = False) -> Whitening:
+    def whitening(self, centered: bool, decay: float, thorough: bool = False) -> Whitening:
         """The covariance costs d / k passes, so it is skipped if a glimpse shows no correlation."""
-        cheap = self.width <= _CHEAP_TO_WHITEN
-        if not (thorough or cheap):
-            rows, scales = self._standardized_rows(_GLIMPSE_ROWS, centered)
+        if not thorough and self.width > _CHEAP_TO_WHITEN:
+            rows = torch.cat(self._sample(_GLIMPSE_ROWS, centered))
+            sizes = _sizes(rows.square().mean(dim=0))
+            rows /= sizes
             # For two independent samples, the mean of (x · x′)² is ‖correlation matrix‖².
             overlaps = (rows @ rows.T).fill_diagonal_(0).square().sum()
             if overlaps < 1.25 * self.width * len(rows) * (len(rows) - 1):
-                return Whitening(scales, None, torch.ones_like(scales))
-        rows, scales = self._standardized_rows(max(_ROWS_PER_INPUT * self.width, 4096), centered)
-        variances, rotation = torch.linalg.eigh((rows.T @ rows).double() / len(rows))
-        if len(rows) < 2 * self.width:  # the small variances are mostly chance
-            return Whitening(scales, rotation, variances + 1)
+                return Whitening(1 / sizes.double(), None, torch.ones_like(sizes).double())
+
+        sample = self._sample(max(_ROWS_PER_INPUT * self.width, 4096), centered)
+        moments, count = _lower_moments(sample), sum(map(len, sample))
+        scales = 1 / _sizes(moments.diagonal())
+        correlations = moments.mul_(scales).mul_(scales[:, None])
+        if count >= 2 * self.width and not decay:
+            # Any white basis then serves, and this one costs a tenth of the eigenvectors.
+            L, failed = torch.linalg.cholesky_ex(correlations)
+            inverse = torch.linalg.solve_triangular(L, torch.eye(len(L)).to(L), upper=False)
+            if not failed and inverse.square().sum() < _WELL_CONDITIONED * self.width:
+                return Whitening(scales, inverse.T, torch.ones_like(scales))
+        variances, axes = torch.linalg.eigh(correlations)
+        if count < 2 * self.width:  # the small variances are mostly chance
+            return Whitening(scales, axes, variances + 1)
         # Directions in which nothing varies hold only rounding errors. They get no long steps.
         absent = variances <= 30 * torch.finfo(self.dtype).eps * variances[-1]
-        return Whitening(scales, rotation, variances.masked_fill(absent, 1.0))
+        return Whitening(scales, axes, variances.masked_fill(absent, 1.0))
 
-    def _standardized_rows(self, count: int, centered: bool) -> tuple[Tensor, Tensor]:
+    def _sample(self, count: int, centered: bool) -> list[Tensor]:
+        """About so many rows, in parts."""
         tasks = self._tasks[:: max(len(self._tasks) // min(count, 512), 1)]
         each, rows = -(-count // len(tasks)), []
         for x in tasks:
@@ -95,10 +101,25 @@ class LinearInputs:
                 half = len(some) // 2
                 some = (some[:half] - some[half : 2 * half]) / 2**0.5
             rows.append(some[:each])
-        joined = torch.cat(rows) if any(map(len, rows)) else torch.zeros_like(tasks[0])
-        sizes = joined.square().mean(dim=0).sqrt()
-        sizes = torch.where(sizes > 0, sizes, sizes.max().clamp_min(1.0))
-        return joined / sizes, 1 / sizes.double()
+        return rows if any(map(len, rows)) else [torch.zeros_like(tasks[0])]
+
+
+def _sizes(mean_squares: Tensor) -> Tensor:
+    sizes = mean_squares.sqrt()
+    return sizes.where(sizes > 0, sizes.max().clamp_min(1.0))
+
+
+def _lower_moments(parts: Sequence[Tensor]) -> Tensor:
+    """The mean of x xᵀ over all rows, in float64. Only its lower triangle is complete."""
+    width, count = parts[0].shape[1], sum(map(len, parts))
+    sums = parts[0].new_zeros((width, width))
+    together = max(_JOINED_ROWS * len(parts) // count, 1)
+    for first in range(0, len(parts), together):
+        rows = torch.cat(list(parts[first : first + together]))
+        for start in range(0, width, _PANEL):
+            panel = slice(start, start + _PANEL)
+            sums[panel, : panel.stop].addmm_(rows[:, panel].T, rows[:, : panel.stop], alpha=1 / count)
+    return sums.double()
 
 
 def _as_one_view(inputs: Sequence[Tensor]) -> Tensor | None:

@@ -1,0 +1,53 @@
+#include "cpu/picks.h"
+
+namespace subgd {
+
+WeightsOnDemand::WeightsOnDemand(const Kernels& kernels, const Team& team, const Network& network,
+                                 const Picks& picks)
+    : kernels_(kernels),
+      picks_(picks),
+      size_(network.size),
+      tasks_(picks.inputs.size()),
+      group_(std::clamp<int64_t>(tasks_ / team.threads() / (network.recurrent ? 16 : 1), 1,
+                                 kernels.lanes)) {}
+
+void WeightsOnDemand::for_each_task(Team& team,
+                                    const std::function<void(int64_t, const float*)>& body) const {
+  const int64_t lanes = kernels_.lanes, rank = picks_.rank;
+  Buffer buffer;
+  float *z = buffer.zeros((rank + size_) * lanes + size_), *by_lane = z + rank * lanes;
+  float* theta = by_lane + size_ * lanes;
+  for (int64_t item; (item = team.next()) >= 0;) {
+    const int64_t first = item * group_, count = std::min(group_, tasks_ - first);
+    for (int64_t lane = 0; lane < count; ++lane) {
+      for (int64_t k = 0; k < rank; ++k) z[k * lanes + lane] = picks_.z[(first + lane) * rank + k];
+    }
+    kernels_.matmul({picks_.directions, rank, 1, z, lanes, by_lane, lanes, size_, rank, lanes,
+                     nullptr, false});
+    for (int64_t lane = 0; lane < count; ++lane) {
+      for (int64_t i = 0; i < size_; ++i) theta[i] = picks_.base[i] + by_lane[i * lanes + lane];
+      body(first + lane, theta);
+    }
+  }
+}
+
+void fleet_picks(const Kernels& kernels, Team& team, const Network& network, const Picks& picks,
+                 float* outputs) {
+  const WeightsOnDemand weights(kernels, team, network, picks);
+  team.run(weights.items(), [&] {
+    Evaluator evaluator(kernels, network, team);
+    Buffer buffer;
+    weights.for_each_task(team, [&](int64_t t, const float* theta) {
+      const Samples& x = picks.inputs[t];
+      const int64_t steps = network.last_step_only ? 1 : x.steps, width = network.outputs;
+      float* all = buffer.reserve(x.count * steps * width);
+      const Task task = {x, {all, x.count, steps, width, steps * width, width, 1}};
+      evaluator.forward(theta, {task, nullptr, x.count}, std::nullopt);
+      for (int64_t i = t * picks.count; i < (t + 1) * picks.count; ++i) {
+        outputs[i] = all[picks.places[i]];
+      }
+    });
+  });
+}
+
+}  // namespace subgd
