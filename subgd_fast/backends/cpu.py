@@ -109,12 +109,16 @@ class CpuNetworkPlan:
         self._native.fleet_loss(vars(loss), theta, *data, keys, losses, grads, get_num_threads())
         return losses, grads
 
-    def fleet_picks(self, base: Tensor, directions: Tensor, z: Tensor, inputs: Tensor, picks: Tensor) -> Tensor:
+    def fleet_picks(
+        self, base: Tensor, directions: Tensor, z: Tensor, inputs: Tensor, picks: Tensor
+    ) -> Tensor:
         outputs = z.new_empty(picks.shape)
         self._native.fleet_picks((base, directions, z, inputs, picks), outputs, get_num_threads())
         return outputs
 
-    def fleet_jacobians(self, base: Tensor, directions: Tensor, z: Tensor, inputs: Tensor, picks: Tensor) -> Tensor:
+    def fleet_jacobians(
+        self, base: Tensor, directions: Tensor, z: Tensor, inputs: Tensor, picks: Tensor
+    ) -> Tensor:
         J = z.new_empty((*picks.shape, z.shape[-1]))
         self._native.fleet_jacobians((base, directions, z, inputs, picks), J, get_num_threads())
         return J

@@ -100,9 +100,13 @@ class NetworkPlan(Protocol):
 class PicksPlan(Protocol):
     """A NetworkPlan may have these too. All tensors but the inputs are contiguous."""
 
-    def fleet_picks(self, base: Tensor, directions: Tensor, z: Tensor, inputs: Tensor, picks: Tensor) -> Tensor: ...
+    def fleet_picks(
+        self, base: Tensor, directions: Tensor, z: Tensor, inputs: Tensor, picks: Tensor
+    ) -> Tensor: ...
 
-    def fleet_jacobians(self, base: Tensor, directions: Tensor, z: Tensor, inputs: Tensor, picks: Tensor) -> Tensor: ...
+    def fleet_jacobians(
+        self, base: Tensor, directions: Tensor, z: Tensor, inputs: Tensor, picks: Tensor
+    ) -> Tensor: ...
 
 
 def flat_layers(layers: Iterable[Layer]) -> list[dict[str, Any]]:

@@ -17,7 +17,7 @@ def factor(fit: GaussNewton, queries: Sequence[Observations], level: float) -> f
     contractions, kind = fit.contractions(), fit.likelihood.name
     distances, logits = [], []
     for batch in queries:
-        batch = batch[~fit.diverged[batch.tasks]]
+        batch = batch[(~fit.diverged[batch.tasks]).nonzero()[:, 0]]
         if not len(tasks := batch.tasks):
             continue
         moments = fit.model.moments(

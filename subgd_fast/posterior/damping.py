@@ -62,7 +62,9 @@ class Search(NamedTuple):
         if tries > 1:
             rest = Search(self.model, self.likelihood, *(part[rows] for part in self[2:]))
             so_far = Point(*(part[rows] for part in best))
-            found, damping[rows] = rest._try(start[rows], so_far, damping[rows], tolerance, tries - 1)
+            found, damping[rows] = rest._try(
+                start[rows], so_far, damping[rows], tolerance, tries - 1
+            )
             best.z[rows], best.f[rows], best.gain[rows] = found
         return best, damping
 

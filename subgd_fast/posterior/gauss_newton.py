@@ -60,7 +60,10 @@ class GaussNewton:
         widths = torch.zeros_like(self.steps)
         for batch in batches:
             widths[batch.tasks] = batch.picks.shape[1]
-        self._first_outputs, self._outputs = widths.cumsum(0) - widths, z.new_empty(int(widths.sum()))
+        self._first_outputs, self._outputs = (
+            widths.cumsum(0) - widths,
+            z.new_empty(int(widths.sum())),
+        )
         for batch in batches:
             f = batch.outputs_at(model, z[batch.tasks]) if z.any() else batch.at_base
             self._outputs[self._places(batch)] = f
@@ -101,7 +104,9 @@ class GaussNewton:
 
     def _start_roughly(self, steps: int, tolerance: float) -> None:
         model = self.model.truncated(rank := self.model.rank // 4)
-        rough = GaussNewton(self._ops, model, self.likelihood, self.batches, self.noise, self.z[:, :rank])
+        rough = GaussNewton(
+            self._ops, model, self.likelihood, self.batches, self.noise, self.z[:, :rank]
+        )
         for _ in range(steps):
             for batch in rough.chunks(rough.moving & ~rough.diverged):
                 rough._step(batch, tolerance, self._easing)
@@ -143,7 +148,7 @@ class GaussNewton:
             broken = tasks[~sound]
             self.diverged[broken], self.z[broken], self.steps[broken] = True, 0, 0
             if sound.any():
-                self._step(batch[sound], tolerance, easing)
+                self._step(batch[sound.nonzero()[:, 0]], tolerance, easing)
             return
         self.noise.observe(batch, system)
         variance, counts = self.noise.variances[tasks], batch.counts.clamp_min(1)

@@ -8,9 +8,8 @@ import torch
 from torch import Tensor
 
 from ..errors import InputError, some_of
-from ..fleet.batching import group_by
 from ..fleet.budget import even_chunks
-from ..fleet.tasks import Task, blaming, check_finite, check_samples
+from ..fleet.tasks import Task, blaming, check_finite, check_samples, group_by
 from .likelihoods import Likelihood
 from .subspace_model import SubspaceModel
 

@@ -109,14 +109,18 @@ def fleet_loss(
     return losses, fleet_backward(network, theta, inputs, deltas, keys)
 
 
-def fleet_picks(network: Network, base: Tensor, directions: Tensor, z: Tensor, inputs: Tensor, picks: Tensor) -> Tensor:
+def fleet_picks(
+    network: Network, base: Tensor, directions: Tensor, z: Tensor, inputs: Tensor, picks: Tensor
+) -> Tensor:
     """The `picks` [T, m] among each task's flattened outputs at θ = base + directions · z, in eval
     mode."""
     outputs = fleet_forward(network, base + z @ directions.T, inputs, None)
     return outputs.flatten(1).gather(1, picks)
 
 
-def fleet_jacobians(network: Network, base: Tensor, directions: Tensor, z: Tensor, inputs: Tensor, picks: Tensor) -> Tensor:
+def fleet_jacobians(
+    network: Network, base: Tensor, directions: Tensor, z: Tensor, inputs: Tensor, picks: Tensor
+) -> Tensor:
     """[T, m, r]: the derivatives of `fleet_picks` with respect to each task's z."""
 
     def moved(step: Tensor) -> Tensor:

@@ -153,7 +153,10 @@ def _minimize(
             if at.loss <= rounding or not at.W.any():
                 break
             if step == _PATIENCE and white.axes is None:
-                white, last_size = problem.X.whitening(s.bias, s.weight_decay, thorough=True), torch.inf
+                white, last_size = (
+                    problem.X.whitening(s.bias, s.weight_decay, thorough=True),
+                    torch.inf,
+                )
             if s.weight_decay or step % _ROUNDS_BETWEEN_CHANGES == _ROUNDS_BETWEEN_CHANGES - 1:
                 A = _change_of_features(problem, at, white)
                 at, P = problem.point(at.B @ A, at.Z @ A), P @ A
@@ -183,7 +186,12 @@ def _minimize(
 
 @torch.no_grad()
 def train_linear(
-    layer: nn.Linear, tasks: Sequence[Task], outputs: int, ops: LeastSquaresOps, s: Settings, tolerance: float
+    layer: nn.Linear,
+    tasks: Sequence[Task],
+    outputs: int,
+    ops: LeastSquaresOps,
+    s: Settings,
+    tolerance: float,
 ) -> tuple[Trained, Tensor]:
     """Changes `layer`. Also returns the features' moments, which saves a pass."""
     device, d = layer.weight.device, layer.in_features

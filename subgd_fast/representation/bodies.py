@@ -11,11 +11,10 @@ from torch import Tensor, nn
 
 from ..backends.selection import checked_device
 from ..errors import InputError
-from ..fleet.batching import group_by
 from ..fleet.budget import even_chunks
 from ..fleet.flat_model import copy_module
 from ..fleet.randomness import private_generator
-from ..fleet.tasks import blaming
+from ..fleet.tasks import blaming, group_by
 from .ragged import Ragged
 
 Module = TypeVar("Module", bound=nn.Module)

@@ -10,11 +10,10 @@ from torch import Tensor, nn
 
 from ..backends.interface import Backend
 from ..errors import InputError
-from ..fleet.batching import group_by
 from ..fleet.engines import one_number
 from ..fleet.randomness import private_generator
 from ..fleet.schedule import DIVERGENCE_FACTOR
-from ..fleet.tasks import LossFn, Task, blaming
+from ..fleet.tasks import LossFn, Task, blaming, group_by
 from ..fleet.updates import AdamUpdate, SgdUpdate
 from ..progress import progress_bar
 from .bodies import TargetForm, wide

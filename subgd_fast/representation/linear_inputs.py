@@ -118,7 +118,9 @@ def _lower_moments(parts: Sequence[Tensor]) -> Tensor:
         rows = torch.cat(list(parts[first : first + together]))
         for start in range(0, width, _PANEL):
             panel = slice(start, start + _PANEL)
-            sums[panel, : panel.stop].addmm_(rows[:, panel].T, rows[:, : panel.stop], alpha=1 / count)
+            sums[panel, : panel.stop].addmm_(
+                rows[:, panel].T, rows[:, : panel.stop], alpha=1 / count
+            )
     return sums.double()
 
 

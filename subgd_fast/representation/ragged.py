@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..fleet.batching import group_by
+from ..fleet.tasks import group_by
 
 
 class _Bucket(NamedTuple):
