@@ -11,7 +11,7 @@ import subgd_fast as sg
 from subgd_fast.backends.selection import select
 from subgd_fast.fleet.evaluation import evaluation_engine
 from subgd_fast.fleet.flat_model import FlatModel
-from subgd_fast.posterior import tangents
+from subgd_fast.posterior import subspace_model, tangents
 from subgd_fast.posterior.subspace_model import SubspaceModel
 
 from .families import MODULES, Runoff, stack
@@ -103,7 +103,8 @@ def test_against_autograd(name, monkeypatch):
         ]
     )
     count = true.shape[1]
-    for rows in (2, count):  # by backward passes, and by directions
+    for rows, advantage in ((2, 0), (count, 0), (count, torch.inf)):  # in torch, then by kernels
+        monkeypatch.setattr(subspace_model, "_KERNELS_ADVANTAGE", advantage)
         picks = torch.rand(3, count).argsort(dim=1)[:, :rows]
         expected = true[torch.arange(3)[:, None], picks]
         assert_near(model.jacobians(z, inputs, picks, count), expected, 2e-5)

@@ -23,9 +23,8 @@ def test_kernels_under_the_sanitizers(sanitized):
 
 
 def test_extension_under_the_sanitizers(sanitized):
-    files = (
-        f"tests/test_{name}.py" for name in ("ops", "extension", "network_ops", "fleet_descent")
-    )
+    names = "ops", "extension", "network_ops", "system_ops", "fleet_descent"
+    files = (f"tests/test_{name}.py" for name in names)
     ops = "not (fleet_descent or reference or triton or cuda or allocates or further)"
     loops = "fleet_descent and (minibatches or (int8 and stack) or (tune and stack) or entropy)"
     run_sanitized(sanitized, "_cpu", "libasan.so", *files, "-k", f"({ops}) or ({loops})")

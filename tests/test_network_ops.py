@@ -1,6 +1,7 @@
 """The native passes on random networks and shapes, against float64 autograd."""
 
 from dataclasses import replace
+from functools import cache
 
 import pytest
 import torch
@@ -51,6 +52,57 @@ def test_op_on_random_networks(check, family, variant, seeds):
     for seed in seeds:
         case = RandomNetwork(family, seed, tasks=2)
         check(case, backend_for(variant).network(case.network))
+
+
+class RandomPicks:
+    """Outputs in any order, some of them twice, of tasks that lie near one base."""
+
+    def __init__(self, family, seed, tasks=3):
+        case = RandomNetwork(family, seed, tasks, samples=1 + seed * 5 % 19)
+        rank, count = (1, 3, 16, 19)[seed % 4], (1, 5, 70)[seed % 3]
+        outputs = torch.Size(case.network.output_shape(*case.inputs.shape[1:3])).numel()
+        directions, z = torch.randn(case.network.size, rank), 0.02 * torch.randn(tasks, rank)
+        self.network, picks = case.network, torch.randint(outputs, (tasks, count))
+        self.operands = case.theta[0], directions, z, case.inputs, picks
+        self.expected = cache(self._expected)  # for all instruction sets
+
+    def _expected(self, op):
+        return op(self.network, *(part.double() for part in self.operands[:-1]), self.operands[-1])
+
+
+def check_fleet_picks(case, plan):
+    assert_near(plan.fleet_picks(*case.operands), case.expected(ops.fleet_picks))
+
+
+def check_fleet_jacobians(case, plan):
+    assert_near(plan.fleet_jacobians(*case.operands), case.expected(ops.fleet_jacobians))
+
+
+PICKS_CHECKS = [check_fleet_picks, check_fleet_jacobians]
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("check", PICKS_CHECKS)
+@pytest.mark.parametrize("seeds", [range(4), range(4, 12)], ids=["some", "further"])
+def test_op_on_random_picks(check, family, seeds):
+    for seed in seeds:
+        case = RandomPicks(family, seed)
+        for variant in INSTRUCTION_SETS:
+            check(case, backend_for(variant).network(case.network))
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("name", ["fleet_picks", "fleet_jacobians"])
+@every_variant
+def test_neither_threads_nor_other_tasks_change_a_pick(variant, name, family, set_threads):
+    case = RandomPicks(family, 1, tasks=37)
+    op = getattr(backend_for(variant).network(case.network), name)
+    base, directions, *of_tasks = case.operands
+    set_threads(1)
+    alone = op(base, directions, *(part[29:30] for part in of_tasks))
+    for threads in (1, 3):
+        set_threads(threads)
+        assert torch.equal(op(*case.operands)[29:30], alone)
 
 
 def value_and_slope(variant, name, x):
@@ -134,3 +186,28 @@ def test_tensors_that_do_not_fit_are_refused(message, wrong):
     right = {"inputs": torch.ones(1, 4, 1, 2), "deltas": torch.ones(1, 4, 1, 3), "keys": None}
     with pytest.raises(sg.InputError, match=message):
         plan.fleet_backward(**{"theta": torch.ones(1, 9), **right, **wrong})
+
+
+@pytest.mark.parametrize("name", ["fleet_picks", "fleet_jacobians"])
+@pytest.mark.parametrize(
+    ("message", "wrong"),
+    [
+        ("outside the network's outputs", {"picks": torch.tensor([[0, 12]])}),
+        ("outside the network's outputs", {"picks": torch.tensor([[-1, 0]])}),
+        ("at least one pick", {"picks": torch.ones(1, 0).long()}),
+        ("wrong dtype", {"picks": torch.ones(1, 2).int()}),
+        ("has shape", {"picks": torch.ones(2, 2).long()}),
+        ("has shape", {"base": torch.ones(8)}),
+        ("has shape", {"directions": torch.ones(8, 5)}),
+        ("not contiguous", {"directions": torch.ones(5, 9).T}),
+        ("has shape", {"z": torch.ones(1, 4)}),
+        ("do not fit the network", {"inputs": torch.ones(1, 4, 1, 3)}),
+        ("is empty", {"inputs": torch.ones(0, 4, 1, 2)}),
+    ],
+)
+def test_picks_that_do_not_fit_are_refused(name, message, wrong):
+    plan = backend_for(INSTRUCTION_SETS[0]).network(nets.Network((LINEAR,), 9, torch.zeros(0)))
+    right = {"base": torch.ones(9), "directions": torch.ones(9, 5), "z": torch.ones(1, 5)}
+    right |= {"inputs": torch.ones(1, 4, 1, 2), "picks": torch.tensor([[0, 11]])}
+    with pytest.raises(sg.InputError, match=message):
+        getattr(plan, name)(**right | wrong)

@@ -10,7 +10,7 @@ from subgd_fast.backends.basis import STORAGE_TYPES, Basis
 from subgd_fast.backends.interface import HALF_TYPES, Differences, Slot
 from subgd_fast.reference import ops
 
-from . import test_network_ops
+from . import test_network_ops, test_system_ops
 from .helpers import EMULATED, VARIANTS, assert_near, backend_for, device_for
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float16, torch.float64]
@@ -206,5 +206,6 @@ def test_the_table_has_every_op():
     public = {
         name for name, op in vars(ops).items() if getattr(op, "__module__", "") == ops.__name__
     }
-    checks = {check.__name__ for check in (*CHECKS, *test_network_ops.CHECKS)}
+    tables = CHECKS, test_network_ops.CHECKS, test_network_ops.PICKS_CHECKS, test_system_ops.CHECKS
+    checks = {check.__name__ for table in tables for check in table}
     assert {f"check_{name}" for name in public if name[0] != "_"} == checks

@@ -109,7 +109,7 @@ struct Kernels {
                float* theta);
 
   // Both take up to kChunk columns from `begin`. With `size` the tasks rounded up to whole panels,
-  // `packed` is scratch of size * kChunk. `sums` [size][size] gains D D^T in its upper triangle.
+  // `packed` is scratch of size * kChunk. `sums` [size][size] gains D D^T in its lower triangle.
   void (*gram)(const Differences&, int64_t begin, int64_t count, double* packed, double* sums);
   // `mixing` is [rank / panel][tasks][panel]. Fills those columns' part of `out` and `mean`.
   void (*combine)(const Differences&, int64_t begin, int64_t count, const double* mixing,

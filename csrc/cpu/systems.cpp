@@ -23,7 +23,7 @@ void for_each_task(const Context& context, const Systems& systems, int64_t room,
   });
 }
 
-// Adds the smaller of J J^T and J^T J to the upper triangle of `sums`.
+// Adds the smaller of J J^T and J^T J to the lower triangle of `sums`.
 void add_gram(const Kernels& kernels, const float* J, int64_t rows, int64_t columns, double* packed,
               double* sums) {
   const int64_t terms = std::max(rows, columns);
@@ -65,7 +65,7 @@ void fleet_spectra(const Context& context, const Systems& systems, double* all_s
     for (int64_t i = 0; i < k; ++i) trace += sums[i * size + i];
     const double scale = trace > 0 ? 1 / trace : 0;
     for (int64_t i = 0; i < k; ++i) {
-      for (int64_t j = i; j < k; ++j) A[i * k + j] = A[j * k + i] = scale * sums[i * size + j];
+      for (int64_t j = 0; j <= i; ++j) A[i * k + j] = A[j * k + i] = scale * sums[i * size + j];
     }
     if (!std::isfinite(trace) || !kernels.eigen(A, k, s, Z, sums)) {
       std::fill_n(s, k, NAN);

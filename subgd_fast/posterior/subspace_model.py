@@ -20,7 +20,7 @@ from .autograd_jacobians import AutogradJacobians, picked_rows
 from .linear_system import variances_along
 from .tangents import Tangents
 
-_KERNELS_ADVANTAGE = 2.0  # over torch, for the same arithmetic
+_KERNELS_ADVANTAGE = 4.0  # over torch, for the same arithmetic. Measured: 2 to 7
 _MOST_SWEPT_VALUES, _MOST_JACOBIAN_VALUES = 1 << 25, 1 << 22
 
 
