@@ -195,7 +195,7 @@ def test_tensors_that_do_not_fit_are_refused(message, wrong):
         ("outside the network's outputs", {"picks": torch.tensor([[0, 12]])}),
         ("outside the network's outputs", {"picks": torch.tensor([[-1, 0]])}),
         ("at least one pick", {"picks": torch.ones(1, 0).long()}),
-        ("wrong dtype", {"picks": torch.ones(1, 2).int()}),
+        ("wrong dtype", {"picks": torch.ones(1, 2)}),
         ("has shape", {"picks": torch.ones(2, 2).long()}),
         ("has shape", {"base": torch.ones(8)}),
         ("has shape", {"directions": torch.ones(8, 5)}),

@@ -10,7 +10,9 @@ from torch import nn
 from torch.nn.functional import cross_entropy, l1_loss, mse_loss
 
 import subgd_fast as sg
+from subgd_fast.backends.reference import ReferenceBackend
 from subgd_fast.representation import linear_inputs
+from subgd_fast.representation.ragged import Ragged
 
 from .test_fit_heads import BODIES, X, Y, close
 
@@ -95,6 +97,27 @@ def test_it_does_not_matter_where_the_inputs_lie(monkeypatch):
     found.append(sg.learn_representation(nn.Linear(10, 2), tasks))
     for learned in found:
         close(learned.losses[-1], found[0].losses[-1], 1e-6)
+
+
+def test_the_linear_solver_takes_inputs_that_the_kernels_do_not():
+    tasks = [(x.bfloat16().float(), y) for x, y in family()[1]]
+    expected = sg.learn_representation(nn.Linear(10, 2), tasks, backend="reference").losses[-1]
+    lazily_negated = [(torch.complex(x, -x).conj().imag, y) for x, y in tasks]
+    close(sg.learn_representation(nn.Linear(10, 2), lazily_negated).losses[-1], expected, 1e-6)
+    with torch.autocast("cpu"):
+        learned = sg.learn_representation(nn.Linear(10, 2), [(x.bfloat16(), y) for x, y in tasks])
+    close(learned.losses[-1], expected, 1e-6)
+
+
+@pytest.mark.parametrize("decay", [0, 1e-2], ids=["triangular", "eigenvectors"])
+def test_whitening_leaves_uncorrelated_inputs(decay, monkeypatch):
+    monkeypatch.setattr(linear_inputs, "_PANEL", 4)
+    monkeypatch.setattr(linear_inputs, "_JOINED_ROWS", 100)
+    X = torch.randn(9, 50, 10) @ torch.ones(10, 10).triu() * torch.logspace(-2, 2, 10)
+    inputs = linear_inputs.LinearInputs(list(X), Ragged([50] * 9, X.device), ReferenceBackend())
+    white = inputs.whitening(False, decay)
+    Z = X.flatten(0, 1).double() @ white.weights_from(white.variances.rsqrt().diag())
+    close(Z.T @ Z / len(Z), torch.eye(10), 1e-4)
 
 
 def test_the_linear_solver_warns():

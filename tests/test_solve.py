@@ -7,7 +7,7 @@ from torch.nn.functional import binary_cross_entropy_with_logits, cross_entropy,
 
 import subgd_fast as sg
 
-from .families import MODULES, family
+from .families import MODULES, Runoff, family, stack
 from .helpers import assert_near, flat, mlp, not_the_base, random_space, regression_tasks
 
 
@@ -200,6 +200,46 @@ def test_a_nonlinear_fit_is_stationary(name):
     assert [std.shape for std in fleet.predict_std(x for x, _ in tasks)] == [
         y.shape for _, y in tasks
     ]
+
+
+THREE_OUTPUTS = {
+    "stack": lambda: stack(3),
+    "euler": lambda: sg.EulerStateSpace(3, 3, 10, dt=0.2),
+    "lstm": lambda: Runoff(every_step=True, outputs=3),
+}
+
+
+def masked_tasks(model, labels, lengths=(1, 3, 4)):
+    """The tasks, and weights of which a third are 0."""
+    xs = [torch.randn(length, 4, 3) for length in lengths]
+    ys = [model.eval()(x).detach() + 0.3 * torch.randn_like(x) + torch.randn(3) for x in xs]
+    ys = [y.argmax(dim=-1) for y in ys] if labels else ys
+    return list(zip(xs, ys, strict=True)), [torch.randint(3, y.shape) / 2 for y in ys]
+
+
+@pytest.mark.parametrize("labels", [False, True], ids=["squared", "cross_entropy"])
+@pytest.mark.parametrize("name", THREE_OUTPUTS)
+def test_the_kernels_take_the_steps_of_autograd(name, labels):
+    model = THREE_OUTPUTS[name]()
+    (tasks, weights), space = masked_tasks(model, labels), sg.Subspace.random(model, 9)
+    ours, theirs = (
+        sg.solve(model, space, tasks, weights=weights, max_steps=3, **options)
+        for options in ({"engine": "native"}, {"engine": "loop", "backend": "reference"})
+    )
+    assert_near(ours.coefficients, theirs.coefficients, 1e-3)
+    xs = [x[:1, :3] for x, _ in tasks]
+    assert_near(torch.cat(ours.predict_std(xs)), torch.cat(theirs.predict_std(xs)), 1e-3)
+
+
+@pytest.mark.parametrize("name", THREE_OUTPUTS)
+def test_with_given_noise_neither_threads_nor_other_tasks_matter(name, set_threads):
+    model = THREE_OUTPUTS[name]()
+    (tasks, weights), space = masked_tasks(model, False), random_space(model)
+    set_threads(1)
+    alone = sg.solve(model, space, tasks[1:2], weights=weights[1:2], noise=0.3, max_steps=5)
+    set_threads(2)
+    together = sg.solve(model, space, tasks, weights=weights, noise=0.3, max_steps=5)
+    assert_near(together.coefficients[1:2], alone.coefficients, 1e-4)
 
 
 def test_memory_and_the_callers_modes_change_nothing():

@@ -77,7 +77,7 @@ def test_the_reference_solves_its_equations(shape):
     logs = ops.fleet_evidence(case.spectra, case.y, case.center, variances)
     for task in range(5):
         ridge, left = case.ridges[task], case.y[task] - J[task] @ case.center[task]
-        curvature = J[task].T @ J[task] + ridge * torch.eye(columns)
+        curvature = J[task].T @ J[task] + ridge * torch.eye(columns).double()
         assert_near(x[task], case.center[task] + curvature.inverse() @ J[task].T @ left, 1e-10)
         assert_near(Jx[task], J[task] @ x[task], 1e-10)
         covariances = J[task] @ J[task].T + variances[:, None, None] * torch.eye(rows)

@@ -36,7 +36,9 @@ class Evaluator {
 
   static constexpr int64_t kMostRows = 64;
   // A row is a sequence, or, where steps do not interact, one step of one.
-  int64_t chunk_rows() const { return pass_.network.recurrent ? 2 * pass_.kernels.lanes : kMostRows; }
+  int64_t chunk_rows() const {
+    return pass_.network.recurrent ? 2 * pass_.kernels.lanes : kMostRows;
+  }
   // Takes one chunk of any rows through their first `steps`, in eval mode. Returns its width.
   int64_t keep_forward(const float* theta, const Samples& inputs, const int64_t* rows,
                        int64_t count, int64_t steps);

@@ -117,8 +117,8 @@ class Differentiator {
   void add_gradients(const WeightUse& use, Range units, Range steps, float* sums) const {
     kernels_.outer_by_lane({use.delta.at(steps.begin) + units.begin * width_, use.delta.stride,
                             units.end - units.begin,
-                            use.x.data ? use.x.at(steps.begin) : ones_.data(), use.x.stride, use.inputs,
-                            steps.end - steps.begin, width_, sums, nullptr});
+                            use.x.data ? use.x.at(steps.begin) : ones_.data(), use.x.stride,
+                            use.inputs, steps.end - steps.begin, width_, sums, nullptr});
   }
 
   // With one step, a few units' gradients exist at a time. Those that a ReLU shuts are skipped.
@@ -162,8 +162,8 @@ class Differentiator {
 
 }  // namespace
 
-void fleet_jacobians(const Kernels& kernels, Team& team, const Network& network,
-                     const Picks& picks, float* rows) {
+void fleet_jacobians(const Kernels& kernels, Team& team, const Network& network, const Picks& picks,
+                     float* rows) {
   const int64_t padded = (picks.rank + kernels.lanes - 1) / kernels.lanes * kernels.lanes;
   const float* directions = picks.directions;
   Buffer buffer;

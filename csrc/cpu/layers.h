@@ -84,7 +84,7 @@ class Layer {
   virtual Slices connect_back(Pass& pass, Slices delta, int64_t wanted) = 0;
   virtual void forward(Pass& pass, Range range) = 0;
   virtual void propagate(Pass& pass, Range range) = 0;
-  virtual void accumulate(Pass&, Range) {}  // into the gradient
+  virtual void accumulate(Pass&, Range) {}                     // into the gradient
   virtual void list_weights(std::vector<WeightUse>&) const {}  // after `connect_back`
 
   const LayerSpec& spec;

@@ -22,8 +22,8 @@ void WeightsOnDemand::for_each_task(Team& team,
     for (int64_t lane = 0; lane < count; ++lane) {
       for (int64_t k = 0; k < rank; ++k) z[k * lanes + lane] = picks_.z[(first + lane) * rank + k];
     }
-    kernels_.matmul({picks_.directions, rank, 1, z, lanes, by_lane, lanes, size_, rank, lanes,
-                     nullptr, false});
+    kernels_.matmul(
+        {picks_.directions, rank, 1, z, lanes, by_lane, lanes, size_, rank, lanes, nullptr, false});
     for (int64_t lane = 0; lane < count; ++lane) {
       for (int64_t i = 0; i < size_; ++i) theta[i] = picks_.base[i] + by_lane[i * lanes + lane];
       body(first + lane, theta);

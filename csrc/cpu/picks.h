@@ -15,8 +15,8 @@ struct Picks {
   int64_t count;
 };
 
-// A few tasks at a time share each load of the directions, one in each lane. Their weights are still
-// in the thread's cache when they are used.
+// A few tasks at a time share each load of the directions, one in each lane. Their weights are
+// still in the thread's cache when they are used.
 class WeightsOnDemand {
  public:
   WeightsOnDemand(const Kernels& kernels, const Team& team, const Network& network,

@@ -8,11 +8,10 @@ namespace {
 
 inline Doubles load_doubles(const double* p) { return read<Doubles>(p); }
 inline Doubles load_doubles(const float* p) {
-  using Narrow = float __attribute__((vector_size(4 * kDoubleLanes)));
 #ifdef SUBGD_ISA_AVX2
-  return _mm256_cvtps_pd(read<Narrow>(p));  // GCC would convert each half alone
+  return _mm256_cvtps_pd(read<Narrowed>(p));  // GCC would convert each half alone
 #else
-  return __builtin_convertvector(read<Narrow>(p), Doubles);
+  return __builtin_convertvector(read<Narrowed>(p), Doubles);
 #endif
 }
 
@@ -180,7 +179,7 @@ void ridge(const System& p, double strength, double* x, double* Jx, double* scra
 void evidence(const System& p, const double* variances, int64_t count, double* __restrict logs,
               double* scratch) {
   const int64_t k = lesser(p.rows, p.columns);
-  double *__restrict ratios = scratch, *left = ratios + count, *inside = left + p.rows;
+  double* __restrict ratios = scratch, *left = ratios + count, *inside = left + p.rows;
   decompose(p, left, inside, inside + k);
   double outside = dot(left, left, p.rows), least = variances[0];
   for (int64_t i = 0; i < k; ++i) {

@@ -48,8 +48,13 @@ void add_gram(const Kernels& kernels, const float* J, int64_t rows, int64_t colu
 
 System Systems::operator[](int64_t task) const {
   const int64_t m = first.rows, r = first.columns, k = size();
-  return {first.J + task * m * r, m, r, first.s + task * k, first.vectors + task * k * k,
-          first.y + task * m, first.center + task * r};
+  return {first.J + task * m * r,
+          m,
+          r,
+          first.s + task * k,
+          first.vectors + task * k * k,
+          first.y + task * m,
+          first.center + task * r};
 }
 
 void fleet_spectra(const Context& context, const Systems& systems, double* all_s, double* vectors) {
@@ -103,9 +108,10 @@ void thin_product(const Context& context, const float* X, int64_t rows, int64_t 
   for (int64_t i = 0; i < terms; ++i) std::copy_n(B + i * columns, columns, wide + i * padded);
   for_each_part(parts, [&](int part) {
     float* block = wide + (terms + part * kRows) * padded;
-    const Range own = share(rows, part, parts);
-    for (int64_t row = own.begin; row < own.end; row += kRows) {
-      const int64_t count = std::min(kRows, own.end - row);
+    // Whole blocks, since a row's rounding depends on its place in one.
+    const Range own = share((rows + kRows - 1) / kRows, part, parts);
+    for (int64_t row = own.begin * kRows; row < own.end * kRows; row += kRows) {
+      const int64_t count = std::min(kRows, rows - row);
       context.kernels.matmul({X + row * terms, terms, 1, wide, padded, block, padded, count, terms,
                               padded, nullptr, false});
       for (int64_t i = 0; i < count; ++i) {

@@ -140,7 +140,8 @@ void NetworkPlan::run_on_picks(PicksOp op, bool by_direction, const py::tuple& o
     throw InputError("A task has too many outputs");
   }
   for (int64_t place : p.places) {
-    if (place < 0 || place >= outputs) throw InputError("A pick lies outside the network's outputs");
+    if (place < 0 || place >= outputs)
+      throw InputError("A pick lies outside the network's outputs");
   }
   float* out = by_direction ? reader.floats(results, {tasks, p.count, p.rank}, {"The Jacobians"})
                             : reader.floats(results, {tasks, p.count}, {"The outputs"});

@@ -37,6 +37,7 @@ class Observations:
         return self.shape[-1] if len(self.shape) > 1 else 1
 
     def __getitem__(self, rows: Tensor) -> "Observations":
+        """By indices. A mask would be searched again for each field."""
         fields = vars(self).values()
         some: list[Any] = [x.index_select(0, rows) if isinstance(x, Tensor) else x for x in fields]
         return Observations(*some)

@@ -21,6 +21,7 @@ from .linear_system import variances_along
 from .tangents import Tangents
 
 _KERNELS_ADVANTAGE = 4.0  # over torch, for the same arithmetic. Measured: 2 to 7
+_VECTORS_PER_THREAD = 50  # of the weights' size, in the kernels: tasks' weights, lanes' gradients
 _MOST_SWEPT_VALUES, _MOST_JACOBIAN_VALUES = 1 << 25, 1 << 22
 
 
@@ -63,7 +64,11 @@ class SubspaceModel:
     def tasks_at_a_time(self, inputs: Tensor, outputs: int) -> int:
         """With Jacobians of so many outputs each: one as it comes, and three in float64."""
         each = 28 * (outputs + min(outputs, self.rank)) * self.rank
-        return max(1, min(self._bytes // 2 // each, self.budget.tasks_in_prediction([inputs]) // 2))
+        most = min(self._bytes // 2 // each, self.budget.tasks_in_prediction([inputs]) // 2)
+        threads = self._bytes // 2 // (_VECTORS_PER_THREAD * self._base.nbytes)
+        if self._kernels and threads < torch.get_num_threads():
+            most = min(most, threads)  # a task occupies one thread at most
+        return max(1, most)
 
     def theta(self, z: Tensor) -> Tensor:
         return torch.addmm(self._base, z.to(self._base), self.directions.T)

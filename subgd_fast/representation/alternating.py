@@ -195,7 +195,8 @@ def train_linear(
 ) -> tuple[Trained, Tensor]:
     """Changes `layer`. Also returns the features' moments, which saves a pass."""
     device, d = layer.weight.device, layer.in_features
-    inputs = [(x if x.ndim == 2 else x.reshape(-1, d)).to(device) for x, _ in tasks]
+    inputs = [x if x.ndim == 2 else x.reshape(-1, d) for x, _ in tasks]
+    inputs = [x.to(device, layer.weight.dtype).resolve_neg() for x in inputs]
     # The heads' biases can do all that the layer's can. Without them, it is one more input.
     learns_offset = layer.bias is not None and not s.bias
     if learns_offset:

@@ -11,7 +11,9 @@
 #include "cpu/dispatch.h"
 #include "cpu/evaluator.h"
 #include "cpu/fleet.h"
+#include "cpu/jacobians.h"
 #include "cpu/products.h"
+#include "cpu/systems.h"
 
 using namespace subgd;
 
@@ -199,6 +201,73 @@ void test_products(const Context& context, Dtype dtype) {
   }
 }
 
+// With C = J J^T + v I, the residuals of the ridge solution are v C^-1 (y - J center). That gives
+// the evidence's squares, and the eigenvalues give its determinant.
+void test_systems(const Context& context, int64_t m, int64_t r) {
+  const int64_t k = std::min(m, r);
+  const double v = 0.3;
+  Array J(Dtype::kFloat32, m * r), y(Dtype::kFloat64, m), center(Dtype::kFloat64, r);
+  std::vector<double> s(k), vectors(k * k), x(r), Jx(m), product(m * 3);
+  const Systems systems = {
+      {J.as<float>(), m, r, s.data(), vectors.data(), y.as<double>(), center.as<double>()}, 1};
+  double evidence, expected = 0;
+  fleet_spectra(context, systems, s.data(), vectors.data());
+  fleet_ridge(context, systems, &v, x.data(), Jx.data());
+  fleet_evidence(context, systems, &v, 1, &evidence);
+  for (int64_t j = 0; j < r; ++j) {
+    double slope = v * (x[j] - center[j]);
+    for (int64_t i = 0; i < m; ++i) slope -= J[i * r + j] * (y[i] - Jx[i]);
+    expect_near(slope, 0, 1e-10, "the slope at fleet_ridge's solution");
+  }
+  Array B(Dtype::kFloat32, r * 3);
+  thin_product(context, J.as<float>(), m, r, B.as<float>(), 3, product.data());
+  for (int64_t i = 0; i < m; ++i) {
+    double fitted = 0, left = y[i], last = 0;
+    for (int64_t j = 0; j < r; ++j) {
+      fitted += J[i * r + j] * x[j];
+      left -= J[i * r + j] * center[j];
+      last += J[i * r + j] * B[j * 3 + 2];
+    }
+    expect_near(Jx[i], fitted, 1e-10, "fleet_ridge");
+    expect_near(product[i * 3 + 2], last, 1e-5, "thin_product");
+    expected -= (left * (y[i] - Jx[i]) / v + (i < k ? std::log1p(s[i] / v) : 0)) / 2;
+  }
+  expect_near(evidence, expected, 1e-9, "fleet_evidence");
+}
+
+// The picks must be among the network's outputs, and the Jacobians their slopes.
+void test_picks(const Kernels& kernels, const Network& network, const float* base) {
+  const int64_t samples = 5, steps = 18, rank = 3, count = 21, width = network.inputs;
+  const int64_t output_steps = network.last_step_only ? 1 : steps;
+  Array inputs(Dtype::kFloat32, samples * steps * width);
+  Array directions(Dtype::kFloat32, network.size * rank);
+  const Samples x = {inputs.as<float>(), samples, steps, width, steps * width, width, 1};
+  std::vector<float> z(rank), all(samples * output_steps * 2), J(count * rank);
+  Picks picks = {base, directions.as<float>(), rank, z.data(), {x}, {}, count};
+  for (int64_t i = 0; i < count; ++i) picks.places.push_back(generator() % all.size());
+
+  Team team(1, [](int64_t) {});
+  const auto picked = [&](int64_t direction, float distance) {
+    std::vector<float> outputs(count);
+    z[direction] = distance;
+    fleet_picks(kernels, team, network, picks, outputs.data());
+    z[direction] = 0;
+    return outputs;
+  };
+  const Task task = {x, {all.data(), samples, output_steps, 2, output_steps * 2, 2, 1}};
+  fleet_forward(kernels, team, network, {task}, base, nullptr);
+  fleet_jacobians(kernels, team, network, picks, J.data());
+  const std::vector<float> middle = picked(0, 0);
+  for (int64_t k = 0; k < rank; ++k) {
+    const float h = 1.f / 1024;
+    const std::vector<float> above = picked(k, h), below = picked(k, -h);
+    for (int64_t i = 0; i < count; ++i) {
+      expect_near(middle[i], all[picks.places[i]], 0, "fleet_picks");
+      expect_near(J[i * rank + k], (above[i] - below[i]) / (2 * h), 1e-2, "fleet_jacobians");
+    }
+  }
+}
+
 void test_activations(const Kernels& kernels) {
   const auto sigmoid = [](double x) { return 1 / (1 + std::exp(-x)); };
   const std::function<double(double)> exact[] = {
@@ -269,6 +338,9 @@ void test_network(const Kernels& kernels) {
     base.as<float>()[i] = middle;
   }
 
+  test_picks(kernels, network, base.as<float>());
+  test_picks(kernels, {layers + 8, 3, 5, 2, size, nullptr, false, false}, base.as<float>());
+
   const Task tasks[] = {task, task};
   const float rates[] = {.01f, .02f};
   int64_t keys[] = {7, 7}, taken[2], diverged[2];
@@ -328,6 +400,8 @@ int main() {
     checks = 0;
     test_activations(*variant.kernels);
     test_network(*variant.kernels);
+    test_systems({*variant.kernels, 1}, 27, 101);
+    test_systems({*variant.kernels, 1}, 99, 26);
     test_conversions(*variant.kernels, Dtype::kFloat16);
     test_conversions(*variant.kernels, Dtype::kBFloat16);
     for (Dtype storage : {Dtype::kFloat32, Dtype::kBFloat16, Dtype::kFloat16, Dtype::kInt8}) {
