@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import subgd_fast as sg
+from subgd_fast.backends import cpu
 from subgd_fast.reference import ops
 
 from .helpers import INSTRUCTION_SETS, assert_near, backend_for
@@ -67,6 +68,13 @@ every_variant = pytest.mark.parametrize("variant", ["reference", *INSTRUCTION_SE
 def test_op(check, variant):
     for shape in SHAPES:
         check(Systems(*shape), backend_for(variant))
+
+
+@pytest.mark.parametrize("check", CHECKS[:3])
+def test_the_kernels_go_on_from_lapacks_decomposition(check, monkeypatch):
+    monkeypatch.setattr(cpu, "_LARGEST_SMALL_SYSTEM", 4)
+    for shape in [(5, 9), (9, 5)]:
+        check(Systems(*shape), backend_for(INSTRUCTION_SETS[0]))
 
 
 @pytest.mark.parametrize("shape", [(5, 9), (9, 5)])

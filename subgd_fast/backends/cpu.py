@@ -15,6 +15,8 @@ from .interface import Differences, Slot, SubAdamGroup, SubGDGroup, Tensors
 from .networks import Job, Results, flat_layers, job_fields, kept_features
 from .reference import ReferenceBackend
 
+_LARGEST_SMALL_SYSTEM = 160  # beyond it, LAPACK's blocked decomposition is quicker than ours
+
 try:
     import subgd_fast._cpu as _cpu
 
@@ -172,7 +174,10 @@ class CpuBackend:
         )
 
     def fleet_spectra(self, J: Tensor) -> Spectra:
-        s = J.new_empty((len(J), k := min(J.shape[1:])), dtype=torch.float64)
+        if (k := min(J.shape[1:])) > _LARGEST_SMALL_SYSTEM:
+            _, s, vectors = ReferenceBackend().fleet_spectra(J)
+            return Spectra(J.contiguous(), s, vectors.contiguous())
+        s = J.new_empty((len(J), k), dtype=torch.float64)
         spectra = Spectra(J.contiguous(), s, s.new_empty((len(J), k, k)))
         _cpu.fleet_spectra(self._isa, spectra, get_num_threads())
         return spectra

@@ -76,7 +76,8 @@ class _Problem:
         energies, axes = torch.linalg.eigh(W.T @ W / len(W))
         energies = energies.clamp_min(1e-8 * energies[-1] + 1e-300)
         curvatures = white.variances[:, None] * energies
-        curvatures += self.decay * white.squared_lengths()[:, None]
+        if self.decay:
+            curvatures += self.decay * white.squared_lengths()[:, None]
         return white.weights_from(white.gradient_into(G @ axes) / curvatures) @ axes.T
 
     def moved(self, at: _Point, P: Tensor, slope: Tensor) -> _Point:
@@ -153,10 +154,8 @@ def _minimize(
             if at.loss <= rounding or not at.W.any():
                 break
             if step == _PATIENCE and white.axes is None:
-                white, last_size = (
-                    problem.X.whitening(s.bias, s.weight_decay, thorough=True),
-                    torch.inf,
-                )
+                white = problem.X.whitening(s.bias, s.weight_decay, thorough=True)
+                last_size = torch.inf
             if s.weight_decay or step % _ROUNDS_BETWEEN_CHANGES == _ROUNDS_BETWEEN_CHANGES - 1:
                 A = _change_of_features(problem, at, white)
                 at, P = problem.point(at.B @ A, at.Z @ A), P @ A
