@@ -23,7 +23,10 @@ class Systems:
         self.J[2] = 0
         self.J[3] *= 0.9 ** torch.arange(columns)
         self.J[4:6] *= torch.tensor([1e-12, 1e3])[:, None, None]
-        self.y, self.center = torch.randn(tasks, rows).double(), torch.randn(tasks, columns).double()
+        self.y, self.center = (
+            torch.randn(tasks, rows).double(),
+            torch.randn(tasks, columns).double(),
+        )
         self.ridges = 0.1 + torch.rand(tasks).double()
         self.spectra = ops.fleet_spectra(self.J.double())
 

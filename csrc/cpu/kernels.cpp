@@ -5,6 +5,7 @@
 #include "cpu/group_kernels.h"
 #include "cpu/jacobian_kernels.h"
 #include "cpu/layer_kernels.h"
+#include "cpu/matmul_kernels.h"
 #include "cpu/product_kernels.h"
 #include "cpu/simd.h"
 #include "cpu/system_kernels.h"
@@ -222,6 +223,7 @@ extern const Kernels kKernels = {SUBGD_NAME(SUBGD_ISA),
                                  eigen,
                                  ridge,
                                  evidence,
+                                 turn,
                                  matmul,
                                  outer,
                                  outer_by_lane,

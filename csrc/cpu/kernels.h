@@ -59,6 +59,7 @@ struct Matmul {
   int64_t rows, terms, columns;
   const float* bias;
   bool add;
+  bool half_empty = false;  // `columns` is one vector, and its upper half may be taken as zeros
 };
 
 // sums[i][j] += sum over steps t and samples s < width of left[t][i][s] * right[t][j][s], and
@@ -130,6 +131,9 @@ struct Kernels {
   // One task of fleet_evidence, with count + rows + 2 k values of scratch.
   void (*evidence)(const System&, const double* variances, int64_t count, double* logs,
                    double* scratch);
+
+  // x [features][width] to [width][features in whole vectors], padded with zeros.
+  void (*turn)(const float* x, int64_t features, int64_t width, float* turned);
 
   // From here on, every count is a whole number of vectors.
   void (*matmul)(const Matmul&);

@@ -13,21 +13,28 @@ WeightsOnDemand::WeightsOnDemand(const Kernels& kernels, const Team& team, const
 
 void WeightsOnDemand::for_each_task(Team& team,
                                     const std::function<void(int64_t, const float*)>& body) const {
+  constexpr int64_t kRows = 128;  // of the weights, which are turned around in the first cache
   const int64_t lanes = kernels_.lanes, rank = picks_.rank;
   Buffer buffer;
-  float *z = buffer.zeros((rank + size_) * lanes + size_), *by_lane = z + rank * lanes;
-  float* theta = by_lane + size_ * lanes;
+  float *z = buffer.zeros((rank + 2 * kRows) * lanes + group_ * size_), *by_lane = z + rank * lanes;
+  float *by_task = by_lane + kRows * lanes, *theta = by_task + kRows * lanes;
   for (int64_t item; (item = team.next()) >= 0;) {
     const int64_t first = item * group_, count = std::min(group_, tasks_ - first);
     for (int64_t lane = 0; lane < count; ++lane) {
       for (int64_t k = 0; k < rank; ++k) z[k * lanes + lane] = picks_.z[(first + lane) * rank + k];
     }
-    kernels_.matmul(
-        {picks_.directions, rank, 1, z, lanes, by_lane, lanes, size_, rank, lanes, nullptr, false});
-    for (int64_t lane = 0; lane < count; ++lane) {
-      for (int64_t i = 0; i < size_; ++i) theta[i] = picks_.base[i] + by_lane[i * lanes + lane];
-      body(first + lane, theta);
+    for (int64_t row = 0; row < size_; row += kRows) {
+      const int64_t rows = std::min(kRows, size_ - row);
+      kernels_.matmul({picks_.directions + row * rank, rank, 1, z, lanes, by_lane, lanes, rows,
+                       rank, lanes, nullptr, false});
+      kernels_.turn(by_lane, kRows, lanes, by_task);
+      for (int64_t lane = 0; lane < count; ++lane) {
+        const float* change = by_task + lane * kRows;
+        std::transform(change, change + rows, picks_.base + row, theta + lane * size_ + row,
+                       std::plus<float>());
+      }
     }
+    for (int64_t lane = 0; lane < count; ++lane) body(first + lane, theta + lane * size_);
   }
 }
 
