@@ -60,13 +60,16 @@ class Search(NamedTuple):
         curvature = (2 * promised / dot(d, d)).nan_to_num(1, 1).clamp_min(1)
         damping = (_DAMPING_FACTOR * damping + curvature).where(failed, damping)
         if tries > 1:
-            rest = Search(self.model, self.likelihood, *(part[rows] for part in self[2:]))
-            so_far = Point(*(part[rows] for part in best))
+            so_far, rest = Point(*(part[rows] for part in best)), self._only(rows)
             found, damping[rows] = rest._try(
                 start[rows], so_far, damping[rows], tolerance, tries - 1
             )
             best.z[rows], best.f[rows], best.gain[rows] = found
         return best, damping
+
+    def _only(self, rows: Tensor) -> "Search":
+        of_tasks = "batch", "f", "w", "system", "variance"
+        return self._replace(**{name: getattr(self, name)[rows] for name in of_tasks})
 
     def _reached(self, d: Tensor, start: Tensor) -> Point:
         f = self.batch.outputs_at(self.model, z := self.system.z + d)
