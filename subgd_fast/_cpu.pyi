@@ -32,6 +32,32 @@ def combine(
     /,
 ) -> None: ...
 
+_Spectra = tuple[Tensor, Tensor, Tensor]
+
+def fleet_spectra(isa: str, spectra: _Spectra, threads: int, /) -> None: ...
+def fleet_ridge(
+    isa: str,
+    spectra: _Spectra,
+    y: Tensor,
+    center: Tensor,
+    ridges: Tensor,
+    x: Tensor,
+    Jx: Tensor,
+    threads: int,
+    /,
+) -> None: ...
+def fleet_evidence(
+    isa: str,
+    spectra: _Spectra,
+    y: Tensor,
+    center: Tensor,
+    variances: Tensor,
+    logs: Tensor,
+    threads: int,
+    /,
+) -> None: ...
+def thin_product(isa: str, X: Tensor, B: Tensor, product: Tensor, threads: int, /) -> None: ...
+
 _Tensors = list[Tensor | None]
 
 class Plan:
@@ -91,6 +117,10 @@ class NetworkPlan:
         gradients: Tensor | None,
         threads: int,
         /,
+    ) -> None: ...
+    def fleet_picks(self, operands: tuple[Tensor, ...], out: Tensor, threads: int, /) -> None: ...
+    def fleet_jacobians(
+        self, operands: tuple[Tensor, ...], rows: Tensor, threads: int, /
     ) -> None: ...
     def fleet_descent(
         self, subspace: Plan | None, job: dict, report: Callable[[int], object], threads: int, /

@@ -9,10 +9,13 @@ from torch import Tensor, get_num_threads
 
 from ..errors import BackendError
 from ..reference.networks import Loss, Network
+from ..reference.spectra import Spectra
 from .basis import Basis, unit_of
 from .interface import Differences, Slot, SubAdamGroup, SubGDGroup, Tensors
 from .networks import Job, Results, flat_layers, job_fields, kept_features
 from .reference import ReferenceBackend
+
+_LARGEST_SMALL_SYSTEM = 160  # beyond it, LAPACK's blocked decomposition is quicker than ours
 
 try:
     import subgd_fast._cpu as _cpu
@@ -108,6 +111,20 @@ class CpuNetworkPlan:
         self._native.fleet_loss(vars(loss), theta, *data, keys, losses, grads, get_num_threads())
         return losses, grads
 
+    def fleet_picks(
+        self, base: Tensor, directions: Tensor, z: Tensor, inputs: Tensor, picks: Tensor
+    ) -> Tensor:
+        outputs = z.new_empty(picks.shape)
+        self._native.fleet_picks((base, directions, z, inputs, picks), outputs, get_num_threads())
+        return outputs
+
+    def fleet_jacobians(
+        self, base: Tensor, directions: Tensor, z: Tensor, inputs: Tensor, picks: Tensor
+    ) -> Tensor:
+        J = z.new_empty((*picks.shape, z.shape[-1]))
+        self._native.fleet_jacobians((base, directions, z, inputs, picks), J, get_num_threads())
+        return J
+
     def fleet_descent(
         self, job: Job, subspace: CpuPlan | None, report: Callable[[int], object]
     ) -> Results:
@@ -155,6 +172,36 @@ class CpuBackend:
         _cpu.fleet_adam_step(
             self._isa, rates, grads, theta, mean, square, count, beta1, beta2, eps, threads
         )
+
+    def fleet_spectra(self, J: Tensor) -> Spectra:
+        if (k := min(J.shape[1:])) > _LARGEST_SMALL_SYSTEM:
+            _, s, vectors = ReferenceBackend().fleet_spectra(J)
+            return Spectra(J.contiguous(), s, vectors.contiguous())
+        s = J.new_empty((len(J), k), dtype=torch.float64)
+        spectra = Spectra(J.contiguous(), s, s.new_empty((len(J), k, k)))
+        _cpu.fleet_spectra(self._isa, spectra, get_num_threads())
+        return spectra
+
+    def fleet_ridge(
+        self, spectra: Spectra, y: Tensor, center: Tensor, ridges: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        y, center, ridges = y.contiguous(), center.contiguous(), ridges.contiguous()
+        x, Jx = torch.empty_like(center), torch.empty_like(y)
+        _cpu.fleet_ridge(self._isa, spectra, y, center, ridges, x, Jx, get_num_threads())
+        return x, Jx
+
+    def fleet_evidence(
+        self, spectra: Spectra, y: Tensor, center: Tensor, variances: Tensor
+    ) -> Tensor:
+        y, center, variances = y.contiguous(), center.contiguous(), variances.contiguous()
+        logs = y.new_empty((len(y), len(variances)))
+        _cpu.fleet_evidence(self._isa, spectra, y, center, variances, logs, get_num_threads())
+        return logs
+
+    def thin_product(self, X: Tensor, B: Tensor) -> Tensor:
+        product = X.new_empty((len(X), B.shape[-1]), dtype=torch.float64)
+        _cpu.thin_product(self._isa, X.contiguous(), B.contiguous(), product, get_num_threads())
+        return product
 
     def gram(self, block: Differences, sums: Tensor) -> None:
         _cpu.gram(self._isa, _by_rows(block.values), block.base, sums, get_num_threads())

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import asdict, dataclass
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import torch
 from torch import Tensor
@@ -94,6 +94,19 @@ class NetworkPlan(Protocol):
 
     def working_bytes(self, samples: int, steps: int) -> tuple[int, int | None]:
         """The memory of a task that is being worked on, and how many are; None for all."""
+
+
+@runtime_checkable
+class PicksPlan(Protocol):
+    """A NetworkPlan may have these too. All tensors but the inputs are contiguous."""
+
+    def fleet_picks(
+        self, base: Tensor, directions: Tensor, z: Tensor, inputs: Tensor, picks: Tensor
+    ) -> Tensor: ...
+
+    def fleet_jacobians(
+        self, base: Tensor, directions: Tensor, z: Tensor, inputs: Tensor, picks: Tensor
+    ) -> Tensor: ...
 
 
 def flat_layers(layers: Iterable[Layer]) -> list[dict[str, Any]]:

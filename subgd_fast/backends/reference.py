@@ -8,9 +8,10 @@ from torch import Tensor
 
 from ..reference import ops
 from ..reference.networks import Network
+from ..reference.spectra import Spectra
 from .basis import Basis
 from .checks import check_sources, check_targets
-from .interface import HALF_TYPES, Differences, Slot, Tensors
+from .interface import HALF_TYPES, Backend, Differences, LeastSquaresOps, Slot, Tensors
 from .networks import NetworkPlan, Unsupported
 from .split_step import SplitStep
 
@@ -93,6 +94,15 @@ class ReferenceBackend:
         for old, new in zip((theta, mean, square), (theta + change, *moments), strict=True):
             old.copy_(new.where(rates[:, None] != 0, old))
 
+    def fleet_spectra(self, J: Tensor) -> Spectra:
+        return ops.fleet_spectra(J.double())
+
+    fleet_ridge, fleet_evidence = staticmethod(ops.fleet_ridge), staticmethod(ops.fleet_evidence)
+
+    def thin_product(self, X: Tensor, B: Tensor) -> Tensor:
+        B = B.T.contiguous().T  # BLAS is twice as fast on B's columns
+        return ops.thin_product(X, B).double()
+
     def gram(self, block: Differences, sums: Tensor) -> None:
         sums += ops.gram(block.dense().double())
 
@@ -104,3 +114,8 @@ class ReferenceBackend:
         D = block.dense()
         with _exact(D.device):
             return ops.sketch(D, Q.to(D.dtype))
+
+
+def least_squares_ops(backend: Backend) -> LeastSquaresOps:
+    """The GPUs have no kernels for these, and run the reference."""
+    return backend if isinstance(backend, LeastSquaresOps) else ReferenceBackend()
