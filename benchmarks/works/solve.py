@@ -14,11 +14,12 @@ from ..harness.race import OURS, Contender, Race, Setting
 from .sinusoids import draw, pretrained, stacked
 
 _QUERIES = 100
+_PEER_STEPS = range(1, 61)
 
 
 def solve(setting: Setting, T: int, shots: int, r: int = 64, known: int = 256) -> Race:
     """The subspace comes from `known` tasks, and `tune` gets 100 episodes for every 256 of those.
-    The error is the mean squared error on the queries. Ours may be 5% above tuned SubGD's."""
+    The error is the mean squared error on the queries. It may be 5% above tuned SubGD's."""
     model, deltas = _finetuned(known)
     space = sg.Subspace.from_deltas(deltas, model, r)
     torch.manual_seed(shots)
@@ -37,14 +38,17 @@ def solve(setting: Setting, T: int, shots: int, r: int = 64, known: int = 256) -
     solved, usual = ours(), float(mse_loss(predicted(tuned()), targets))
     steps, peer = int(solved.steps.sum()), _GaussNewton(model, space)
     assert solved.noise is not None
+    fit = partial(peer.fit, *stacked(supports), solved.noise[:, 0])
+
+    def predicted_from(z: Tensor) -> Tensor:
+        return vmap(peer.outputs)(peer.weights(z), inputs)[..., None]
+
+    bar = 1.05 * usual
+    enough = (k for k in _PEER_STEPS if mse_loss(predicted_from(fit(k)), targets) <= bar)
     contenders = {
-        OURS: Contender(ours, 1.05 * usual, predicted),
-        "tune + adapt": Contender(tuned, usual, predicted),
-        "torch.func": Contender(
-            partial(peer.fit, *stacked(supports), solved.noise[:, 0], -(-steps // T)),
-            3 * usual,
-            lambda z: vmap(peer.outputs)(peer.weights(z), inputs)[..., None],
-        ),
+        OURS: Contender(ours, bar, predicted),
+        "tune + adapt": Contender(tuned, bar, predicted),
+        "torch.func": Contender(partial(fit, next(enough, _PEER_STEPS[-1])), bar, predicted_from),
     }
     # What no implementation avoids: each step's Jacobian in the weights, times the basis.
     needs = {"sgemm": 2 * steps * shots * space.size * r}
@@ -59,7 +63,7 @@ def _finetuned(tasks: int) -> tuple[nn.Module, Tensor]:
 
 class _GaussNewton:
     """Levenberg-Marquardt on the same posterior. It is told the noise that `solve` estimated, and
-    takes as many steps as `solve` did on average."""
+    gets the fewest steps that reach the same bar on the queries."""
 
     def __init__(self, model: nn.Module, space: sg.Subspace) -> None:
         self._model, self._named = model, dict(model.named_parameters())
