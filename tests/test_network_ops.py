@@ -119,6 +119,23 @@ def test_widths_and_batches_at_which_the_products_change_their_loops(variant, sa
             check(case, backend_for(variant).network(case.network))
 
 
+@pytest.mark.parametrize("samples", [1, 2, 4, 8])
+@every_variant
+def test_the_lanes_without_a_sequence_do_not_overflow(variant, samples):
+    """x′ = −x + 1 as a sum of ten hidden units, of which the last two alone would be unstable."""
+    dynamics = nets.Linear(5, 10, 0, None), nets.Linear(10, 1, 50, 60)
+    network = nets.Network((nets.Euler(4, 1, 1, 1.0, False, dynamics),), 61, torch.zeros(0))
+    theta = torch.cat([torch.eye(5)[0].repeat(10), torch.tensor([-1.0] * 8 + [3.5] * 2 + [1.0])])
+    theta, inputs, deltas = (
+        theta[None],
+        torch.randn(1, samples, 60, 4),
+        torch.ones(1, samples, 60, 1),
+    )
+    expected = ops.fleet_backward(network, theta.double(), inputs.double(), deltas.double(), None)
+    plan = backend_for(variant).network(network)
+    assert_near(plan.fleet_backward(theta, inputs, deltas, None), expected)
+
+
 def value_and_slope(variant, name, x):
     """Through a weight of 1 and a bias of 0 for each task, whose gradient is the slope."""
     layers = nets.Linear(1, 1, 0, 1), nets.Activation(1, 1, name)

@@ -47,6 +47,10 @@ struct AdamFactors {
   float eps;
 };
 
+// What the upper half holds, of a product whose columns are one vector that the samples fill at
+// most half of. It holds the same in b and in c.
+enum class UpperHalf { kAnything, kRepeats, kZeros };  // kRepeats: the last lane of the lower half
+
 // c[i][j] = bias[i] + sum_k a[i * a_row + k * a_term] * b[k * b_term + j], plus the old c[i][j] if
 // `add`. `bias` may be null. `columns` is a whole number of vectors. With `add`, rows of c may
 // overlap where b is zero.
@@ -60,7 +64,7 @@ struct Matmul {
   int64_t rows, terms, columns;
   const float* bias;
   bool add;
-  bool half_empty = false;  // `columns` is one vector, and its upper half may be taken as zeros
+  UpperHalf upper = UpperHalf::kAnything;
 };
 
 // sums[i][j] += sum over steps t and samples s < width of left[t][i][s] * right[t][j][s], and

@@ -35,8 +35,8 @@ Slices Pass::kept(Buffer& buffer, int64_t features) const {
 
 void Pass::apply(const float* W, int64_t outputs, int64_t inputs, const float* x, const float* bias,
                  float* y) const {
-  kernels.matmul(
-      {W, inputs, 1, x, width, y, width, outputs, inputs, width, bias, false, half_empty()});
+  kernels.matmul({W, inputs, 1, x, width, y, width, outputs, inputs, width, bias, false,
+                  upper_half(UpperHalf::kRepeats)});
 }
 
 void Pass::apply_transposed(const float* W, int64_t outputs, int64_t inputs, const float* delta,
@@ -45,7 +45,8 @@ void Pass::apply_transposed(const float* W, int64_t outputs, int64_t inputs, con
   constexpr int64_t kTerms = 128;
   for (int64_t done = 0; done < outputs; done += kTerms) {
     kernels.matmul({W + done * inputs, 1, inputs, delta + done * width, width, d_x, width, count,
-                    std::min(kTerms, outputs - done), width, nullptr, done > 0, half_empty()});
+                    std::min(kTerms, outputs - done), width, nullptr, done > 0,
+                    upper_half(UpperHalf::kZeros)});
   }
 }
 

@@ -41,12 +41,16 @@ struct Pass {
   bool dropout = false;
   uint64_t key = 0;
   int64_t first_row = 0, rows = 0;  // the chunk's place in its batch
-  int64_t width = 0;  // `rows` in whole vectors. The rest are harmless, and their deltas zero
+  // `rows` in whole vectors. The rest have zero deltas, and must repeat the last row: any other
+  // sequence could overflow where the real ones do not, and 0 times infinity is NaN.
+  int64_t width = 0;
   int64_t steps = 0;
   Buffer scratch = {};
 
   const float* weights(int64_t place) const;  // null if absent
-  bool half_empty() const { return 2 * rows <= kernels.lanes; }
+  UpperHalf upper_half(UpperHalf padding) const {
+    return 2 * rows <= kernels.lanes ? padding : UpperHalf::kAnything;
+  }
   bool trains(int64_t place) const { return place != kAbsent && place < network.size; }
   float* gradient_of(int64_t place) const { return trains(place) ? gradient + place : nullptr; }
   // Room for one block; for `kept`, every step from -1 to `steps` if a backward pass follows.

@@ -118,7 +118,7 @@ inline void matmul_part(const Matmul& m, int64_t begin, int64_t end) {
 }
 
 // The next two fill the lanes of a half-empty vector: each sample takes two, and meets two
-// neighbours in a at once. The upper half of c gains only the bias.
+// neighbours in a at once.
 inline Floats splat_pair(const float* p) {
   using Pairs = uint64_t __attribute__((vector_size(sizeof(Floats))));
   return Floats(Pairs{} + read<uint64_t>(p));
@@ -130,7 +130,12 @@ SUBGD_INLINE void finish_row(const Matmul& m, int64_t row, Floats sum) {
   store(c, m.add ? sum + load(c) : sum);
 }
 
-// The neighbours are terms.
+template <int kOfPair>
+constexpr int repeating_last_pair(int i) {
+  return (2 * i < kLanes ? 2 * i : kLanes - 2) + kOfPair;
+}
+
+// The neighbours are terms. The upper half repeats.
 template <int kRows>
 int64_t matmul_term_pairs(const Matmul& whole, int64_t row) {
   const Matmul m = whole;
@@ -150,13 +155,15 @@ int64_t matmul_term_pairs(const Matmul& whole, int64_t row) {
       }
     }
     SUBGD_UNROLL for (int i = 0; i < kRows; ++i) {
-      finish_row(m, row + i, shuffle<evens>(sums[i], Floats{}) + shuffle<odds>(sums[i], Floats{}));
+      finish_row(m, row + i,
+                 shuffle<repeating_last_pair<0>>(sums[i], sums[i]) +
+                     shuffle<repeating_last_pair<1>>(sums[i], sums[i]));
     }
   }
   return row;
 }
 
-// The neighbours are rows.
+// The neighbours are rows. The upper half is zeros.
 template <int kPairs>
 int64_t matmul_row_pairs(const Matmul& whole, int64_t row) {
   const Matmul m = whole;
@@ -179,12 +186,14 @@ int64_t matmul_row_pairs(const Matmul& whole, int64_t row) {
 
 // Returns the first row that is left.
 inline int64_t matmul_half_empty(const Matmul& m) {
-  if (m.a_term == 1) return matmul_term_pairs<4>(m, matmul_term_pairs<8>(m, 0));
+  if (m.upper == UpperHalf::kRepeats) {
+    return m.a_term == 1 ? matmul_term_pairs<4>(m, matmul_term_pairs<8>(m, 0)) : 0;
+  }
   return m.a_row == 1 ? matmul_row_pairs<4>(m, matmul_row_pairs<10>(m, 0)) : 0;
 }
 
 void matmul(const Matmul& m) {
-  if (m.half_empty && m.terms > kThinTerms && m.rows >= 8) {
+  if (m.upper != UpperHalf::kAnything && m.terms > kThinTerms && m.rows >= 8) {
     return matmul_columns<8, 1>(m, 0, kLanes, matmul_half_empty(m));
   }
   if (kLanes == 16 && m.columns == 3 * kLanes) return matmul_part<8, 3>(m, 0, m.columns);
