@@ -353,6 +353,23 @@ def test_a_diverging_model_is_reported():
             predict(both_ways)
 
 
+def test_a_sequence_may_overflow_after_its_last_observed_step():
+    model = sg.EulerStateSpace(1, 1, 4, activation=nn.ReLU)
+    for layer, weight in ((model.dynamics[0], 1), (model.dynamics[2], 0.5)):
+        nn.init.constant_(layer.weight, weight)
+        nn.init.zeros_(layer.bias)
+    x, weights = torch.ones(2, 100, 1), torch.zeros(2, 100, 1)
+    x[1], weights[0, :2], weights[1, -2:] = -1, 1, 1  # the first triples at each step
+    outputs = model(x).detach()
+    assert outputs[0, -1].isinf()
+    tasks = [(x, (1.05 * outputs).where(weights > 0, 0))]
+    space = sg.Subspace.from_deltas(0.01 * torch.randn(12, 17), model, 8)
+    fleet = sg.solve(model, space, tasks, weights=[weights], noise=0.1)
+    assert fleet.diverged == []
+    cut_short = sg.solve(model, space, [tuple(part[:1, :2] for part in tasks[0])], noise=0.1)
+    assert_near(fleet.predict([x[:1, :2]])[0], cut_short.predict([x[:1, :2]])[0], 1e-2)
+
+
 def test_singular_systems_are_reported():
     linear = Linear()
     with pytest.warns(sg.SubGDWarning, match="singular at that noise"):

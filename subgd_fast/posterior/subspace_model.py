@@ -127,9 +127,14 @@ class SubspaceModel:
         # forward one for each direction.
         steps = x.shape[2] if self.recurrent else 1
         by_picks = picks.shape[1] * (steps + self.rank / 2)
-        if self._kernels and by_picks <= _KERNELS_ADVANTAGE * self.rank * x.shape[1] * x.shape[2]:
-            return self._kernels.fleet_jacobians(*self._operands(z, x, picks))
-        return picked_rows(self._by_tangents(self.theta(z), x), picks)
+        if not self._kernels or by_picks > _KERNELS_ADVANTAGE * self.rank * x.shape[1] * x.shape[2]:
+            return picked_rows(self._by_tangents(self.theta(z), x), picks)
+        J = self._kernels.fleet_jacobians(*self._operands(z, x, picks))
+        # Backward passes start together at the latest pick. A sequence that overflows before it
+        # spoils its earlier picks too, which a forward sweep does not.
+        if self.recurrent and len(rows := (~J.sum(dim=(1, 2)).isfinite()).nonzero()[:, 0]):
+            J[rows] = picked_rows(self._by_tangents(self.theta(z[rows]), x[rows]), picks[rows])
+        return J
 
     def _as_sequences(self, inputs: Tensor) -> Tensor | None:
         """[B, samples, steps, features], if the model is a recognized network on these inputs."""
