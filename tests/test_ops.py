@@ -209,6 +209,14 @@ def test_combine_adds_up_its_blocks_of_tasks(variant, rank):
 
 
 @pytest.mark.parametrize("variant", INSTRUCTION_SETS)
+def test_combine_without_directions_gives_the_mean(variant):
+    D = torch.randn(3, 5)
+    rows, mean = backend_for(variant).combine(Differences(D), torch.zeros(3, 0).double())
+    assert rows.shape == (5, 0)
+    assert_near(mean, D.mean(dim=0))
+
+
+@pytest.mark.parametrize("variant", INSTRUCTION_SETS)
 @pytest.mark.parametrize("tasks", range(2, 14))
 def test_a_step_is_the_same_in_a_group_of_any_size(variant, tasks):
     case = Case(variant, torch.float32, torch.float32, 5, [(2100,)])

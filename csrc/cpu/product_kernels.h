@@ -165,7 +165,7 @@ SUBGD_INLINE void write_turned(const Product& product, int64_t columns, int64_t 
 void combine(const Differences& d, int64_t begin, int64_t count, const double* mixing, int64_t rank,
              double* packed, float* out, float* mean) {
   const int64_t block = lesser(d.tasks, kTaskBlock);
-  const int64_t rows_ahead = 1 + block * kBlockRows / (kChunk / kPanel * rank);
+  const int64_t rows_ahead = 1 + block * kBlockRows / (kChunk / kPanel * (rank ? rank : 1));
   ChunkReader reader(d, begin, count, block);
   double total[kChunk] = {};
   for (int64_t first = 0; first < d.tasks; first += block) {
