@@ -120,6 +120,13 @@ def test_whitening_leaves_uncorrelated_inputs(decay, monkeypatch):
     close(Z.T @ Z / len(Z), torch.eye(10), 1e-4)
 
 
+@pytest.mark.parametrize("width", [10, 200], ids=["whitened", "glimpsed"])
+def test_the_linear_solver_refuses_inputs_whose_squares_overflow(width):
+    tasks = [(1e20 * torch.randn(20, width), torch.randn(20, 1))] * 3
+    with pytest.raises(sg.InputError, match="squares of the inputs overflow"):
+        sg.learn_representation(nn.Linear(width, 2), tasks)
+
+
 def test_the_linear_solver_warns():
     with pytest.warns(sg.SubGDWarning, match="shrunk the heads to nothing"):
         sg.learn_representation(nn.Linear(10, 2), family()[1], weight_decay=10)

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from ..backends.interface import LeastSquaresOps
+from ..errors import InputError
 from .ragged import Ragged
 
 # Tasks of at least this many values are read where they lie: a copy would cost ten passes.
@@ -105,6 +106,8 @@ class LinearInputs:
 
 
 def _sizes(mean_squares: Tensor) -> Tensor:
+    if not mean_squares.isfinite().all():
+        raise InputError("The squares of the inputs overflow. Scale them to about 1.")
     sizes = mean_squares.sqrt()
     return sizes.where(sizes > 0, sizes.max().clamp_min(1.0))
 
