@@ -33,10 +33,12 @@ class Size(NamedTuple):
     finetuning_steps: int
     max_steps: int
     shots: tuple[int, ...]
+    longest_subgd_step: float  # over the gradient
 
 
-FULL = Size(160, 28, 2000, 6000, 300, 200, 40, (14, 30, 60, 180, 365))
-QUICK = Size(40, 6, 400, 60, 2, 50, 10, (30,))
+FULL = Size(160, 28, 2000, 6000, 300, 200, 40, (14, 30, 60, 180, 365), 3)
+# So few tuning basins can favour a long step that is unstable on others. Rounding then decides.
+QUICK = Size(60, 6, 400, 60, 2, 50, 32, (30,), 0.3)
 YEAR, NOISE, BATCH, META_SHOTS = 365, 0.2, 8, 60
 # Each start's row with plain SGD, and the rate of its trajectories.
 STARTS = {
@@ -176,7 +178,8 @@ def run(study: Study) -> Report:
         )
         for name, (label, figures) in PAPER.items():
             # A subspace holds less of the curvature, so it bears a longer step.
-            grid = methods[name].fixed_grid(3 if name.endswith("SubGD") else 0.15, 5)
+            top = size.longest_subgd_step if name.endswith("SubGD") else 0.15
+            grid = methods[name].fixed_grid(top, 5)
             options = {"max_steps": size.max_steps, "score_every": 4, **grid}
             trial = Trial(
                 shots, tuning, test, weighted_error, efficiency, options, higher_is_better=True
