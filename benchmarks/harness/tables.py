@@ -105,7 +105,7 @@ def _curve_lines(rows: Iterable[Row]) -> Iterator[Sequence[str]]:
 
 def _goal_line(goal: dict[str, Any]) -> Sequence[str]:
     target = f"{'≤' if goal['at_most'] else '≥'} {goal['target']:g}"
-    return goal["name"], target, format_number(goal["value"]), "yes" if goal["met"] else "NO"
+    return goal["name"], target, f"{goal['value']:.4g}", "yes" if goal["met"] else "NO"
 
 
 def _table(columns: Sequence[str], lines: Iterable[Sequence[str]]) -> str:

@@ -24,6 +24,13 @@ template <class Value>
 constexpr int64_t kRowsPerTurn = kBlockScaled<Value> ? INT32_MAX : 8;
 constexpr intptr_t kPrefetchBytes = 2048;
 
+// On a Xeon with AVX-512, the two streams of 16-bit values need it too. On Zen 3 they do not.
+template <class Value>
+inline void prefetch_row(const Value* row, intptr_t ahead) {
+  constexpr int kLines = kBlockScaled<Value> ? 1 : sizeof(Value) == 2 && kLanes == 16 ? 2 : 0;
+  for (int line = 0; line < kLines; ++line) prefetch(row, ahead + 64 * line);
+}
+
 // Tiles per stream. A basis that stays in the second-level cache is faster read straight through.
 template <class Value>
 inline int64_t stream_length(const Basis& basis, int64_t count) {
@@ -50,8 +57,8 @@ inline void project_rows(const Basis& basis, int64_t tile, int64_t begin, int64_
     Floats dot = load(row) * xs[0];
     for (int j = 1; j < kVectors; ++j) dot = fma(load(row + j * kLanes), xs[j], dot);
     float* sum = sums + k * kLanes;
+    prefetch_row(row, kPrefetchBytes);
     if constexpr (kBlockScaled<Value>) {
-      prefetch(row, kPrefetchBytes);
       store(sum, fma(dot, splat(basis.scales[at]), load(sum)));
     } else {
       store(sum, dot + load(sum));
@@ -95,10 +102,8 @@ inline void back_project_rows(const Basis& basis, int64_t tile, int64_t begin, i
     const int64_t at = tile * basis.rank + k;
     const Value* row = static_cast<const Value*>(basis.values) + at * kTile;
     Floats factor = splat(step[k]);
-    if constexpr (kBlockScaled<Value>) {
-      prefetch(row, -kPrefetchBytes);
-      factor *= splat(basis.scales[at]);
-    }
+    prefetch_row(row, -kPrefetchBytes);
+    if constexpr (kBlockScaled<Value>) factor *= splat(basis.scales[at]);
     for (int j = kVectors - 1; j >= 0; --j) sums[j] = fma(load(row + j * kLanes), factor, sums[j]);
   }
   for (int j = 0; j < kVectors; ++j) change.parts[j] = sums[j];
