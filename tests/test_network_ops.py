@@ -107,13 +107,13 @@ def test_neither_threads_nor_other_tasks_change_a_pick(variant, name, family, se
 
 class AtTheEdgesOfVectors(RandomNetwork):
     def any_width(self):
-        return self.random.choice([1, 15, 16, 17, 32, 40, 48])
+        return self.random.choice([1, 15, 16, 17, 32, 40, 48, 50, 64])
 
 
 @pytest.mark.parametrize("samples", [2, 3, 4, 5, 8, 9, 16, 48, 64])
 @every_variant
 def test_widths_and_batches_at_which_the_products_change_their_loops(variant, samples):
-    for seed in range(12):
+    for seed in range(16):
         case = AtTheEdgesOfVectors("stack", seed, tasks=2, samples=samples, steps=1)
         for check in (check_fleet_forward, check_fleet_backward):
             check(case, backend_for(variant).network(case.network))

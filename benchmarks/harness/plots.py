@@ -76,6 +76,8 @@ def _curve(axes: Axes, points: Sequence[Row], cores: int) -> None:
         axes.loglog(places, least, "--", color="grey", label="the machine's limit")
     if axis == "threads":
         axes.axvline(cores, color="grey", linestyle=":", label="its cores")
+    axes.set_xticks(places, [f"{place:,}" for place in places], size=7)
+    axes.set_xticks([], minor=True)
     axes.set(xlabel=axis, ylabel="seconds")
     axes.set_title(title_of(points[0], without=axis), size=8)
     axes.legend(fontsize=6)

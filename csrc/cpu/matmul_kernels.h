@@ -196,7 +196,9 @@ void matmul(const Matmul& m) {
   if (m.upper != UpperHalf::kAnything && m.terms > kThinTerms && m.rows >= 8) {
     return matmul_columns<8, 1>(m, 0, kLanes, matmul_half_empty(m));
   }
+  // AVX-512 has the registers for wider blocks.
   if (kLanes == 16 && m.columns == 3 * kLanes) return matmul_part<8, 3>(m, 0, m.columns);
+  if (kLanes == 16 && m.columns == 4 * kLanes) return matmul_part<6, 4>(m, 0, m.columns);
   const int64_t paired = m.columns / (2 * kLanes) * (2 * kLanes);
   matmul_part<6, 2>(m, 0, paired);
   matmul_part<8, 1>(m, paired, m.columns);
@@ -266,8 +268,7 @@ void outer_line(const Outer& o, const float* many, int64_t many_step, int64_t co
   }
 }
 
-void outer(const Outer& whole) {
-  Outer o = whole;
+void outer(const Outer& o) {
   if (o.columns <= 1 && o.rows >= kLanes) {
     if (o.columns) outer_line<true>(o, o.left, o.left_step, o.rows, o.right, o.right_step, o.sums);
     if (o.row_sums) outer_line<false>(o, o.left, o.left_step, o.rows, nullptr, 0, o.row_sums);
@@ -275,7 +276,8 @@ void outer(const Outer& whole) {
   }
   if (o.rows == 1 && o.columns >= kLanes) {
     outer_line<true>(o, o.right, o.right_step, o.columns, o.left, o.left_step, o.sums);
-    o.columns = 0;
+    if (o.row_sums) outer_block<1, 0>(o, 0, 0);
+    return;
   }
   int64_t row = 0;
   for (; row + 3 <= o.rows; row += 3) outer_rows<3>(o, row);
