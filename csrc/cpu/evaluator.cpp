@@ -97,7 +97,6 @@ void Evaluator::run(const float* theta, const Batch& batch, DropoutKey key, floa
                     AtOutput at_output) {
   const Network& network = pass_.network;
   const Samples& inputs = batch.task.inputs;
-  const int64_t lanes = pass_.kernels.lanes;
   const int64_t rows = batch.count * (network.recurrent ? 1 : inputs.steps);
   const int64_t chunk = chunk_rows();
   const int64_t steps = pass_.steps = network.recurrent ? inputs.steps : 1;
@@ -110,7 +109,7 @@ void Evaluator::run(const float* theta, const Batch& batch, DropoutKey key, floa
 
   for (pass_.first_row = 0; pass_.first_row < rows; pass_.first_row += chunk) {
     pass_.rows = std::min(chunk, rows - pass_.first_row);
-    pass_.width = (pass_.rows + lanes - 1) / lanes * lanes;
+    pass_.width = round_up(pass_.rows, pass_.kernels.lanes);
     locate_rows(batch);
     const Slices x = pass_.kept(inputs_, network.inputs), y = connect(layers_, pass_, x, true);
     const Slices d_y = gradient ? pass_.block(delta_, network.outputs) : Slices{};
@@ -186,14 +185,13 @@ float Evaluator::loss(const Loss& loss, const float* theta, const Batch& batch, 
 int64_t Evaluator::keep_forward(const float* theta, const Samples& inputs, const int64_t* rows,
                                 int64_t count, int64_t steps) {
   static float unwritten;  // the layers keep their values if there is a gradient
-  const int64_t lanes = pass_.kernels.lanes;
   const int64_t per_sample = pass_.network.recurrent ? 1 : inputs.steps;
   pass_.theta = theta;
   pass_.gradient = &unwritten;
   pass_.dropout = false;
   pass_.first_row = 0;
   pass_.rows = count;
-  pass_.width = (count + lanes - 1) / lanes * lanes;
+  pass_.width = round_up(count, pass_.kernels.lanes);
   pass_.steps = steps;
   for (int64_t lane = 0; lane < pass_.width; ++lane) {
     const int64_t row = rows[std::min(lane, count - 1)];

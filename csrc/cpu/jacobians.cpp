@@ -164,16 +164,10 @@ class Differentiator {
 
 void fleet_jacobians(const Kernels& kernels, Team& team, const Network& network, const Picks& picks,
                      float* rows) {
-  const int64_t padded = (picks.rank + kernels.lanes - 1) / kernels.lanes * kernels.lanes;
+  const int64_t padded = round_up(picks.rank, kernels.lanes);
   const float* directions = picks.directions;
   Buffer buffer;
-  if (padded > picks.rank) {
-    float* copy = buffer.zeros(network.size * padded);
-    for (int64_t i = 0; i < network.size; ++i) {
-      std::copy_n(picks.directions + i * picks.rank, picks.rank, copy + i * padded);
-    }
-    directions = copy;
-  }
+  if (padded > picks.rank) directions = buffer.padded(directions, network.size, picks.rank, padded);
   const WeightsOnDemand weights(kernels, team, network, picks);
   team.run(weights.items(), [&] {
     Differentiator differentiator(kernels, network, team, directions, picks.rank, padded);

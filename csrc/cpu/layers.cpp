@@ -17,6 +17,12 @@ float* Buffer::reserve(int64_t count) {
   return values_.get() + -reinterpret_cast<uintptr_t>(values_.get()) % kLine / sizeof(float);
 }
 
+float* Buffer::padded(const float* matrix, int64_t rows, int64_t columns, int64_t width) {
+  float* copy = zeros(rows * width);
+  for (int64_t i = 0; i < rows; ++i) std::copy_n(matrix + i * columns, columns, copy + i * width);
+  return copy;
+}
+
 const float* Pass::weights(int64_t place) const {
   if (place == kAbsent) return nullptr;
   return place < network.size ? theta + place : network.frozen + (place - network.size);
@@ -55,7 +61,7 @@ void Pass::add_gradient(float* d_W, float* d_bias, int64_t outputs, int64_t inpu
   constexpr int64_t kCostOfASum = 3;  // across lanes, in multiply-adds
   const float *left = delta.at(range.begin), *right = x.at(range.begin);
   const int64_t count = range.end - range.begin, lanes = kernels.lanes;
-  const int64_t padded = (inputs + lanes - 1) / lanes * lanes;
+  const int64_t padded = round_up(inputs, lanes);
   // Turning x around puts the inputs along the lanes, so that nothing is summed across them.
   const bool turn = count == 1 && outputs >= lanes && inputs >= lanes &&
                     rows * padded < inputs * (width + kCostOfASum * lanes);

@@ -26,6 +26,8 @@ class Buffer {
  public:
   float* reserve(int64_t count);
   float* zeros(int64_t count) { return std::fill_n(reserve(count), count, 0.f) - count; }
+  // A copy of `matrix` [rows][columns], with each row filled up to `width` with zeros.
+  float* padded(const float* matrix, int64_t rows, int64_t columns, int64_t width);
 
  private:
   std::unique_ptr<float[]> values_;

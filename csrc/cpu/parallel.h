@@ -16,6 +16,8 @@ struct Range {
   int64_t begin, end;
 };
 
+inline int64_t round_up(int64_t count, int64_t unit) { return (count + unit - 1) / unit * unit; }
+
 // Into how many parts to cut `work` multiply-adds. Waking a thread costs more than a small part.
 inline int count_parts(int64_t work, int threads) {
   constexpr int64_t kLeastWork = 1 << 16;

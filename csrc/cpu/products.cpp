@@ -17,11 +17,6 @@ class Buffer {
   std::vector<double> values_;
 };
 
-int64_t round_to_panels(const Context& context, int64_t count) {
-  const int64_t panel = context.kernels.panel;
-  return (count + panel - 1) / panel * panel;
-}
-
 int parts_for(const Context& context, const Differences& d) {
   return count_parts(d.tasks * d.columns, context.threads);
 }
@@ -39,7 +34,7 @@ void for_each_chunk(const Differences& d, Range chunks, const Body& body) {
 }  // namespace
 
 void gram(const Context& context, const Differences& d, double* sums) {
-  const int64_t size = round_to_panels(context, d.tasks);
+  const int64_t size = round_up(d.tasks, context.kernels.panel);
   const int parts = parts_for(context, d);
   std::vector<Buffer> packed, partial;
   for (int part = 0; part < parts; ++part) {
@@ -64,7 +59,7 @@ void gram(const Context& context, const Differences& d, double* sums) {
 void combine(const Context& context, const Differences& d, const double* mixing, int64_t rank,
              float* out, float* mean) {
   const int64_t panel = context.kernels.panel;
-  Buffer panels(round_to_panels(context, rank) * d.tasks);
+  Buffer panels(round_up(rank, panel) * d.tasks);
   for (int64_t task = 0; task < d.tasks; ++task) {
     for (int64_t k = 0; k < rank; ++k) {
       panels.data()[(k / panel * d.tasks + task) * panel + k % panel] = mixing[task * rank + k];
@@ -73,7 +68,7 @@ void combine(const Context& context, const Differences& d, const double* mixing,
   const int parts = parts_for(context, d);
   std::vector<Buffer> packed;
   for (int part = 0; part < parts; ++part) {
-    packed.emplace_back((std::min(d.tasks, kTaskBlock) + round_to_panels(context, rank)) * kChunk);
+    packed.emplace_back((std::min(d.tasks, kTaskBlock) + round_up(rank, panel)) * kChunk);
   }
   // No sum crosses threads here, so they take work as they come free: they share their cores with
   // the threads that read and write files.

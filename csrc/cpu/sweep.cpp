@@ -13,7 +13,6 @@ constexpr int64_t kStage = 16 * kTile;
 constexpr int64_t kTilesPerFold = 256;
 
 int64_t round_down(int64_t x) { return x / kTile * kTile; }
-int64_t round_up(int64_t x) { return round_down(x + kTile - 1); }
 
 Range intersect(Range a, Range b) { return {std::max(a.begin, b.begin), std::min(a.end, b.end)}; }
 
@@ -86,7 +85,7 @@ void transfer(const Segment& segment, Range rows, void* stage) {
   }
 }
 
-int64_t padded_count(Range rows) { return round_up(rows.end) - round_down(rows.begin); }
+int64_t padded_count(Range rows) { return round_up(rows.end, kTile) - round_down(rows.begin); }
 
 // Fills whole tiles of `stage`: the tensor's values in `rows`, and zeros around them.
 void gather(const Segment& segment, Range rows, void* stage) {
@@ -97,7 +96,7 @@ void gather(const Segment& segment, Range rows, void* stage) {
 
 // The part of `rows` in whole tiles that needs no staging. Possibly empty.
 Range direct_part(const Segment& segment, Range rows) {
-  const Range whole = {round_up(rows.begin), round_down(rows.end)};
+  const Range whole = {round_up(rows.begin, kTile), round_down(rows.end)};
   return is_direct(segment) && whole.begin < whole.end ? whole : Range{rows.end, rows.end};
 }
 
@@ -106,7 +105,7 @@ void back_project_staged(const Kernels& kernels, const Basis& basis, const float
   alignas(64) double values[kStage];
   alignas(64) float change[kStage];
   for (int64_t end = all_rows.end; end > all_rows.begin;) {
-    const Range rows = {std::max(all_rows.begin, round_up(end) - kStage), end};
+    const Range rows = {std::max(all_rows.begin, round_up(end, kTile) - kStage), end};
     const int64_t count = padded_count(rows), first = rows.begin / kTile;
     end = rows.begin;
     if (segment.dtype == Dtype::kFloat32) {

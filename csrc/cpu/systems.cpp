@@ -60,7 +60,7 @@ System Systems::operator[](int64_t task) const {
 void fleet_spectra(const Context& context, const Systems& systems, double* all_s, double* vectors) {
   const Kernels& kernels = context.kernels;
   const int64_t m = systems.first.rows, r = systems.first.columns, k = systems.size();
-  const int64_t size = (k + kernels.panel - 1) / kernels.panel * kernels.panel;
+  const int64_t size = round_up(k, kernels.panel);
   const int64_t room = size * size + k * k + 2 * size * kChunk;
   for_each_task(context, systems, room, [&](int64_t task, double* sums) {
     double *A = sums + size * size, *s = all_s + task * k, *Z = vectors + task * k * k;
@@ -101,13 +101,13 @@ void fleet_evidence(const Context& context, const Systems& systems, const double
 void thin_product(const Context& context, const float* X, int64_t rows, int64_t terms,
                   const float* B, int64_t columns, double* product) {
   constexpr int64_t kRows = 24;
-  const int64_t lanes = context.kernels.lanes, padded = (columns + lanes - 1) / lanes * lanes;
+  const int64_t padded = round_up(columns, context.kernels.lanes);
   const int parts = count_parts(rows * terms, context.threads);
-  Buffer buffer;
-  float* wide = buffer.zeros((terms + parts * kRows) * padded);
-  for (int64_t i = 0; i < terms; ++i) std::copy_n(B + i * columns, columns, wide + i * padded);
+  Buffer for_B, for_blocks;
+  const float* wide = for_B.padded(B, terms, columns, padded);
+  float* blocks = for_blocks.reserve(parts * kRows * padded);
   for_each_part(parts, [&](int part) {
-    float* block = wide + (terms + part * kRows) * padded;
+    float* block = blocks + part * kRows * padded;
     // Whole blocks, since a row's rounding depends on its place in one.
     const Range own = share((rows + kRows - 1) / kRows, part, parts);
     for (int64_t row = own.begin * kRows; row < own.end * kRows; row += kRows) {
