@@ -25,15 +25,21 @@ SECONDS, SECONDS_FOR_BENCHMARKS = 580, 150
 _PYTEST = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider"]
 _CASES = "descent", "(int8-torch.bfloat16 and slivers)", "(float32-torch.float32 and high)"
 _SMALL = f"(triton or cuda) and ({' or '.join(_CASES)})"
-_SANITIZED = [*_PYTEST, "tests/test_ops.py", "tests/test_gpu_descent.py", "-k", _SMALL]
+_SANITIZED = [
+    *_PYTEST,
+    "tests/backends/test_ops.py",
+    "tests/backends/test_gpu_descent.py",
+    "-k",
+    _SMALL,
+]
 _KERNELS = "project", "fleet_adam", "gram", "combine", "sketch", "step", "descent"
 _OURS = [word for name in _KERNELS for word in ("--kernel-name", f"kns={name}_kernel")]
 CHECKS = {
-    "table of ops, triton": [*_PYTEST, "tests/test_ops.py", "-k", "triton"],
-    "table of ops, cuda": [*_PYTEST, "tests/test_ops.py", "-k", "cuda"],
-    "optimizers, self-checks, offsets above 2^31": [*_PYTEST, "tests/test_gpu_steps.py"],
-    "whole loops": [*_PYTEST, "tests/test_gpu_descent.py"],
-    "graphs and side streams": [*_PYTEST, "tests/test_gpu_streams.py"],
+    "table of ops, triton": [*_PYTEST, "tests/backends/test_ops.py", "-k", "triton"],
+    "table of ops, cuda": [*_PYTEST, "tests/backends/test_ops.py", "-k", "cuda"],
+    "optimizers, self-checks, offsets above 2^31": [*_PYTEST, "tests/backends/test_gpu_steps.py"],
+    "whole loops": [*_PYTEST, "tests/backends/test_gpu_descent.py"],
+    "graphs and side streams": [*_PYTEST, "tests/backends/test_gpu_streams.py"],
     **{
         # Without torch's cache, each tensor is an allocation with bounds of its own.
         f"compute-sanitizer {tool}": [

@@ -1,0 +1,63 @@
+"""Files as users have stored them. They must open for ever: add new ones, never rewrite these."""
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+import subgd_fast as sg
+
+from ..helpers import DATA, OPTIMIZERS, assert_near, flat, mlp, not_the_base
+
+EXPECTED = load_file(DATA / "expected_v1.safetensors")
+
+
+@pytest.mark.parametrize("storage", ["float32", "bfloat16", "float16", "int8"])
+def test_subspace_version_1(storage):
+    space = sg.Subspace.load(DATA / f"subspace_v1_{storage}.safetensors")
+    assert torch.equal(space.basis(), EXPECTED[f"basis_{storage}"])
+    assert torch.equal(space.mean_delta, EXPECTED["mean_delta"])
+    assert_near(space.weights, EXPECTED["weights"], 1e-6)
+    assert (space.rank, space.task_count, space.dtype) == (2, 7, getattr(torch, storage))
+    assert space.names == [name for name, _ in mlp(5).named_parameters()]
+
+
+@not_the_base
+@pytest.mark.parametrize("name", OPTIMIZERS)
+def test_optimizer_state_version_1(name, backend):
+    saved = torch.load(DATA / "optimizer_state_v1.pt", weights_only=True)[name]
+    model, space = mlp(5), sg.Subspace.load(DATA / "subspace_v1_int8.safetensors")
+    model[0].bfloat16()
+    model.load_state_dict(saved["model"])
+    optimizer = OPTIMIZERS[name](model.named_parameters(), space, backend=backend)
+    optimizer.load_state_dict(saved["optimizer"])
+    for param in model.parameters():
+        param.grad = torch.ones_like(param)
+    optimizer.step()
+    assert_near(flat(model), EXPECTED[f"next_weights_{name}"])
+
+
+def test_the_optional_fields_of_subspace_version_1():
+    """Sketched from the differences (2, 0, 0) and (0, 1, 0) of a tied weight."""
+    space = sg.Subspace.load(DATA / "subspace_v1_extracted.safetensors")
+    assert_near(space.basis(), torch.eye(3, 2))
+    assert space.eigenvalues.tolist() == pytest.approx([2, 0.5])
+    assert (space.method, space.error_bound) == ("sketch", 0)
+    assert space.contents.layout.aliases == {"wte": ["head"]}
+    assert dict(space.contents.growth) == pytest.approx({1: 1, 2: 0.8**-0.8 * 0.2**-0.2})
+
+
+def test_the_held_out_record_of_subspace_version_1():
+    """Of the differences (2, 0, 0), (1, 0, 0) and (0, 0, 1). Older files have none."""
+    found = sg.diagnose(sg.Subspace.load(DATA / "subspace_v1_held_out.safetensors"))
+    assert dict(found.held_out.by_rank)[2] == pytest.approx(5 / 6)
+    assert sg.diagnose(sg.Subspace.load(DATA / "subspace_v1_int8.safetensors")).held_out is None
+
+
+def test_fleet_version_1():
+    arguments = mlp(5), sg.Subspace.load(DATA / "subspace_v1_float32.safetensors")
+    expected = load_file(DATA / "fleet_v1_expected.safetensors")
+    xs = [expected["inputs"]] * 3
+    for kind in (sg.TaskModels, sg.SolvedModels):
+        fleet = kind.load(DATA / "fleet_v1.safetensors", *arguments)
+        assert_near(torch.stack(fleet.predict(xs)), expected["outputs"])
+    assert_near(torch.stack(fleet.predict_std(xs)), expected["deviations"])

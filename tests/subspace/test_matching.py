@@ -1,0 +1,112 @@
+"""A parameter gets its own rows of the basis, or the optimizer refuses."""
+
+import copy
+
+import pytest
+import torch
+from torch import nn
+
+import subgd_fast as sg
+
+from ..helpers import backward, flat, mlp, not_the_base, random_space, train
+
+
+def constant_mlp():
+    model = mlp()
+    for param in model.parameters():
+        nn.init.constant_(param, 0.1)
+    return model
+
+
+ARRANGEMENTS = {
+    "bare": lambda model: model.parameters(),
+    "reversed": lambda model: list(model.parameters())[::-1],
+    "regrouped": lambda model: [
+        {"params": [p for p in model.parameters() if p.ndim == axes][::-1]} for axes in (1, 2)
+    ],
+    "wrapped": lambda model: [(f"module._orig_mod.{n}", p) for n, p in model.named_parameters()],
+    "named in reverse": lambda model: list(model.named_parameters())[::-1],
+}
+
+
+@not_the_base
+@pytest.mark.parametrize("arrange", ARRANGEMENTS.values(), ids=ARRANGEMENTS)
+@pytest.mark.parametrize(
+    ("base", "current"),
+    [
+        (mlp, mlp),
+        (mlp, lambda: mlp(seed=1)),
+        (mlp, lambda: mlp().half()),
+        (constant_mlp, constant_mlp),
+    ],
+    ids=["base", "adapted", "cast", "equal values"],
+)
+def test_any_arrangement_gives_the_same_step(arrange, base, current):
+    space, model, twin = random_space(base()), current(), current()
+    expected = train(twin, sg.SubGD(twin.named_parameters(), space), [0])
+    assert torch.equal(train(model, sg.SubGD(arrange(model), space), [0]), expected)
+
+
+def loose(model):
+    return [nn.Parameter(param.detach().clone()) for param in model.parameters()]
+
+
+def test_tensors_of_no_module_are_matched_by_value_or_not_at_all():
+    params = loose(mlp())
+    assert sg.SubGD(params[::-1], random_space(mlp()))._binding.params == params
+    for base, current in ((constant_mlp(), constant_mlp()), (mlp(), mlp(seed=1))):
+        with pytest.raises(sg.InputError, match=r"for certain.*named_parameters"):
+            sg.SubGD(loose(current), random_space(base))
+
+
+def test_other_weights_get_a_warning_that_points_at_the_caller():
+    with pytest.warns(sg.SubGDWarning, match="not those that the subspace") as caught:
+        sg.SubGD(mlp(seed=1).named_parameters(), random_space(mlp()))
+    assert caught[0].filename == __file__
+
+
+@pytest.mark.parametrize("listing", ["parameters", "named_parameters"])
+@pytest.mark.parametrize(
+    "other", [lambda: mlp(9), lambda: mlp()[:5], lambda: mlp().append(nn.Linear(1, 2))]
+)
+def test_a_subspace_for_another_model(listing, other):
+    with pytest.raises(sg.InputError, match="learned for this model"):
+        sg.SubGD(getattr(other(), listing)(), random_space(mlp()))
+
+
+def test_ties_must_agree():
+    space, tied, aliased = random_space(mlp()), mlp(), mlp()
+    tied[4].weight = tied[2].weight
+    with pytest.raises(sg.InputError, match="are tied in the model"):
+        sg.adapt(tied, space, [], None, lr=1, steps=1)
+    aliased[4].weight.data = aliased[2].weight.data
+    with pytest.raises(sg.InputError, match="share their memory"):
+        sg.SubGD(aliased.named_parameters(), space)
+
+
+def test_names_that_collide_without_their_wrappers():
+    named = [(f"module.{name}", param) for name, param in mlp().named_parameters()]
+    with pytest.raises(sg.InputError, match="Several parameters could be"):
+        sg.SubGD([*named, ("0.module.bias", nn.Parameter(torch.ones(8)))], random_space(mlp()))
+
+
+@pytest.mark.parametrize("listing", ["parameters", "named_parameters"])
+def test_frozen_layers_need_not_be_covered_until_they_thaw(listing):
+    model = mlp()
+    model[2].requires_grad_(False)
+    frozen, start = copy.deepcopy(model[2].weight), flat(model)
+    optimizer = sg.SubGD(getattr(model, listing)(), random_space(model))
+    assert not torch.equal(train(model, optimizer, [0]), start)
+    assert torch.equal(model[2].weight, frozen)
+    model.requires_grad_(True)
+    backward(model)
+    with pytest.raises(sg.InputError, match="does not cover"):
+        optimizer.step()
+
+
+def test_a_lone_tensor_of_the_right_shape_but_another_name():
+    model = nn.Sequential(*(nn.Linear(4, 4, bias=False) for _ in range(2)))
+    model[0].requires_grad_(False)
+    space = random_space(model)
+    with pytest.raises(sg.InputError, match="for certain"):
+        sg.SubGD([model[0].weight.requires_grad_()], space)
