@@ -37,7 +37,7 @@ class Training:
     basis: tuple[Tensor, Tensor] | None = None  # V and w
 
     @cached_property
-    def picks(self) -> Tensor | None:
+    def minibatches(self) -> Tensor | None:
         """[steps, tasks, batch size]: the library's own minibatches, so that results compare."""
         if self.batch_size is None:
             return None
@@ -59,8 +59,8 @@ def loop(
         else:
             subgd = eager_step(params, *work.basis, float(work.lr))
         for step in range(work.steps):
-            picks = None if work.picks is None else work.picks[step, task]
-            loss = mse_loss(model(x), y) if picks is None else mse_loss(model(x[picks]), y[picks])
+            rows = None if work.minibatches is None else work.minibatches[step, task]
+            loss = mse_loss(model(x), y) if rows is None else mse_loss(model(x[rows]), y[rows])
             if work.basis is None:
                 adam.zero_grad()
                 loss.backward()
@@ -111,7 +111,7 @@ def together(
 
 
 def _batch(work: Training, step: int) -> tuple[Tensor, Tensor]:
-    if work.picks is None:
+    if work.minibatches is None:
         return work.inputs, work.targets
     rows = torch.arange(len(work.inputs), device=work.inputs.device)[:, None]
-    return work.inputs[rows, work.picks[step]], work.targets[rows, work.picks[step]]
+    return work.inputs[rows, work.minibatches[step]], work.targets[rows, work.minibatches[step]]

@@ -94,7 +94,7 @@ def _race(
         compiled = compile_cell() if compile_cell else cells.compile_fully(gradients)
         together(replace(work, steps=1), compiled)
         contenders["torch.compile"] = Contender(partial(together, work, compiled), _TOLERANCE)
-    _ = work.picks  # drawn now, outside every peer's time and memory
+    _ = work.minibatches  # drawn now, outside every peer's time and memory
     return Race(
         contenders, "vmap(grad)", typical_row_error, {"sgemm": flops * len(tasks) * work.steps}
     )

@@ -48,7 +48,7 @@ def pipeline(setting: Setting, T: int, steps: int, r: int, episodes: int, new: i
         (stacked(tuning[0]), stacked(tuning[1])),
         (stacked(supports), (inputs, targets)),
     )
-    _, whole = peer.finetuning.picks, ours()
+    _, whole = peer.finetuning.minibatches, ours()
     gradients, losses = vmapped_gradients(model), vmap(loss_of(model))
     part = min(_LOOPED_PART, episodes)
     contenders = {

@@ -6,7 +6,7 @@
 namespace subgd {
 namespace {
 
-int64_t sample_at(const Batch& batch, int64_t i) { return batch.picks ? batch.picks[i] : i; }
+int64_t sample_at(const Batch& batch, int64_t i) { return batch.indices ? batch.indices[i] : i; }
 
 // How many terms the loss is the mean of.
 int64_t count_terms(const Loss& loss, const Batch& batch) {

@@ -9,10 +9,10 @@
 
 namespace subgd {
 
-// `count` samples of a task: those that `picks` lists, or the first ones if it is null.
+// `count` samples of a task: those that `indices` lists, or the first ones if it is null.
 struct Batch {
   const Task& task;
-  const uint32_t* picks;
+  const uint32_t* indices;
   int64_t count;
 };
 

@@ -7,7 +7,7 @@ namespace {
 constexpr int64_t kTerms = 80;
 
 // An output of a row, which is a sequence or, where steps do not interact, one step of one.
-struct Pick {
+struct LocatedOutput {
   int64_t row, step, feature;
   float* result;
 };
@@ -28,17 +28,17 @@ class Differentiator {
         ones_(most_, 1.f),
         totals_(buffers_.totals.reserve(most_ * padded)) {}
 
-  void run(const float* theta, const Samples& inputs, const int64_t* places, int64_t count,
+  void run(const float* theta, const Samples& inputs, const int64_t* output_indices, int64_t count,
            float* results) {
-    locate(inputs, places, count, results);
+    locate(inputs, output_indices, count, results);
     assign_lanes();
     for (size_t first = 0; first < lanes_.size(); first += most_) {
       const Range* lanes = &lanes_[first];
       const int64_t rows = std::min<int64_t>(most_, lanes_.size() - first);
       int64_t steps = 0, passes = 0, chosen[Evaluator::kMostRows];
       for (int64_t lane = 0; lane < rows; ++lane) {
-        chosen[lane] = picks_[lanes[lane].begin].row;
-        steps = std::max(steps, picks_[lanes[lane].end - 1].step + 1);
+        chosen[lane] = outputs_[lanes[lane].begin].row;
+        steps = std::max(steps, outputs_[lanes[lane].end - 1].step + 1);
         passes = std::max(passes, lanes[lane].end - lanes[lane].begin);
       }
       width_ = evaluator_.keep_forward(theta, inputs, chosen, rows, steps);
@@ -47,17 +47,17 @@ class Differentiator {
   }
 
  private:
-  void locate(const Samples& inputs, const int64_t* places, int64_t count, float* results) {
+  void locate(const Samples& inputs, const int64_t* output_indices, int64_t count, float* results) {
     const int64_t steps = network_.recurrent && !network_.last_step_only ? inputs.steps : 1;
     const int64_t first_step = network_.last_step_only ? inputs.steps - 1 : 0;
-    picks_.clear();
+    outputs_.clear();
     for (int64_t i = 0; i < count; ++i) {
-      const int64_t place = places[i] / network_.outputs;
-      picks_.push_back({place / steps, first_step + place % steps, places[i] % network_.outputs,
-                        results + i * rank_});
+      const int64_t place = output_indices[i] / network_.outputs;
+      outputs_.push_back({place / steps, first_step + place % steps,
+                          output_indices[i] % network_.outputs, results + i * rank_});
     }
     if (!network_.recurrent) return;
-    std::sort(picks_.begin(), picks_.end(), [](const Pick& a, const Pick& b) {
+    std::sort(outputs_.begin(), outputs_.end(), [](const LocatedOutput& a, const LocatedOutput& b) {
       return a.row != b.row ? a.row < b.row : a.step < b.step;
     });
   }
@@ -75,20 +75,21 @@ class Differentiator {
 
   void split(int64_t turns) {
     lanes_.clear();
-    for (int64_t i = 0; i < int64_t(picks_.size()); ++i) {
-      const bool joins = i && picks_[i].row == picks_[i - 1].row && i - lanes_.back().begin < turns;
+    for (int64_t i = 0; i < int64_t(outputs_.size()); ++i) {
+      const bool joins =
+          i && outputs_[i].row == outputs_[i - 1].row && i - lanes_.back().begin < turns;
       joins ? void(++lanes_.back().end) : lanes_.push_back({i, i + 1});
     }
   }
 
   void backward(const Range* lanes, int64_t rows, int64_t turn) {
-    const auto pick_of = [&](int64_t lane) {
+    const auto output_of = [&](int64_t lane) {
       const int64_t index = lanes[lane].begin + turn;
-      return index < lanes[lane].end ? &picks_[index] : nullptr;
+      return index < lanes[lane].end ? &outputs_[index] : nullptr;
     };
     int64_t steps = 0;
     for (int64_t lane = 0; lane < rows; ++lane) {
-      if (const Pick* pick = pick_of(lane)) steps = std::max(steps, pick->step + 1);
+      if (const LocatedOutput* output = output_of(lane)) steps = std::max(steps, output->step + 1);
     }
     std::fill_n(totals_, rows * padded_, 0.f);
     float* sums = network_.recurrent ? buffers_.sums.zeros(network_.size * width_) : nullptr;
@@ -97,8 +98,8 @@ class Differentiator {
         [&](int64_t step, float* delta) {
           std::fill_n(delta, network_.outputs * width_, 0.f);
           for (int64_t lane = 0; lane < rows; ++lane) {
-            const Pick* pick = pick_of(lane);
-            if (pick && pick->step == step) delta[pick->feature * width_ + lane] = 1;
+            const LocatedOutput* output = output_of(lane);
+            if (output && output->step == step) delta[output->feature * width_ + lane] = 1;
           }
         },
         [&](const WeightUse& use, Range range) {
@@ -107,8 +108,8 @@ class Differentiator {
         });
     if (sums) project(sums, 0, network_.size, rows);
     for (int64_t lane = 0; lane < rows; ++lane) {
-      if (const Pick* pick = pick_of(lane)) {
-        std::copy_n(totals_ + lane * padded_, rank_, pick->result);
+      if (const LocatedOutput* output = output_of(lane)) {
+        std::copy_n(totals_ + lane * padded_, rank_, output->result);
       }
     }
   }
@@ -156,24 +157,25 @@ class Differentiator {
   } buffers_;
   float* const totals_;  // [lanes][padded]
   int64_t width_ = 0;
-  std::vector<Pick> picks_;
-  std::vector<Range> lanes_;  // each one's picks
+  std::vector<LocatedOutput> outputs_;
+  std::vector<Range> lanes_;  // each lane's range of `outputs_`
 };
 
 }  // namespace
 
-void fleet_jacobians(const Kernels& kernels, Team& team, const Network& network, const Picks& picks,
-                     float* rows) {
-  const int64_t padded = round_up(picks.rank, kernels.lanes);
-  const float* directions = picks.directions;
+void fleet_jacobians(const Kernels& kernels, Team& team, const Network& network,
+                     const IndexedOutputs& request, float* rows) {
+  const int64_t padded = round_up(request.rank, kernels.lanes);
+  const float* directions = request.directions;
   Buffer buffer;
-  if (padded > picks.rank) directions = buffer.padded(directions, network.size, picks.rank, padded);
-  const WeightsOnDemand weights(kernels, team, network, picks);
+  if (padded > request.rank)
+    directions = buffer.padded(directions, network.size, request.rank, padded);
+  const WeightsOnDemand weights(kernels, team, network, request);
   team.run(weights.items(), [&] {
-    Differentiator differentiator(kernels, network, team, directions, picks.rank, padded);
+    Differentiator differentiator(kernels, network, team, directions, request.rank, padded);
     weights.for_each_task(team, [&](int64_t t, const float* theta) {
-      differentiator.run(theta, picks.inputs[t], &picks.places[t * picks.count], picks.count,
-                         rows + t * picks.count * picks.rank);
+      differentiator.run(theta, request.inputs[t], &request.output_indices[t * request.count],
+                         request.count, rows + t * request.count * request.rank);
     });
   });
 }

@@ -4,12 +4,12 @@
 // A sequence with several chosen outputs takes several lanes, or several passes in one lane.
 #pragma once
 
-#include "cpu/picks.h"
+#include "cpu/indexed_outputs.h"
 
 namespace subgd {
 
 // `rows` is [tasks][count][rank].
-void fleet_jacobians(const Kernels& kernels, Team& team, const Network& network, const Picks& picks,
-                     float* rows);
+void fleet_jacobians(const Kernels& kernels, Team& team, const Network& network,
+                     const IndexedOutputs& request, float* rows);
 
 }  // namespace subgd

@@ -114,12 +114,12 @@ void NetworkPlan::fleet_loss(const py::dict& fields, py::handle theta, const py:
   });
 }
 
-void NetworkPlan::run_on_picks(PicksOp op, bool by_direction, const py::tuple& operands,
-                               py::handle results, int threads) const {
+void NetworkPlan::run_indexed(IndexedOp op, bool by_direction, const py::tuple& operands,
+                              py::handle results, int threads) const {
   Spans verified;
   TensorReader reader(verified);
   const Network network = read_network(reader);
-  Picks p;
+  IndexedOutputs p;
   reader.samples(operands[3], Dtype::kFloat32, false, {"The inputs' tensor"}, p.inputs);
   Samples y = p.inputs[0];
   y.steps = network.last_step_only ? 1 : y.steps;
@@ -128,32 +128,34 @@ void NetworkPlan::run_on_picks(PicksOp op, bool by_direction, const py::tuple& o
   const int64_t tasks = p.inputs.size();
   p.rank = length_of(operands[1], -1);
   p.count = length_of(operands[4], -1);
-  if (!p.count || !p.rank) throw InputError("Expected at least one pick and one direction");
+  if (!p.count || !p.rank) throw InputError("Expected at least one output index and one direction");
   p.base = reader.floats(operands[0], {network.size}, {"The base"});
   p.directions = reader.floats(operands[1], {network.size, p.rank}, {"The directions"});
   p.z = reader.floats(operands[2], {tasks, p.rank}, {"The coefficients"});
   // A copy, since another thread could change the tensor after the check.
-  const int64_t* places = reader.integers(operands[4], {tasks, p.count}, {"The picks"});
-  p.places.assign(places, places + tasks * p.count);
+  const int64_t* indices =
+      reader.integers(operands[4], {tasks, p.count}, {"The output indices' tensor"});
+  p.output_indices.assign(indices, indices + tasks * p.count);
   int64_t outputs;
   if (__builtin_mul_overflow(y.count * y.steps, y.features, &outputs) || outputs > INT64_MAX / 8) {
     throw InputError("A task has too many outputs");
   }
-  for (int64_t place : p.places) {
-    if (place < 0 || place >= outputs)
-      throw InputError("A pick lies outside the network's outputs");
+  for (int64_t index : p.output_indices) {
+    if (index < 0 || index >= outputs)
+      throw InputError("An output index lies outside the network's outputs");
   }
   float* out = by_direction ? reader.floats(results, {tasks, p.count, p.rank}, {"The Jacobians"})
                             : reader.floats(results, {tasks, p.count}, {"The outputs"});
   run_watched({}, threads, [&](Team& team) { op(kernels_, team, network, p, out); });
 }
 
-void NetworkPlan::fleet_picks(const py::tuple& operands, py::handle outputs, int threads) const {
-  run_on_picks(subgd::fleet_picks, false, operands, outputs, threads);
+void NetworkPlan::fleet_indexed_outputs(const py::tuple& operands, py::handle outputs,
+                                        int threads) const {
+  run_indexed(subgd::fleet_indexed_outputs, false, operands, outputs, threads);
 }
 
 void NetworkPlan::fleet_jacobians(const py::tuple& operands, py::handle rows, int threads) const {
-  run_on_picks(subgd::fleet_jacobians, true, operands, rows, threads);
+  run_indexed(subgd::fleet_jacobians, true, operands, rows, threads);
 }
 
 void NetworkPlan::fleet_descent(TensorReader& reader, const py::dict& job, const Basis& basis,

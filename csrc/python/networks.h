@@ -2,7 +2,7 @@
 #pragma once
 
 #include "cpu/descent.h"
-#include "cpu/picks.h"
+#include "cpu/indexed_outputs.h"
 #include "python/specs.h"
 #include "python/tensors.h"
 
@@ -21,8 +21,9 @@ class NetworkPlan {
   void fleet_loss(const py::dict& loss, py::handle theta, const py::list& inputs,
                   const py::list& targets, py::handle keys, py::handle losses, py::handle gradients,
                   int threads) const;
-  // `operands` are the base, the directions, z, the inputs and the picks. The results must be new.
-  void fleet_picks(const py::tuple& operands, py::handle outputs, int threads) const;
+  // `operands` are the base, the directions, z, the inputs and the output indices.
+  // The results must be new.
+  void fleet_indexed_outputs(const py::tuple& operands, py::handle outputs, int threads) const;
   void fleet_jacobians(const py::tuple& operands, py::handle rows, int threads) const;
   // The caller reads the basis, with the same reader. The results must be new tensors.
   void fleet_descent(TensorReader& reader, const py::dict& job, const Basis& basis,
@@ -32,10 +33,10 @@ class NetworkPlan {
 
  private:
   struct Operands;
-  using PicksOp = decltype(&subgd::fleet_picks);
+  using IndexedOp = decltype(&subgd::fleet_indexed_outputs);
 
-  void run_on_picks(PicksOp op, bool by_direction, const py::tuple& operands, py::handle results,
-                    int threads) const;
+  void run_indexed(IndexedOp op, bool by_direction, const py::tuple& operands, py::handle results,
+                   int threads) const;
   Network read_network(TensorReader& reader) const;
   std::vector<Task> read_tasks(TensorReader& reader, const py::list& inputs,
                                const py::list& targets, Dtype dtype, bool written) const;

@@ -111,18 +111,20 @@ class CpuNetworkPlan:
         self._native.fleet_loss(vars(loss), theta, *data, keys, losses, grads, get_num_threads())
         return losses, grads
 
-    def fleet_picks(
-        self, base: Tensor, directions: Tensor, z: Tensor, inputs: Tensor, picks: Tensor
+    def fleet_indexed_outputs(
+        self, base: Tensor, directions: Tensor, z: Tensor, inputs: Tensor, output_indices: Tensor
     ) -> Tensor:
-        outputs = z.new_empty(picks.shape)
-        self._native.fleet_picks((base, directions, z, inputs, picks), outputs, get_num_threads())
+        operands = base, directions, z, inputs, output_indices
+        outputs = z.new_empty(output_indices.shape)
+        self._native.fleet_indexed_outputs(operands, outputs, get_num_threads())
         return outputs
 
     def fleet_jacobians(
-        self, base: Tensor, directions: Tensor, z: Tensor, inputs: Tensor, picks: Tensor
+        self, base: Tensor, directions: Tensor, z: Tensor, inputs: Tensor, output_indices: Tensor
     ) -> Tensor:
-        J = z.new_empty((*picks.shape, z.shape[-1]))
-        self._native.fleet_jacobians((base, directions, z, inputs, picks), J, get_num_threads())
+        operands = base, directions, z, inputs, output_indices
+        J = z.new_empty((*output_indices.shape, z.shape[-1]))
+        self._native.fleet_jacobians(operands, J, get_num_threads())
         return J
 
     def fleet_descent(

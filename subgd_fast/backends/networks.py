@@ -97,15 +97,15 @@ class NetworkPlan(Protocol):
 
 
 @runtime_checkable
-class PicksPlan(Protocol):
+class IndexedOutputsPlan(Protocol):
     """A NetworkPlan may have these too. All tensors but the inputs are contiguous."""
 
-    def fleet_picks(
-        self, base: Tensor, directions: Tensor, z: Tensor, inputs: Tensor, picks: Tensor
+    def fleet_indexed_outputs(
+        self, base: Tensor, directions: Tensor, z: Tensor, inputs: Tensor, output_indices: Tensor
     ) -> Tensor: ...
 
     def fleet_jacobians(
-        self, base: Tensor, directions: Tensor, z: Tensor, inputs: Tensor, picks: Tensor
+        self, base: Tensor, directions: Tensor, z: Tensor, inputs: Tensor, output_indices: Tensor
     ) -> Tensor: ...
 
 

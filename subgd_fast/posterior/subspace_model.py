@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ..backends.basis import Basis
-from ..backends.networks import PicksPlan, Unsupported
+from ..backends.networks import IndexedOutputsPlan, Unsupported
 from ..errors import BackendError, InputError
 from ..fleet.budget import DEFAULT_MEMORY, Budget
 from ..fleet.engines import Engine, LoopEngine
@@ -50,11 +50,11 @@ class SubspaceModel:
         # The samples of a recognized network never interact, so they can be split and padded.
         self.separable = isinstance(engine, NativeEngine)
         self.recurrent = False
-        self._kernels: PicksPlan | None = None
+        self._kernels: IndexedOutputsPlan | None = None
         if isinstance(engine, NativeEngine):
             self.recurrent = engine.recognized.network.recurrent
             self._tangents = Tangents(engine.recognized.network, directions)
-            self._kernels = engine.plan if isinstance(engine.plan, PicksPlan) else None
+            self._kernels = engine.plan if isinstance(engine.plan, IndexedOutputsPlan) else None
         self._recognized_shapes: set[torch.Size] = set()
 
     def truncated(self, rank: int) -> "SubspaceModel":
@@ -87,7 +87,7 @@ class SubspaceModel:
     def trial_outputs(self, z: Tensor, inputs: Tensor, picks: Tensor) -> Tensor:
         """[B, m] in float64. NaN for a task whose weights make the model raise."""
         if self._kernels and (x := self._as_sequences(inputs)) is not None:
-            return self._kernels.fleet_picks(*self._operands(z, x, picks)).double()
+            return self._kernels.fleet_indexed_outputs(*self._operands(z, x, picks)).double()
         try:
             return self.outputs(z, inputs).flatten(1).gather(1, picks).double()
         except (BackendError, torch.OutOfMemoryError):

@@ -109,22 +109,32 @@ def fleet_loss(
     return losses, fleet_backward(network, theta, inputs, deltas, keys)
 
 
-def fleet_picks(
-    network: Network, base: Tensor, directions: Tensor, z: Tensor, inputs: Tensor, picks: Tensor
+def fleet_indexed_outputs(
+    network: Network,
+    base: Tensor,
+    directions: Tensor,
+    z: Tensor,
+    inputs: Tensor,
+    output_indices: Tensor,
 ) -> Tensor:
-    """The `picks` [T, m] among each task's flattened outputs at θ = base + directions · z, in eval
-    mode."""
+    """Returns each task's flattened outputs at its `output_indices` [T, m]. The network runs in
+    eval mode, with the weights θ = base + directions · z."""
     outputs = fleet_forward(network, base + z @ directions.T, inputs, None)
-    return outputs.flatten(1).gather(1, picks)
+    return outputs.flatten(1).gather(1, output_indices)
 
 
 def fleet_jacobians(
-    network: Network, base: Tensor, directions: Tensor, z: Tensor, inputs: Tensor, picks: Tensor
+    network: Network,
+    base: Tensor,
+    directions: Tensor,
+    z: Tensor,
+    inputs: Tensor,
+    output_indices: Tensor,
 ) -> Tensor:
-    """[T, m, r]: the derivatives of `fleet_picks` with respect to each task's z."""
+    """[T, m, r]: the derivatives of `fleet_indexed_outputs` with respect to each task's z."""
 
     def moved(step: Tensor) -> Tensor:
-        return fleet_picks(network, base, directions, z + step, inputs, picks)
+        return fleet_indexed_outputs(network, base, directions, z + step, inputs, output_indices)
 
     return torch.func.jacfwd(moved)(torch.zeros_like(z[0]))
 

@@ -54,7 +54,7 @@ def test_op_on_random_networks(check, family, variant, seeds):
         check(case, backend_for(variant).network(case.network))
 
 
-class RandomPicks:
+class RandomOutputIndices:
     """Outputs in any order, some of them twice, of tasks that lie near one base."""
 
     def __init__(self, family, seed, tasks=3):
@@ -62,40 +62,42 @@ class RandomPicks:
         rank, count = (1, 3, 16, 19)[seed % 4], (1, 5, 70)[seed % 3]
         outputs = torch.Size(case.network.output_shape(*case.inputs.shape[1:3])).numel()
         directions, z = torch.randn(case.network.size, rank), 0.02 * torch.randn(tasks, rank)
-        self.network, picks = case.network, torch.randint(outputs, (tasks, count))
-        self.operands = case.theta[0], directions, z, case.inputs, picks
+        self.network, output_indices = case.network, torch.randint(outputs, (tasks, count))
+        self.operands = case.theta[0], directions, z, case.inputs, output_indices
         self.expected = cache(self._expected)  # for all instruction sets
 
     def _expected(self, op):
         return op(self.network, *(part.double() for part in self.operands[:-1]), self.operands[-1])
 
 
-def check_fleet_picks(case, plan):
-    assert_near(plan.fleet_picks(*case.operands), case.expected(ops.fleet_picks))
+def check_fleet_indexed_outputs(case, plan):
+    assert_near(
+        plan.fleet_indexed_outputs(*case.operands), case.expected(ops.fleet_indexed_outputs)
+    )
 
 
 def check_fleet_jacobians(case, plan):
     assert_near(plan.fleet_jacobians(*case.operands), case.expected(ops.fleet_jacobians))
 
 
-PICKS_CHECKS = [check_fleet_picks, check_fleet_jacobians]
+INDEXED_CHECKS = [check_fleet_indexed_outputs, check_fleet_jacobians]
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-@pytest.mark.parametrize("check", PICKS_CHECKS)
+@pytest.mark.parametrize("check", INDEXED_CHECKS)
 @pytest.mark.parametrize("seeds", [range(4), range(4, 12)], ids=["some", "further"])
-def test_op_on_random_picks(check, family, seeds):
+def test_op_on_random_output_indices(check, family, seeds):
     for seed in seeds:
-        case = RandomPicks(family, seed)
+        case = RandomOutputIndices(family, seed)
         for variant in INSTRUCTION_SETS:
             check(case, backend_for(variant).network(case.network))
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-@pytest.mark.parametrize("name", ["fleet_picks", "fleet_jacobians"])
+@pytest.mark.parametrize("name", ["fleet_indexed_outputs", "fleet_jacobians"])
 @every_variant
-def test_neither_threads_nor_other_tasks_change_a_pick(variant, name, family, set_threads):
-    case = RandomPicks(family, 1, tasks=37)
+def test_neither_threads_nor_other_tasks_change_an_output(variant, name, family, set_threads):
+    case = RandomOutputIndices(family, 1, tasks=37)
     op = getattr(backend_for(variant).network(case.network), name)
     base, directions, *of_tasks = case.operands
     set_threads(1)
@@ -219,15 +221,15 @@ def test_tensors_that_do_not_fit_are_refused(message, wrong):
         plan.fleet_backward(**{"theta": torch.ones(1, 9), **right, **wrong})
 
 
-@pytest.mark.parametrize("name", ["fleet_picks", "fleet_jacobians"])
+@pytest.mark.parametrize("name", ["fleet_indexed_outputs", "fleet_jacobians"])
 @pytest.mark.parametrize(
     ("message", "wrong"),
     [
-        ("outside the network's outputs", {"picks": torch.tensor([[0, 12]])}),
-        ("outside the network's outputs", {"picks": torch.tensor([[-1, 0]])}),
-        ("at least one pick", {"picks": torch.ones(1, 0).long()}),
-        ("wrong dtype", {"picks": torch.ones(1, 2)}),
-        ("has shape", {"picks": torch.ones(2, 2).long()}),
+        ("outside the network's outputs", {"output_indices": torch.tensor([[0, 12]])}),
+        ("outside the network's outputs", {"output_indices": torch.tensor([[-1, 0]])}),
+        ("at least one output index", {"output_indices": torch.ones(1, 0).long()}),
+        ("wrong dtype", {"output_indices": torch.ones(1, 2)}),
+        ("has shape", {"output_indices": torch.ones(2, 2).long()}),
         ("has shape", {"base": torch.ones(8)}),
         ("has shape", {"directions": torch.ones(8, 5)}),
         ("not contiguous", {"directions": torch.ones(5, 9).T}),
@@ -236,9 +238,9 @@ def test_tensors_that_do_not_fit_are_refused(message, wrong):
         ("is empty", {"inputs": torch.ones(0, 4, 1, 2)}),
     ],
 )
-def test_picks_that_do_not_fit_are_refused(name, message, wrong):
+def test_output_indices_that_do_not_fit_are_refused(name, message, wrong):
     plan = backend_for(INSTRUCTION_SETS[0]).network(nets.Network((LINEAR,), 9, torch.zeros(0)))
     right = {"base": torch.ones(9), "directions": torch.ones(9, 5), "z": torch.ones(1, 5)}
-    right |= {"inputs": torch.ones(1, 4, 1, 2), "picks": torch.tensor([[0, 11]])}
+    right |= {"inputs": torch.ones(1, 4, 1, 2), "output_indices": torch.tensor([[0, 11]])}
     with pytest.raises(sg.InputError, match=message):
         getattr(plan, name)(**right | wrong)

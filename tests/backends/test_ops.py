@@ -233,6 +233,11 @@ def test_the_table_has_every_op():
     public = {
         name for name, op in vars(ops).items() if getattr(op, "__module__", "") == ops.__name__
     }
-    tables = CHECKS, test_network_ops.CHECKS, test_network_ops.PICKS_CHECKS, test_system_ops.CHECKS
+    tables = (
+        CHECKS,
+        test_network_ops.CHECKS,
+        test_network_ops.INDEXED_CHECKS,
+        test_system_ops.CHECKS,
+    )
     checks = {check.__name__ for table in tables for check in table}
     assert {f"check_{name}" for name in public if name[0] != "_"} == checks

@@ -235,34 +235,34 @@ void test_systems(const Context& context, int64_t m, int64_t r) {
   expect_near(evidence, expected, 1e-9, "fleet_evidence");
 }
 
-// The picks must be among the network's outputs, and the Jacobians their slopes.
-void test_picks(const Kernels& kernels, const Network& network, const float* base) {
+// The indexed outputs must be among the network's outputs, and the Jacobians their slopes.
+void test_indexed_outputs(const Kernels& kernels, const Network& network, const float* base) {
   const int64_t samples = 5, steps = 18, rank = 3, count = 21, width = network.inputs;
   const int64_t output_steps = network.last_step_only ? 1 : steps;
   Array inputs(Dtype::kFloat32, samples * steps * width);
   Array directions(Dtype::kFloat32, network.size * rank);
   const Samples x = {inputs.as<float>(), samples, steps, width, steps * width, width, 1};
   std::vector<float> z(rank), all(samples * output_steps * 2), J(count * rank);
-  Picks picks = {base, directions.as<float>(), rank, z.data(), {x}, {}, count};
-  for (int64_t i = 0; i < count; ++i) picks.places.push_back(generator() % all.size());
+  IndexedOutputs request = {base, directions.as<float>(), rank, z.data(), {x}, {}, count};
+  for (int64_t i = 0; i < count; ++i) request.output_indices.push_back(generator() % all.size());
 
   Team team(1, [](int64_t) {});
-  const auto picked = [&](int64_t direction, float distance) {
+  const auto outputs_at = [&](int64_t direction, float distance) {
     std::vector<float> outputs(count);
     z[direction] = distance;
-    fleet_picks(kernels, team, network, picks, outputs.data());
+    fleet_indexed_outputs(kernels, team, network, request, outputs.data());
     z[direction] = 0;
     return outputs;
   };
   const Task task = {x, {all.data(), samples, output_steps, 2, output_steps * 2, 2, 1}};
   fleet_forward(kernels, team, network, {task}, base, nullptr);
-  fleet_jacobians(kernels, team, network, picks, J.data());
-  const std::vector<float> middle = picked(0, 0);
+  fleet_jacobians(kernels, team, network, request, J.data());
+  const std::vector<float> middle = outputs_at(0, 0);
   for (int64_t k = 0; k < rank; ++k) {
     const float h = 1.f / 1024;
-    const std::vector<float> above = picked(k, h), below = picked(k, -h);
+    const std::vector<float> above = outputs_at(k, h), below = outputs_at(k, -h);
     for (int64_t i = 0; i < count; ++i) {
-      expect_near(middle[i], all[picks.places[i]], 0, "fleet_picks");
+      expect_near(middle[i], all[request.output_indices[i]], 0, "fleet_indexed_outputs");
       expect_near(J[i * rank + k], (above[i] - below[i]) / (2 * h), 1e-2, "fleet_jacobians");
     }
   }
@@ -338,8 +338,9 @@ void test_network(const Kernels& kernels) {
     base.as<float>()[i] = middle;
   }
 
-  test_picks(kernels, network, base.as<float>());
-  test_picks(kernels, {layers + 8, 3, 5, 2, size, nullptr, false, false}, base.as<float>());
+  test_indexed_outputs(kernels, network, base.as<float>());
+  test_indexed_outputs(kernels, {layers + 8, 3, 5, 2, size, nullptr, false, false},
+                       base.as<float>());
 
   const Task tasks[] = {task, task};
   const float rates[] = {.01f, .02f};

@@ -5,13 +5,13 @@
 
 namespace subgd {
 
-struct Picks {
+struct IndexedOutputs {
   const float* base;        // [size]
   const float* directions;  // [size][rank]
   int64_t rank;
   const float* z;  // [tasks][rank]
   std::vector<Samples> inputs;
-  std::vector<int64_t> places;  // [tasks][count]: among a task's flattened outputs, all in range
+  std::vector<int64_t> output_indices;  // [tasks][count], into flattened outputs, all in range
   int64_t count;
 };
 
@@ -20,7 +20,7 @@ struct Picks {
 class WeightsOnDemand {
  public:
   WeightsOnDemand(const Kernels& kernels, const Team& team, const Network& network,
-                  const Picks& picks);
+                  const IndexedOutputs& request);
 
   int64_t items() const { return (tasks_ + group_ - 1) / group_; }
   // Calls body(task, theta) for the tasks of the items that this thread draws.
@@ -28,12 +28,12 @@ class WeightsOnDemand {
 
  private:
   const Kernels& kernels_;
-  const Picks& picks_;
+  const IndexedOutputs& request_;
   const int64_t size_, tasks_, group_;
 };
 
 // `outputs` is [tasks][count].
-void fleet_picks(const Kernels& kernels, Team& team, const Network& network, const Picks& picks,
-                 float* outputs);
+void fleet_indexed_outputs(const Kernels& kernels, Team& team, const Network& network,
+                           const IndexedOutputs& request, float* outputs);
 
 }  // namespace subgd
