@@ -214,35 +214,44 @@ void adam(const AdamFactors& factors, const float* __restrict grad, int64_t coun
   }
 }
 
-}  // namespace
-
 #define SUBGD_QUOTE(text) #text
 #define SUBGD_NAME(isa) SUBGD_QUOTE(isa)
 
-extern const Kernels kKernels = {SUBGD_NAME(SUBGD_ISA),
-                                 kLanes,
-                                 kPanel,
-                                 kLargeGroup,
-                                 project,
-                                 back_project,
-                                 widen,
-                                 add_rounded,
-                                 adam,
-                                 gram,
-                                 combine,
-                                 project_group,
-                                 back_project_group,
-                                 eigen,
-                                 ridge,
-                                 evidence,
-                                 turn,
-                                 matmul,
-                                 outer,
-                                 outer_by_lane,
-                                 activate,
-                                 times_slope,
-                                 add_scaled,
-                                 lstm_cell,
-                                 lstm_cell_backward};
+// C++17 has no designated initializers. A member left out here stays null, which the native test
+// reports.
+constexpr Kernels make_table() {
+  Kernels table{};
+  table.name = SUBGD_NAME(SUBGD_ISA);
+  table.lanes = kLanes;
+  table.panel = kPanel;
+  table.group = kLargeGroup;
+  table.project = project;
+  table.back_project = back_project;
+  table.widen = widen;
+  table.add_rounded = add_rounded;
+  table.adam = adam;
+  table.gram = gram;
+  table.combine = combine;
+  table.project_group = project_group;
+  table.back_project_group = back_project_group;
+  table.eigen = eigen;
+  table.ridge = ridge;
+  table.evidence = evidence;
+  table.turn = turn;
+  table.matmul = matmul;
+  table.outer = outer;
+  table.outer_by_lane = outer_by_lane;
+  table.activate = activate;
+  table.times_slope = times_slope;
+  table.add_scaled = add_scaled;
+  table.lstm_cell = lstm_cell;
+  table.lstm_cell_backward = lstm_cell_backward;
+  return table;
+}
+
+}  // namespace
+
+// constexpr, or loading the library could run code of an instruction set that the processor lacks.
+extern constexpr Kernels kKernels = make_table();
 
 }  // namespace subgd::SUBGD_ISA

@@ -3,6 +3,7 @@
 #include <cstdio>
 #include <cstdlib>
 #include <cstring>
+#include <iterator>
 #include <numeric>
 #include <random>
 
@@ -390,10 +391,23 @@ void test_conversions(const Kernels& kernels, Dtype dtype) {
   }
 }
 
+// Every member is a pointer or a positive int64_t, so reading the table as words covers new ones.
+void test_table_is_filled(const Kernels& kernels) {
+  uint64_t members[sizeof(Kernels) / sizeof(uint64_t)];
+  static_assert(sizeof(members) == sizeof(Kernels));
+  std::memcpy(members, &kernels, sizeof(members));
+  for (size_t i = 0; i < std::size(members); ++i) {
+    if (members[i]) continue;
+    std::printf("FAILED: member %zu of Kernels, counted from 0, is not filled\n", i);
+    std::exit(1);
+  }
+}
+
 }  // namespace
 
 int main() {
   for (const Variant& variant : variants()) {
+    test_table_is_filled(*variant.kernels);
     if (!variant.supported) {
       std::printf("%s: only compiled\n", variant.kernels->name);
       continue;
