@@ -1,4 +1,4 @@
-"""Which works run at which sizes, and the goals that they are held against."""
+"""Which workloads run at which sizes, and the goals that they are held against."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -19,15 +19,15 @@ THREADS = [2**i for i in range(max(16, core_count()).bit_length())]
 
 
 def case(
-    work: str, *goals: Goal, compiles: bool = False, backend: str = "cpu", **sizes: Any
+    workload: str, *goals: Goal, compiles: bool = False, backend: str = "cpu", **sizes: Any
 ) -> Case:
-    return Case(work, sizes, goals, backend=backend, compiles=compiles)
+    return Case(workload, sizes, goals, backend=backend, compiles=compiles)
 
 
-def curve(work: str, axis: str, points: Iterable[int], **sizes: Any) -> list[Case]:
+def curve(workload: str, axis: str, points: Iterable[int], **sizes: Any) -> list[Case]:
     if axis == "threads":
-        return [Case(work, sizes, curve=axis, threads=point) for point in points]
-    return [Case(work, {axis: point, **sizes}, curve=axis) for point in points]
+        return [Case(workload, sizes, curve=axis, threads=point) for point in points]
+    return [Case(workload, {axis: point, **sizes}, curve=axis) for point in points]
 
 
 def step_goal(storage: str) -> Goal:
@@ -211,7 +211,7 @@ FULL = [
     *curve("solve", "T", (20, 200, 2000), shots=5),
 ]
 
-# One toy case of each work. Its times mean nothing.
+# One toy case of each workload. Its times mean nothing.
 TINY = [
     case("subgd_step", step_goal("int8"), n=1000, r=4, storage="int8"),
     case(ADAPT, T=4, steps=3),

@@ -1,4 +1,4 @@
-"""A work at one size, and its row in the results."""
+"""A workload at one size, and its row in the results."""
 
 import statistics
 from collections.abc import Callable, Mapping, Sequence
@@ -39,7 +39,7 @@ def share(name: str, target: float, *limits: str) -> Goal:
 
 @dataclass(frozen=True)
 class Case:
-    work: str  # a function in works/, as "file.function", or as "file" if both have one name
+    workload: str  # a function in workloads/, as "file.function", or "file" if both have one name
     sizes: Mapping[str, Any] = field(default_factory=dict)  # its keyword arguments
     goals: Sequence[Goal] = ()
     curve: str | None = None  # the size that varies among this case and its neighbours
@@ -49,14 +49,13 @@ class Case:
 
     @property
     def name(self) -> str:
-        return self.work.rpartition(".")[2]
+        return self.workload.rpartition(".")[2]
 
     @property
     def function(self) -> Callable[..., Any]:
         """Imported now, so that only the peers of the cases that run must be installed."""
-        return getattr(
-            import_module(f"..works.{self.work.partition('.')[0]}", __package__), self.name
-        )
+        file = self.workload.partition(".")[0]
+        return getattr(import_module(f"..workloads.{file}", __package__), self.name)
 
     @property
     def label(self) -> str:
@@ -68,7 +67,7 @@ class Case:
         return "-".join([*parts, f"curve_{self.curve}"] if self.curve else parts)
 
     def measure(self, setting: Setting, limits: Limits, timer: Timer = plain_timer) -> Row:
-        """A work gives a Race, or a function that measures in other processes."""
+        """A workload gives a Race, or a function that measures in other processes."""
         if reason := why_unavailable(self.backend, setting.device, torch.float32):
             raise NotHereError(f"The {self.backend} back end cannot run: {reason}.")
         usual = torch.get_num_threads()
@@ -77,12 +76,12 @@ class Case:
             torch.manual_seed(0)
             if setting.compiles:
                 torch.compiler.reset()  # or other cases would use up its recompilations
-            work = self.function(setting, **self.sizes)
-            if not isinstance(work, Race):
-                return self.row_of(work(timer), limits.rates)
+            prepared = self.function(setting, **self.sizes)
+            if not isinstance(prepared, Race):
+                return self.row_of(prepared(timer), limits.rates)
             if self.threads:  # the limits are those of all threads
-                return self.row_of(run_race(work, setting, timer), limits.rates)
-            return self.row_of(*_beside_the_limits(work, setting, limits, timer))
+                return self.row_of(run_race(prepared, setting, timer), limits.rates)
+            return self.row_of(*_beside_the_limits(prepared, setting, limits, timer))
         finally:
             torch.set_num_threads(usual)
 

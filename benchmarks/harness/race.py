@@ -23,12 +23,12 @@ class WrongAnswerError(AssertionError):
 
 
 class NotHereError(Exception):
-    """This machine lacks what the work needs."""
+    """This machine lacks what the workload needs."""
 
 
 @dataclass(frozen=True)
 class Setting:
-    """Where and how a work runs."""
+    """Where and how a workload runs."""
 
     folder: Path  # for its files
     device: torch.device = CPU

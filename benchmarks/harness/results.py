@@ -50,7 +50,7 @@ def judged_goals(rows: Iterable[Row]) -> list[dict[str, Any]]:
 
 
 def curves(rows: Iterable[Row]) -> dict[tuple[str, str], list[Row]]:
-    """By the work and the size that varies."""
+    """Groups the rows of curves by their workload and by the size that varies."""
     found = defaultdict(list)
     for row in rows:
         if row["curve"]:

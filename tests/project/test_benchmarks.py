@@ -27,7 +27,7 @@ from ..processes import python
 EVERY_CASE = [*cases.TINY, *cases.QUICK, *cases.FULL, *cases.ON_A_GPU]
 
 
-def test_every_work_runs_at_a_toy_size(tmp_path, monkeypatch):
+def test_every_workload_runs_at_a_toy_size(tmp_path, monkeypatch):
     monkeypatch.delenv("PYTEST_XDIST_WORKER", raising=False)  # or pytest-benchmark times nothing
     printed = python("-m", "pytest", "benchmarks", "--tiny", f"--out={tmp_path}")
     found = json.loads((tmp_path / "results.json").read_text())
@@ -52,7 +52,7 @@ def test_every_work_runs_at_a_toy_size(tmp_path, monkeypatch):
     assert sorted(path.name for path in tmp_path.glob("*.png")) == ["curves.png", "ratios.png"]
 
 
-def test_the_gpu_cases_fit_their_works():
+def test_the_gpu_cases_fit_their_workloads():
     for case in cases.ON_A_GPU:
         inspect.signature(case.function).bind(None, **case.sizes)
 

@@ -1,4 +1,4 @@
-"""The tasks and networks that several works share."""
+"""The tasks and networks that several workloads share."""
 
 import math
 from collections.abc import Sequence

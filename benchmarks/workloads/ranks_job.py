@@ -1,4 +1,4 @@
-"""The job behind ranks.py: each work on rank 0 alone and on all ranks, in turn.
+"""The job behind ranks.py: each workload on rank 0 alone and on all ranks, in turn.
 
 Each rank is held to one core. Otherwise one process's reading and writing threads would use two.
 """

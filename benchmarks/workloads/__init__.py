@@ -1,0 +1,1 @@
+"""What is measured: one workload to a file, with its peers and its check."""

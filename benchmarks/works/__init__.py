@@ -1,1 +1,0 @@
-"""What is measured: one kind of work to a file, with its peers and its check."""
