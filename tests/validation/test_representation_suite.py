@@ -11,7 +11,7 @@ import subgd_fast as sg
 from subgd_fast.cli import validate
 from subgd_fast.validation.report import Report
 from subgd_fast.validation.study import Study
-from subgd_fast.validation.transfer import common, contest
+from subgd_fast.validation.transfer import common, comparison
 
 # The claims that do not rest on the learned body.
 INDIFFERENT = ("Without it", "On the sinusoids, SubGD beats")
@@ -51,7 +51,7 @@ def test_the_suite(tmp_path, capsys, monkeypatch):
 def test_the_rivers_part_on_made_up_basins(tmp_path):
     basins = [(x, (x[:, :1] * torch.randn(())).tanh()) for x in torch.randn(36, 520, 4)]
     report = Report("", "MSE")
-    contest.on_rivers(Study(tmp_path, 0, True, [], lambda _: None), report, basins)
+    comparison.on_rivers(Study(tmp_path, 0, True, [], lambda _: None), report, basins)
     assert [len(row.scores) for row in report.rows] == [12] * 7
     assert report.row("Head only", 5, "rivers").mean < report.row("SGD", 5, "rivers").mean / 2
 

@@ -3,7 +3,7 @@
 from .. import rivers
 from ..report import Report
 from ..study import Study
-from ..transfer import contest
+from ..transfer import comparison
 from ..transfer.angles import angles
 from ..transfer.assumptions import assumptions
 from ..transfer.linear_rates import rates
@@ -29,10 +29,10 @@ def run(study: Study) -> Report:
     for part in (rates, assumptions, angles):
         part(linear, report)
     two_layer(study, report)
-    contest.on_sinusoids(study, report)
+    comparison.on_sinusoids(study, report)
     if basins:
         study.depends_on(*(part for basin in basins for part in basin))
-        contest.on_rivers(study, report, basins)
+        comparison.on_rivers(study, report, basins)
     else:
         report.departures.append("The rivers are skipped. Pass the CAMELS-US folder as --data.")
     return report
