@@ -1,4 +1,4 @@
-"""The checks of tensors that the back ends written in Python share."""
+"""Tensor checks for the back ends that are written in Python."""
 
 import math
 from collections.abc import Sequence

@@ -70,7 +70,7 @@ class CudaPlan(TablePlan):
         return self._fields(*self._operands_of_step(params, residuals, groups))
 
     def _fields(self, sources: Table, targets: Table, settings: Tensor, out: Tensor) -> Any:
-        """StepFields of kernels/cuda/stepper.h."""
+        """Returns the values for the struct StepFields in kernels/cuda/stepper.h."""
         partials = out.new_empty((self.rank, self._stepper.most_blocks))
         return (
             *((words.data_ptr(), entries, pieces) for words, entries, pieces in (sources, targets)),
@@ -154,10 +154,11 @@ class CudaNetworkPlan:
 
     def working_bytes(self, samples: int, steps: int) -> tuple[int, None]:
         widest = max(layer["outputs"] for layer in flat_layers(self._network.layers))
-        return 4 * 3 * samples * steps * widest, None  # of a prediction; the loop needs less
+        return 4 * 3 * samples * steps * widest, None  # a prediction needs the most
 
     def _samples(self, blocks: list[Tensor], dtype: torch.dtype) -> Tensor:
-        """[tasks, 7] on the host: Samples of csrc/common/network.h."""
+        """Describes each task's data as a struct Samples of csrc/common/network.h. The result is
+        [tasks, 7], on the host."""
         rows = [np.empty((0, 7), np.int64)]
         for block in blocks:
             if block.ndim != 4 or (block.dtype, block.device) != (dtype, self._device):

@@ -28,13 +28,13 @@ HALF_TYPES = (torch.bfloat16, torch.float16)
 
 
 def operands(params: Sequence[Tensor]) -> tuple[Tensors, Tensors]:
-    """What a step reads and writes: the gradients and the parameters, less the frozen ones."""
+    """Returns the gradients and the parameters of a step, with None for frozen parameters."""
     targets = [param if param.requires_grad else None for param in params]
     return [None if param is None else param.grad for param in targets], targets
 
 
 class Slot(NamedTuple):
-    """A tensor that owns the next rows of the basis."""
+    """A parameter tensor. The slots of a model take consecutive rows of the basis, in order."""
 
     name: str
     shape: tuple[int, ...]
@@ -52,7 +52,7 @@ class Differences(NamedTuple):
         return Differences(self.values[:, start:stop], base)
 
     def dense(self) -> Tensor:
-        """In float32 or wider."""
+        """Returns D as one tensor, in float32 or wider."""
         values = self.values.to(torch.promote_types(self.values.dtype, torch.float32))
         return values if self.base is None else values - self.base
 
@@ -87,8 +87,10 @@ class Plan(StepPlan, Protocol):
 
 @runtime_checkable
 class LeastSquaresOps(Protocol):
-    """A back end may lack these: see `least_squares_ops`. Results and all operands but J, X and B
-    are float64."""
+    """Optional ops on small least-squares systems; `least_squares_ops` supplies a fallback.
+
+    All results are float64, and so are all operands but J, X and B.
+    """
 
     def fleet_spectra(self, J: Tensor) -> Spectra: ...
 
@@ -101,7 +103,7 @@ class LeastSquaresOps(Protocol):
     ) -> Tensor: ...
 
     def thin_product(self, X: Tensor, B: Tensor) -> Tensor:
-        """Summed in the precision of X and B."""
+        """Returns X B, summed in the precision of X and B."""
 
 
 class Backend(Protocol):
@@ -130,7 +132,8 @@ class Backend(Protocol):
         """Adds D Dᵀ to float64 `sums`."""
 
     def combine(self, block: Differences, mixing: Tensor) -> tuple[Tensor, Tensor]:
-        """Summed in float64, which `mixing` is, and returned in float32."""
+        """Returns Dᵀ · `mixing` and the mean of D's rows. `mixing` and the sums are float64, and
+        the results float32."""
 
     def sketch(self, block: Differences, Q: Tensor) -> tuple[Tensor, Tensor]:
-        """In the precision of `block.dense()`."""
+        """Returns D Dᵀ Q and each row's squared length, in the precision of `block.dense()`."""

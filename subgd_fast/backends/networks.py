@@ -15,12 +15,12 @@ class Unsupported(Exception):
 
 
 class LoopSettings(NamedTuple):
-    """0 switches a feature off."""
+    """The settings of a native training loop. A value of 0 switches its feature off."""
 
     steps: int
     batch_size: int
     validate_every: int
-    patience: int  # without it, the held-out losses are returned as scores
+    patience: int  # if 0, the held-out losses are returned as scores
     record_every: int
     divergence_factor: float
     beta1: float
@@ -36,7 +36,8 @@ class LoopSettings(NamedTuple):
 
 @dataclass(frozen=True)
 class Job:
-    """B runs. Data is in blocks [runs, samples, steps, features] with any strides."""
+    """The inputs of B training runs. Data comes in blocks [runs, samples, steps, features] with any
+    strides."""
 
     loss: Loss
     base: Tensor
@@ -53,8 +54,8 @@ class Job:
 
 class Results(NamedTuple):
     theta: Tensor  # [B, n]: the best validated weights; else the last, or the base if they diverged
-    coefficients: Tensor  # [B, r], of those weights
-    steps: Tensor  # [B], of those weights
+    coefficients: Tensor  # [B, r]: the coefficients of `theta`
+    steps: Tensor  # [B]: the steps that led to `theta`
     diverged: Tensor  # [B]
     path: Tensor  # [B, records, n]: θ at each record. Undefined once a run has stopped
     scores: Tensor  # [B, 1 + validations], or [B, 0] with patience. Infinite from a divergence on
@@ -74,7 +75,10 @@ class Results(NamedTuple):
 
 
 class NetworkPlan(Protocol):
-    """θ is [B, n], and data [B, samples, steps, features]. `keys` [B] is None in eval mode."""
+    """The ops on one native network.
+
+    θ is [B, n], and data [B, samples, steps, features]. `keys` [B] is None in eval mode.
+    """
 
     has_passes: bool  # whether fleet_backward and fleet_loss exist, or only the whole loop
 
@@ -93,12 +97,16 @@ class NetworkPlan(Protocol):
         """`subspace` is this back end's Plan, or None. `report` gets the steps taken meanwhile."""
 
     def working_bytes(self, samples: int, steps: int) -> tuple[int, int | None]:
-        """The memory of a task that is being worked on, and how many are; None for all."""
+        """Returns the bytes that one task needs while it runs, and how many tasks run at once. None
+        means all of them."""
 
 
 @runtime_checkable
 class IndexedOutputsPlan(Protocol):
-    """A NetworkPlan may have these too. All tensors but the inputs are contiguous."""
+    """Optional ops of a NetworkPlan: the outputs at given indices, and their Jacobians.
+
+    All tensors but the inputs are contiguous.
+    """
 
     def fleet_indexed_outputs(
         self, base: Tensor, directions: Tensor, z: Tensor, inputs: Tensor, output_indices: Tensor
@@ -110,7 +118,8 @@ class IndexedOutputsPlan(Protocol):
 
 
 def flat_layers(layers: Iterable[Layer]) -> list[dict[str, Any]]:
-    """For csrc/python/specs.cpp. An Euler layer is followed by its `inner` ones."""
+    """Lists the layers as csrc/python/specs.cpp reads them. An Euler layer is followed by its
+    `inner` ones."""
     flat = []
     for layer in layers:
         inner = flat_layers(layer.dynamics) if isinstance(layer, Euler) else []

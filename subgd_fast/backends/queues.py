@@ -25,7 +25,7 @@ def on_device(device: torch.device) -> AbstractContextManager[object]:
 
 
 def stream_getter(device: torch.device) -> Callable[[int], int]:
-    """From a device's index to the handle of its current stream."""
+    """Returns a function that maps a device's index to the handle of its current stream."""
     # The public current_stream() builds a Python object, which a small step would feel.
     return torch._C._cuda_getCurrentRawStream if device.type == "cuda" else lambda _: 0
 
@@ -82,7 +82,7 @@ def upload(words: Tensor, device: torch.device) -> Tensor:
 
 
 class Uploads(Generic[_Value]):
-    """The last few uploads. Gradients mostly come back at addresses where they have been."""
+    """A cache of the last few uploads. It pays because gradients mostly reuse their addresses."""
 
     def __init__(self, device: torch.device, most: int = 8) -> None:
         self._device, self._most = device, most

@@ -117,5 +117,5 @@ class ReferenceBackend:
 
 
 def least_squares_ops(backend: Backend) -> LeastSquaresOps:
-    """The GPUs have no kernels for these, and run the reference."""
+    """Returns the back end's least-squares ops, or the reference's if it has none, as on a GPU."""
     return backend if isinstance(backend, LeastSquaresOps) else ReferenceBackend()

@@ -1,4 +1,4 @@
-"""From a back end's name to the back end."""
+"""Finds a back end by its name, or chooses one for "auto"."""
 
 from collections.abc import Callable
 from functools import cache, partial
@@ -15,7 +15,7 @@ NAMES = "reference", "cpu", "triton", "cuda"
 
 
 def checked_device(device: torch.device | str | int) -> torch.device:
-    """With its index, as tensors report it."""
+    """Checks a device, and returns it with its index, as tensors report it."""
     try:
         return torch.empty(0, device=device).device
     except (RuntimeError, AssertionError, TypeError, ImportError) as error:
@@ -96,7 +96,7 @@ def first_sound(names: tuple[str, ...], device: torch.device, check: Check) -> B
                 torch.autocast("cpu", enabled=False),
             ):
                 check(candidate := build(), device)
-        except Exception as error:  # of a compiler, a driver or the comparison
+        except Exception as error:  # a compiler, a driver or the comparison failed
             reasons.append(f"{label} failed its check: {type(error).__name__}: {error}")
             failed = True
         else:

@@ -17,12 +17,12 @@ _TOLERANCE = 1e-4
 _RANK = 37
 
 
-# It raises unless the kernels give the reference's results. Equal checks run once.
+# A check raises unless the kernels give the reference's results. Equal checks run only once.
 Check = Callable[[Backend, torch.device], None]
 
 
 class _Numbers:
-    """The same on each device, and from no generator of the caller's."""
+    """Draws the same random numbers on every device, and leaves the caller's generators alone."""
 
     def __init__(self, device: torch.device) -> None:
         self._device, self._generator = device, torch.Generator().manual_seed(0)

@@ -4,9 +4,10 @@ from torch import Tensor
 
 
 def merged_axes(tensor: Tensor) -> list[tuple[int, int]]:
-    """Lengths and strides, from the innermost outwards. A contiguous tensor has one.
+    """Returns each axis's length and stride, innermost first, with adjoining axes merged.
 
-    They are equal for views that take the same steps through memory, whatever their shapes.
+    A contiguous tensor has one axis. The result is the same for views that take the same steps
+    through memory, whatever their shapes.
     """
     axes: list[tuple[int, int]] = []
     for length, stride in zip(tensor.shape[::-1], tensor.stride()[::-1], strict=True):

@@ -41,7 +41,8 @@ class Table(NamedTuple):
 
 
 def _key_of(tensors: Tensors) -> Hashable:
-    """Equal for tensors that have the same entries. None if one has no address."""
+    """Returns a cache key that is equal for tensors with the same table entries, or None if a
+    tensor has no address."""
     try:
         return tuple(
             [None if t is None else (t.data_ptr(), t.dtype, t.shape, t.stride()) for t in tensors]
@@ -51,7 +52,7 @@ def _key_of(tensors: Tensors) -> Hashable:
 
 
 class TablePlan:
-    """Subclasses launch the kernels."""
+    """A plan that builds the tables for a GPU's step. Its subclasses launch the kernels."""
 
     def __init__(self, basis: Basis, weights: Tensor, slots: Sequence[Slot]) -> None:
         self.device, self.rank, self.size = basis.values.device, basis.rank, basis.size
@@ -134,7 +135,8 @@ class TablePlan:
         return rate.detach().float().reshape(())
 
     def _table(self, tensors: Tensors, residuals: Tensors | None = None) -> Table:
-        """The tensors are written if there are `residuals`."""
+        """Returns the table of these tensors. Passing `residuals` marks them as ones to be
+        written."""
         uploads = self._sources if residuals is None else self._targets
         key = _key_of(tensors if residuals is None else tensors + residuals)
         make = partial(self._new_table, tensors, residuals)

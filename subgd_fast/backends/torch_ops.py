@@ -61,7 +61,7 @@ def _in_slots(traced: TracedPlan, tensors: list[Tensor], slots: list[int]) -> Te
     schema="(SymInt handle, Tensor weights, Tensor[] tensors, SymInt[] slots) -> Tensor",
 )
 def project(handle: int, weights: Tensor, tensors: list[Tensor], slots: list[int]) -> Tensor:
-    """`weights` gives the result's shape and device."""
+    """Returns Vᵀg. `weights` is passed only to give the result's shape and device."""
     traced = plan_of(handle)
     return traced.plan.project(_in_slots(traced, tensors, slots)).clone()
 

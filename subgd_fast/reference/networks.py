@@ -129,7 +129,7 @@ class LastStep(Layer):
 @dataclass(frozen=True, eq=False)
 class Network:
     layers: tuple[Layer, ...]
-    size: int  # of θ
+    size: int  # the length of θ
     frozen: Tensor
 
     def __call__(self, theta: Tensor, x: Tensor, key: Tensor | None = None) -> Tensor:

@@ -12,7 +12,7 @@ from .spectra import Spectra
 
 Rate = float | Tensor
 
-# An eigenvalue of a float64 Gram matrix below this share of the largest is rounding.
+# An eigenvalue of a float64 Gram matrix below this share of the largest is rounding error.
 _ROUNDING = 1e-14
 
 
@@ -34,7 +34,7 @@ def subgd_step(
     c: Tensor,
     velocity: Tensor,
 ) -> tuple[Tensor, Tensor]:
-    """From p = Vᵀg to Δc and the new velocity."""
+    """Returns Δc and the new velocity, given the projected gradient p = Vᵀg."""
     direction = p + weight_decay * c
     if momentum != 0:
         velocity = momentum * velocity + direction
@@ -55,13 +55,13 @@ def subadam_step(
     square: Tensor,
     count: Tensor,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """From p = Vᵀg to Δc and the new moments and count."""
+    """Returns Δc, the new moments and the new count, given the projected gradient p = Vᵀg."""
     direction, mean, square = _adam(p, mean, square, count.double() + 1, beta1, beta2, eps)
     return -lr * (w * direction + weight_decay * c), mean, square, count + 1
 
 
 def fleet_subgd_step(V: Tensor, w: Tensor, rates: Tensor, grads: Tensor) -> tuple[Tensor, Tensor]:
-    """From T rates and gradients [T, n] to Δθ [T, n] and Δc [T, r]."""
+    """Returns Δθ [T, n] and Δc [T, r], given T rates and the gradients [T, n]."""
     change = -rates[:, None] * w * project(V, grads)
     return back_project(V, change), change
 
@@ -76,7 +76,8 @@ def fleet_adam_step(
     beta2: float,
     eps: float,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """From T rates and gradients [T, n] to Δθ and the new moments, in step number `count`."""
+    """Returns Δθ and the new moments for step number `count`, given T rates and gradients [T,
+    n]."""
     direction, mean, square = _adam(grads, mean, square, count, beta1, beta2, eps)
     return -rates[:, None] * direction, mean, square
 
@@ -90,7 +91,7 @@ def fleet_forward(network: Network, theta: Tensor, inputs: Tensor, keys: Tensor 
 def fleet_backward(
     network: Network, theta: Tensor, inputs: Tensor, deltas: Tensor, keys: Tensor | None
 ) -> Tensor:
-    """From the losses' gradients with respect to those outputs to theirs with respect to θ."""
+    """Backpropagates `deltas`, the losses' gradients with respect to the outputs, to θ."""
     pull_back = torch.func.vjp(lambda rows: fleet_forward(network, rows, inputs, keys), theta)[1]
     return pull_back(deltas)[0]
 
@@ -140,7 +141,7 @@ def fleet_jacobians(
 
 
 def fleet_spectra(J: Tensor) -> Spectra:
-    """Of J [T, m, r]."""
+    """Decomposes the smaller of J Jᵀ and Jᵀ J into eigenpairs, for each task of J [T, m, r]."""
     products = J @ J.mT if _is_wide(J) else J.mT @ J
     finite = products.diagonal(dim1=1, dim2=2).sum(dim=1, keepdim=True).isfinite()
     s, vectors = torch.linalg.eigh(products.where(finite[..., None], 0))
@@ -177,7 +178,8 @@ def thin_product(X: Tensor, B: Tensor) -> Tensor:
 
 
 def gram(D: Tensor) -> Tensor:
-    """Of differences D [T, m]. Summed over blocks of columns, it is that of the whole."""
+    """Returns D Dᵀ for differences D [T, m]. The results for blocks of columns add up to that for
+    the whole."""
     return D @ D.T
 
 
@@ -200,7 +202,7 @@ def _adam(
 
 
 def _times(A: Tensor, x: Tensor) -> Tensor:
-    """Each matrix of A with its row of x."""
+    """Multiplies each matrix of A by the matching row of x."""
     return torch.bmm(x.unsqueeze(1), A.mT).squeeze(1)
 
 
@@ -209,5 +211,5 @@ def _is_wide(J: Tensor) -> bool:
 
 
 def _along(spectra: Spectra, y: Tensor) -> Tensor:
-    """Uᵀ y of a wide J = U · diag(√s) · Wᵀ, and diag(√s) · Uᵀ y of a tall one."""
+    """With J = U · diag(√s) · Wᵀ, returns Uᵀ y if J is wide, and diag(√s) · Uᵀ y if it is tall."""
     return _times(spectra.vectors, y if _is_wide(spectra.J) else _times(spectra.J.mT, y))

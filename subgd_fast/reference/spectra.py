@@ -6,7 +6,7 @@ from torch import Tensor
 
 
 class Spectra(NamedTuple):
-    """Of the smaller of J Jᵀ and Jᵀ J, which is k × k, for each of T tasks."""
+    """The eigenpairs of the smaller of J Jᵀ and Jᵀ J, which is k × k, for each of T tasks."""
 
     J: Tensor  # [T, m, r]
     s: Tensor  # [T, k]: eigenvalues in any order; 0 if mere rounding, and NaN unless J is finite
