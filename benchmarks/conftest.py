@@ -50,7 +50,7 @@ def form(pytestconfig):
 
 @pytest.fixture(scope="session")
 def limits(pytestconfig, form, tmp_path_factory):
-    """By the type of device."""
+    """Measures the machine's limits, for each type of device."""
     folder, found = tmp_path_factory.mktemp("limits"), pytestconfig.stash[_LIMITS]
     for kind in ("cpu", "cuda") if torch.cuda.is_available() else ("cpu",):
         found[kind] = Limits(torch.device(kind), folder, form.probe_bytes)

@@ -28,12 +28,12 @@ class Goal(NamedTuple):
 
 
 def speed_up(name: str, target: float, *peers: str) -> Goal:
-    """Over the fastest of these peers."""
+    """Makes a goal for our speed-up over the fastest of these peers."""
     return Goal(name, target, lambda row: min(row["contenders"][peer]["ratio"] for peer in peers))
 
 
 def share(name: str, target: float, *limits: str) -> Goal:
-    """Of the tightest of these limits."""
+    """Makes a goal for the share that we reach of the tightest of these machine limits."""
     return Goal(name, target, lambda row: max(row["shares"][limit] for limit in limits))
 
 
@@ -53,7 +53,8 @@ class Case:
 
     @property
     def function(self) -> Callable[..., Any]:
-        """Imported now, so that only the peers of the cases that run must be installed."""
+        """The workload's function. It is imported late, so that only the peers of the cases that
+        run must be installed."""
         file = self.workload.partition(".")[0]
         return getattr(import_module(f"..workloads.{file}", __package__), self.name)
 
@@ -75,7 +76,7 @@ class Case:
         try:
             torch.manual_seed(0)
             if setting.compiles:
-                torch.compiler.reset()  # or other cases would use up its recompilations
+                torch.compiler.reset()  # earlier cases may have used up the recompilation limit
             prepared = self.function(setting, **self.sizes)
             if not isinstance(prepared, Race):
                 return self.row_of(prepared(timer), limits.rates)

@@ -11,7 +11,7 @@ from subgd_fast.backends.basis import allocate
 
 from .timing import CPU, fastest, seconds_per_call
 
-_TRIES = 10  # at first
+_TRIES = 10  # for the first measurement of each limit
 
 
 class Limits:
@@ -41,7 +41,7 @@ class Limits:
             self.rates |= _disk_rates(folder / "limit", size)
 
     def now(self, names: Sequence[str]) -> dict[str, float]:
-        """The disk's rates are not measured again."""
+        """Measures the named rates again, except the disk's, which keep their first values."""
         return {n: self._rate(n, 2) if n in self._probes else self.rates[n] for n in names}
 
     def _rate(self, name: str, tries: int) -> float:
@@ -50,7 +50,7 @@ class Limits:
 
 
 def evict(*files: Path) -> None:
-    """Drops them from the page cache, where the system can."""
+    """Drops the files from the page cache, where the system can."""
     if hasattr(os, "posix_fadvise"):
         for file in files:
             with file.open("rb") as opened:

@@ -19,7 +19,7 @@ _MOST_ROUNDS = 51
 
 
 class WrongAnswerError(AssertionError):
-    """Nothing is timed after it."""
+    """A contender's answer is outside its tolerance, so nothing more is timed."""
 
 
 class NotHereError(Exception):
@@ -34,7 +34,7 @@ class Setting:
     device: torch.device = CPU
     backend: str = "cpu"
     compiles: bool = False  # whether torch.compile is among the peers
-    on_a_curve: bool = False  # which leaves the slowest peers out
+    on_a_curve: bool = False  # if so, the slowest peers are left out
     seconds: float = 0.0  # to spend on the rounds
     least_rounds: int = 1
 
@@ -42,10 +42,10 @@ class Setting:
 @dataclass(frozen=True)
 class Contender:
     run: Callable[[], Any]
-    tolerance: float  # of its error
-    answer: Callable[[Any], Any] = lambda result: result  # from the first run's result
+    tolerance: float  # the largest error that passes
+    answer: Callable[[Any], Any] = lambda result: result  # applied to the first run's result
     before: Callable[[], object] | None = None  # ahead of each run, untimed
-    held_bytes: int = 0  # made beforehand for it alone
+    held_bytes: int = 0  # memory allocated beforehand for this contender alone
     scale: float = 1.0  # the whole work over the part that it does
 
 
@@ -73,7 +73,8 @@ class Measured(NamedTuple):
     figures: Mapping[str, float]
 
 
-# (ours, what to do before each round, rounds) to the seconds that ours took in each
+# A timer takes our call, what to do before each round, and the number of rounds. It returns the
+# seconds that our call took in each round.
 Timer = Callable[[Callable[[], None], Callable[[], None], int], list[float]]
 
 
@@ -90,8 +91,8 @@ def relative_error(answer: Tensor, truth: Tensor) -> float:
 
 
 def typical_row_error(answer: Tensor, truth: Tensor) -> float:
-    """The median over the rows that `answer` has. A ReLU that tips the other way by rounding sends
-    a few tasks apart."""
+    """Returns the median relative error of the rows that `answer` has. The median ignores the few
+    tasks that drift apart because rounding flips a ReLU."""
     truth = truth[: len(answer)]
     return float(((answer - truth).norm(dim=1) / truth.norm(dim=1)).median())
 

@@ -27,7 +27,7 @@ def seconds_per_call(
 def fastest(
     functions: Mapping[str, Callable[[], object]], calls: int, device: torch.device = CPU
 ) -> str:
-    """The name of the quickest, for a peer that can be written in several ways."""
+    """Returns the name of the quickest variant, for a peer that can be written in several ways."""
     rounds = [
         {name: seconds_per_call(function, calls, device) for name, function in functions.items()}
         for _ in range(5)
@@ -36,7 +36,7 @@ def fastest(
 
 
 def seconds_in_a_graph(function: Callable[[], object], device: torch.device) -> float:
-    """Replaying a CUDA graph leaves the host's work out."""
+    """Times a call by replaying it in a CUDA graph, which leaves the host's work out."""
     graph, calls = torch.cuda.CUDAGraph(), 10
     with torch.cuda.graph(graph):
         for _ in range(calls):

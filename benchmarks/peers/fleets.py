@@ -26,7 +26,7 @@ Losses = Callable[[Params, Tensor, Tensor], Tensor]
 
 @dataclass
 class Training:
-    """By Adam, or by SubGD if there is a basis."""
+    """A training job for many tasks. It uses Adam, or SubGD if there is a basis."""
 
     model: nn.Module
     inputs: Tensor  # [tasks, samples, ...]
@@ -38,7 +38,8 @@ class Training:
 
     @cached_property
     def minibatches(self) -> Tensor | None:
-        """[steps, tasks, batch size]: the library's own minibatches, so that results compare."""
+        """The sample indices [steps, tasks, batch size] that the library itself would draw, so that
+        results compare."""
         if self.batch_size is None:
             return None
         count, length = self.inputs.shape[:2]
@@ -49,7 +50,8 @@ class Training:
 def loop(
     work: Training, tasks: int, watch: Callable[[int, nn.Module], bool] | None = None
 ) -> Tensor:
-    """On the first `tasks` tasks. `watch` follows each step, and says whether to go on."""
+    """Trains the first `tasks` tasks, one after another. `watch` is called after each step, and
+    says whether to go on."""
     base, deltas = parameters_to_vector(work.model.parameters()).detach(), []
     for task in range(tasks):
         model = copy.deepcopy(work.model)
@@ -84,7 +86,7 @@ def vmapped_gradients(model: nn.Module) -> Gradients:
 def together(
     work: Training, gradients: Gradients, watch: Callable[[Params], object] | None = None
 ) -> Tensor:
-    """`watch` follows each step."""
+    """Trains all tasks as one batch. `watch` is called after each step."""
     named, count = dict(work.model.named_parameters()), len(work.inputs)
     base = parameters_to_vector(named.values()).detach()
     params = {name: p.detach().expand(count, *p.shape).clone() for name, p in named.items()}

@@ -52,8 +52,8 @@ class Pipeline:
         return Outcome(deltas, basis, self.rates[row], column + 1, found)
 
     def looped(self, whole: Outcome, part: int) -> Outcome:
-        """One task after another, on the first of each `part` tasks in each stage. What needs all
-        the tasks, the basis and the best setting, comes from `whole`."""
+        """Runs each stage one task after another, on the first 1/`part` of the tasks. The basis and
+        the best setting need all tasks, so they come from `whole`."""
         model, (x, y) = self.finetuning.model, self.tuning[1]
         deltas = fleets.loop(self.finetuning, max(1, len(whole.deltas) // part))
 

@@ -12,7 +12,7 @@ Step = Callable[[Sequence[Tensor]], None]  # of the gradients
 
 
 def eager_step(params: Sequence[Tensor], V: Tensor, w: Tensor, lr: float) -> Step:
-    """Its buffers are made beforehand."""
+    """Builds the step in eager torch, with its buffers allocated beforehand."""
     targets, Vt = [param.detach() for param in params], V.T
     g, change = V.new_empty((2, len(V)))
     pieces = _shaped_like(change, params)
@@ -26,7 +26,8 @@ def eager_step(params: Sequence[Tensor], V: Tensor, w: Tensor, lr: float) -> Ste
 
 
 def compiled_step(params: Sequence[Tensor], basis: Basis, w: Tensor, lr: float) -> Step:
-    """On our own tiles and storage type, which the compiler decodes as it reads them."""
+    """Builds the step with torch.compile, on our own tiles and storage type, which the compiled
+    code decodes as it reads."""
     targets, scales = [param.detach() for param in params], basis.scales
     factors = -lr * w * unit_of(basis.values.dtype) ** 2
 

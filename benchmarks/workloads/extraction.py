@@ -61,7 +61,8 @@ def extraction(setting: Setting, T: int, n: int, r: int = 16) -> Race:
 
 
 def _shapes(n: int) -> dict[str, tuple[int, ...]]:
-    """distilgpt2's, with each first axis cut so that about n of its 82 million weights are left."""
+    """Returns distilgpt2's shapes, with each first axis cut so that about n of its 82 million
+    weights are left."""
     matrices = {"attn.c_attn": (768, 2304), "attn.c_proj": (768, 768)}
     matrices |= {"mlp.c_fc": (768, 3072), "mlp.c_proj": (3072, 768)}
     shapes: dict[str, tuple[int, ...]] = {"wte.weight": (50257, 768), "wpe.weight": (1024, 768)}
@@ -77,7 +78,8 @@ def _shapes(n: int) -> dict[str, tuple[int, ...]]:
 
 
 def _write_checkpoints(folder: Path, tasks: int, n: int) -> list[Path]:
-    """The base first. The tasks share one direction, and each has one of its own."""
+    """Writes the base and the tasks' checkpoints, and returns their paths, the base's first. The
+    tasks have one direction in common, and each has one of its own."""
     shapes = _shapes(n)
     sizes = [torch.Size(shape).numel() for shape in shapes.values()]
     base, noise = (

@@ -17,8 +17,9 @@ from ..peers.adam import FEATURES, SAMPLES, Settings, adam, predictions
 _NOISE = 0.5
 _GAP = 1e-3  # "the same loss" is at most this share above the minimum
 
-# By the correlation of neighbouring inputs: the winners of searches over the rate, the batch size,
-# the betas, the heads' rate and the start, at d = T = 250. Whichever is quickest here is the peer.
+# Adam's best settings for each correlation of neighbouring inputs. They come from searches over the
+# rate, the batch size, the betas, the heads' rate and the start, at d = T = 250. Whichever is
+# quickest here is the peer.
 _FULLY_TUNED = {
     0.0: [
         Settings(0.4, 20, (0.7, 0.99), start=0.1, anneal=True),

@@ -96,7 +96,7 @@ def _by_torch_func(model: nn.Module) -> MetaLoss:
 
 
 def _by_torchopt(model: nn.Module) -> MetaLoss:
-    """Its functional interface under vmap, which is far faster than its MetaSGD."""
+    """Runs TorchOpt's functional interface under vmap, which is far faster than its MetaSGD."""
     sgd = torchopt.sgd(_INNER_LR)
 
     def step(params: Params, grads: Params) -> Params:
@@ -107,7 +107,7 @@ def _by_torchopt(model: nn.Module) -> MetaLoss:
 
 
 def _by_higher(model: nn.Module) -> MetaLoss:
-    """It has no batching over tasks."""
+    """Runs higher on one task after another, since it cannot batch over tasks."""
     sgd = torch.optim.SGD(model.parameters(), _INNER_LR)
 
     def after_a_step(x: Tensor, y: Tensor, query_x: Tensor, query_y: Tensor) -> Tensor:

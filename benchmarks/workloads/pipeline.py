@@ -71,7 +71,7 @@ def pipeline(setting: Setting, T: int, steps: int, r: int, episodes: int, new: i
 
 
 def _error(answer: Outcome, truth: Outcome) -> float:
-    """Of a typical task's difference or of its loss in the end, whichever is larger."""
+    """Returns the median task's error in its difference or its final loss, whichever is larger."""
     return max(
         typical_row_error(answer.deltas, truth.deltas),
         typical_row_error(answer.losses[:, None], truth.losses[:, None]),

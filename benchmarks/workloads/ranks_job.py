@@ -33,7 +33,7 @@ class Job(NamedTuple):
     run: Callable[[bool], Any]  # on all ranks, or alone
     answer: Callable[[Any], Tensor]  # on rank 0
     needs: Mapping[str, float]
-    held_bytes: tuple[int, int] = (0, 0)  # alone, and on each of all
+    held_bytes: tuple[int, int] = (0, 0)  # when alone, and on each rank when together
     figures: Mapping[str, float] = {}
 
 

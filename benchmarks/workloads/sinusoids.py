@@ -13,26 +13,27 @@ from subgd_fast.validation.sinusoids import Sinusoid
 
 
 def mlp(width: int = 40) -> nn.Module:
-    """At a width of 40, the paper's."""
+    """Builds an MLP with two hidden layers. At a width of 40, it is the paper's network."""
     hidden = nn.Linear(1, width), nn.ReLU(), nn.Linear(width, width), nn.ReLU()
     return nn.Sequential(*hidden, nn.Linear(width, 1))
 
 
 def flops_of_a_step(model: nn.Module, samples: int, rank: int = 0) -> int:
-    """Of the products: forwards, to the weights, to the hidden values, and the basis twice."""
+    """Counts the operations in a step's matrix products: the forward pass, the gradients of the
+    weights and of the hidden values, and two passes over the basis."""
     first, *others = (layer.weight.numel() for layer in model.modules() if type(layer) is nn.Linear)
     size = sum(param.numel() for param in model.parameters())
     return 2 * (samples * (2 * first + 3 * sum(others)) + 2 * size * rank)
 
 
 def pretrained() -> nn.Module:
-    """On one typical sinusoid."""
+    """Returns an MLP that is trained on one typical sinusoid."""
     typical = Sinusoid(2.5, math.pi / 2).sample(4096, torch.default_generator)
     return sg.finetune(mlp(), [typical], mse_loss, 5000, 1e-3, 64).model(0)
 
 
 def draw(count: int, *samples: int) -> list[list[Task]]:
-    """For each number of samples, the same `count` sinusoids."""
+    """Draws `count` sinusoids, and returns their tasks once for each number of samples."""
     generator = torch.default_generator
     waves = [Sinusoid.draw(generator) for _ in range(count)]
     return [[wave.sample(each, generator) for wave in waves] for each in samples]

@@ -23,7 +23,7 @@ _TOLERANCES = {"float32": 1e-4, "bfloat16": 1e-2, "float16": 1e-3, "int8": 3e-2}
 
 
 def subgd_step(setting: Setting, n: int, r: int, storage: str = "float32") -> Race:
-    """In 64 tensors, except that n = 1,761 is the sinusoids' network."""
+    """Steps n parameters in 64 tensors. For n = 1,761, the model is the sinusoids' network."""
     device, tolerance = setting.device, _TOLERANCES[storage]
     model = network(0) if n == 1761 else nn.ParameterList(torch.zeros(n).tensor_split(_TENSORS))
     params = list(model.to(device).parameters())
@@ -73,7 +73,7 @@ def subgd_step(setting: Setting, n: int, r: int, storage: str = "float32") -> Ra
 
 
 def _in_the_faster_layout(V: Tensor, w: Tensor, grads: list[Tensor]) -> Tensor:
-    """On the same huge pages as our basis."""
+    """Copies V into the memory layout that is faster for the peer, on huge pages like our basis."""
     layouts = {
         "[n, r]": allocate(V.shape, V.dtype, V.device).copy_(V),
         "[r, n]": allocate(V.T.shape, V.dtype, V.device).copy_(V.T).T,

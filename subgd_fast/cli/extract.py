@@ -51,24 +51,24 @@ def _extract(args: Namespace, distributed: bool) -> dict[str, Any]:
         distributed=distributed,
         **options,
     )
-    plan, source = extraction.plan, extraction.source
+    schedule, source = extraction.plan, extraction.source
     report = {
         "dry_run": args.dry_run,
         "checkpoints": list(map(str, extraction.files)),
         "parameters": source.layout.size,
         "ranks": source.share.ranks.count,
         "tensors": len(source.layout.names),
-        "method": plan.method,
-        "method_reason": plan.reason,
-        "passes": plan.passes,
-        "read_bytes": plan.passes * source.bytes_per_pass,
-        "memory_bytes": plan.memory_bytes,
+        "method": schedule.method,
+        "method_reason": schedule.reason,
+        "passes": schedule.passes,
+        "read_bytes": schedule.passes * source.bytes_per_pass,
+        "memory_bytes": schedule.memory_bytes,
         "disk_bytes": extraction.disk_bytes,
     }
     if args.dry_run:
         return report
     extraction.save()
-    if source.share.ranks.index:  # whose view of the new file may lag
+    if source.share.ranks.index:  # other ranks may not see the new file yet
         return report
     file = SubspaceFile(args.out)
     return {

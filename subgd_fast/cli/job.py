@@ -15,7 +15,7 @@ _VARIABLES = "RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"
 
 
 def _started_by_torchrun() -> bool:
-    # Its workers lead their sessions. A command that one of them runs only inherits the variables.
+    # A command that a worker runs inherits the variables, but only the worker leads its session.
     elastic = "TORCHELASTIC_RUN_ID" in os.environ and os.environ.get("WORLD_SIZE") != "1"
     return elastic and os.getsid(0) == os.getpid()
 

@@ -129,6 +129,6 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 0
     try:
         print(json.dumps(report, indent=2) if args.json else command.render(report), flush=True)
-    except BrokenPipeError:  # the reader has had enough, as `head` has
+    except BrokenPipeError:  # the reader closed the pipe early, as `head` does
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     return 0 if report.get("passed", True) else 1

@@ -15,6 +15,6 @@ def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
 
 
 def facts(pairs: dict[str, object]) -> str:
-    """One name and its value to a line."""
+    """Formats names and their values, one pair to a line."""
     width = max(map(len, pairs))
     return "\n".join(f"{name:<{width}}  {value}" for name, value in pairs.items())

@@ -21,7 +21,7 @@ _SPLITS = "train", "gridsearch", "test"
 
 
 class Basins(NamedTuple):
-    """The first is the home basin."""
+    """The weather and runoff of all basins, with the home basin first."""
 
     gauges: list[str]
     weather: np.ndarray  # [days, basins, COLUMNS]
@@ -107,7 +107,8 @@ def _read(study: Study) -> tuple[list[str], np.ndarray, np.ndarray]:
 
 
 def _generate(count: int, random: np.random.Generator) -> np.ndarray:
-    """Seasons, showers and noise, in a climate of each basin's own. The home basin is cold."""
+    """Generates seasons, showers and noise, in a different climate for each basin. The home basin
+    is cold."""
     shape = END_DAY - FIRST_DAY, count
     summer = -np.cos(2 * np.pi * (np.arange(shape[0])[:, None] - 105) / 365.25)
     warmth, wetness = np.append(4, random.uniform(4, 18, count - 1)), random.uniform(2, 4.5, count)

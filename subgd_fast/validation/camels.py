@@ -25,7 +25,8 @@ class Weather(NamedTuple):
 
 
 def files_by_gauge(folders: Iterable[Path], suffix: str) -> dict[str, Path]:
-    """At any depth. Of several for one gauge, the first; macOS's hidden twins are none."""
+    """Finds each gauge's file at any depth of the folders. If there are several, the first counts.
+    Hidden files, such as macOS's "._" copies, are skipped."""
     files: dict[str, Path] = {}
     for folder in folders:
         for file in sorted(folder.rglob(f"[!.]*{suffix}")):
@@ -62,7 +63,7 @@ def read_weather(path: Path, columns: Sequence[str]) -> Weather:
 
 
 def read_discharge(path: Path) -> dict[int, float]:
-    """ft³/s by day, where it was measured: -999 marks the other days."""
+    """Reads the discharge in ft³/s by day, leaving out unmeasured days, which are marked -999."""
     flows: dict[int, float] = {}
     with _refusing(path, "flow"):
         for number, fields in _lines(path):
@@ -88,7 +89,7 @@ def _refusing(path: Path, kind: str) -> Iterator[None]:
 
 
 def _lines(path: Path) -> Iterator[tuple[int, list[str]]]:
-    """The number and the fields of each that is not blank."""
+    """Yields the number and the fields of each line that is not blank."""
     lines = enumerate(path.read_text("utf-8-sig").splitlines(), start=1)
     return ((number, fields) for number, line in lines if (fields := line.split()))
 

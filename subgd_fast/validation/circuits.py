@@ -23,7 +23,7 @@ _SUBSTEPS = 12  # a saturated inductor has a time constant down to a seventh of 
 
 
 class Circuits(NamedTuple):
-    """Arrays of one shape, in Ω, H and F."""
+    """The circuits' components as arrays of one shape, in Ω, H and F."""
 
     R: np.ndarray
     L0: np.ndarray
@@ -64,7 +64,8 @@ def input_voltages(shape: tuple[int, ...], random: np.random.Generator) -> np.nd
 
 
 def error_against_rk45(random: np.random.Generator, steps: int = 150) -> float:
-    """The largest, in units of 90 V, over the nominal circuit and the two stiffest corners."""
+    """Returns the simulator's largest error against RK45, in units of 90 V, over the nominal
+    circuit and the two stiffest ones."""
     table = np.array([[3, 50e-6, 270e-9], [14, 20e-6, 800e-9], [1, 20e-6, 100e-9]])
     v_in, errors = input_voltages((3, 1, steps), random), []
     for values, held, ours in zip(
@@ -87,7 +88,8 @@ def error_against_rk45(random: np.random.Generator, steps: int = 150) -> float:
 
 
 def error_against_trace(file: Path) -> float:
-    """The RMS, in units of 90 V. The file holds v / 90 and v_in / 80."""
+    """Returns the simulator's RMS error against the published trace, in units of 90 V. The file
+    holds v / 90 and v_in / 80."""
     table = np.array(read_table(file, v_c=finite, v_in=finite))
     if len(table) < 2:
         raise sg.InputError(f"{file} has only one row. Fetch it again.")

@@ -23,7 +23,7 @@ class Method(NamedTuple):
     model: nn.Module
     space: sg.Subspace | sg.Preconditioner | None = None
     optimizer: str = "sgd"
-    trained_lr: float | None = None  # which the grid of rates then includes
+    trained_lr: float | None = None  # if given, the grid of rates includes it
 
     def fixed_grid(self, top: float, count: int) -> dict[str, Any]:
         """Options of `tune`: `count` rates, two to a decade, so that all methods cost the same.
@@ -39,14 +39,17 @@ class Method(NamedTuple):
 
 @dataclass(frozen=True)
 class Trial:
-    """At one support size. `score` maps a query's outputs and targets to a number."""
+    """The episodes and settings on which methods are compared at one support size.
+
+    `score` maps a query's outputs and targets to a number.
+    """
 
     shots: int
     tuning: Sequence[Episode]
     test: Sequence[Episode]
     loss_fn: Callable[[Tensor, Tensor], Tensor]
     score: Callable[[Tensor, Tensor], Tensor]
-    options: dict[str, Any] = field(default_factory=dict)  # of `tune`
+    options: dict[str, Any] = field(default_factory=dict)  # passed to `tune`
     table: str = "main"
     higher_is_better: bool = False
 
@@ -72,7 +75,7 @@ class Trial:
                 warnings.simplefilter("always", sg.SubGDWarning)
                 warnings.filterwarnings("ignore", ".* tasks diverged")  # the row counts them
                 best, fleet = self.tune_and_adapt(method)
-            for warning in caught:  # beside the method that it is about
+            for warning in caught:  # shown with the name of the method that caused it
                 study.announce(f"{method.name}: {warning.message}")
             settings = torch.tensor([best.lr, best.steps, len(fleet.diverged)], dtype=torch.float64)
             scores = self.scores_of(fleet, self.test)

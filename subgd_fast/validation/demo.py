@@ -42,7 +42,7 @@ class Fit:
     support: Task
     x: Tensor
     curves: dict[str, Tensor]
-    interval: tuple[Tensor, Tensor]  # of `solve`, at LEVEL
+    interval: tuple[Tensor, Tensor]  # the bounds of `solve`'s interval at LEVEL
 
 
 @dataclass(frozen=True)

@@ -8,16 +8,17 @@ import subgd_fast as sg
 from .report import Report
 from .study import Study
 
-# Over the last doubling of the tasks, unrelated ones raise it by a factor of up to 2.
+# Doubling the number of unrelated tasks raises the effective rank by a factor of up to 2.
 FLAT_GROWTH = 1.15
 
 
 def rank_curves(
     study: Study, report: Report, deltas: dict[str, Tensor], model: nn.Module
 ) -> dict[str, tuple[list[int], Tensor]]:
-    """Numbers of tasks, and the effective rank of the first so many. The report gets them too.
+    """Computes the effective rank of the first t tasks for growing t, and adds it to the report.
 
-    There is a curve for each of `deltas`, which have one shape, and one for Gaussian rows.
+    A curve is the values of t and the effective ranks. There is one for each of `deltas`, which
+    have one shape, and one for Gaussian rows.
     """
     shape = next(iter(deltas.values())).shape
     every = {**deltas, "Gaussian": torch.randn(shape, generator=study.generator("Gaussian"))}

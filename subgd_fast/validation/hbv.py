@@ -14,7 +14,8 @@ WARM_UP = 365
 
 
 class Forcing(NamedTuple):
-    """Each is [days, ...]. The monthly ones are those of the day's month."""
+    """The weather that drives the model, as arrays [days, ...]. The monthly fields hold the value
+    for each day's month."""
 
     rain: np.ndarray
     temperature: np.ndarray
@@ -44,7 +45,7 @@ def simulate(parameters: np.ndarray, forcing: Forcing) -> Water:
         q0 = K0 * np.maximum(0, upper - L)
         upper, lower = upper + r - q0 - (K1 + Kp) * upper, lower + Kp * upper - K2 * lower
         flow.append(q0 + K1 * upper + K2 * lower)
-    # A day's slow flows leave the two stores on the next.
+    # A day's slow flows are taken out of the two stores on the next day.
     return Water(np.array(flow), evaporated, snow + soil + (1 - K1) * upper + (1 - K2) * lower)
 
 
@@ -55,7 +56,8 @@ def water_lost(parameters: np.ndarray, forcing: Forcing) -> float:
 
 
 def calibrate(forcing: Forcing, observed: np.ndarray, seed: int) -> tuple[np.ndarray, float]:
-    """The parameters with the best Nash-Sutcliffe efficiency, and that. NaN marks a missing day."""
+    """Returns the parameters with the best Nash-Sutcliffe efficiency, and that efficiency. NaN in
+    `observed` marks a missing day."""
     scored = np.isfinite(observed) & (np.arange(len(observed)) >= WARM_UP)
 
     def unexplained(population: np.ndarray) -> np.ndarray:

@@ -37,13 +37,14 @@ class Row:
 
     @property
     def mean_interval(self) -> tuple[float, float]:
-        """95%, by Student's t."""
+        """The 95% confidence interval of the mean, by Student's t."""
         half = stats.t.ppf(0.975, len(self.scores) - 1) * stats.sem(self.scores.double().numpy())
         return self.mean - float(half), self.mean + float(half)
 
     @property
     def median_interval(self) -> tuple[float, float]:
-        """At least 95%, from order statistics, given six tasks or more."""
+        """A confidence interval of the median, from order statistics. Its level is at least 95% if
+        there are six tasks or more."""
         ordered = self.scores.sort().values
         outside = max(int(stats.binom.ppf(0.025, len(ordered), 0.5)) - 1, 0)
         return float(ordered[outside]), float(ordered[-1 - outside])
@@ -66,7 +67,7 @@ class Report:
     higher_is_better: bool = False
     rows: list[Row] = field(default_factory=list)
     checks: list[dict[str, Any]] = field(default_factory=list)
-    departures: list[str] = field(default_factory=list)  # from the paper's setting
+    departures: list[str] = field(default_factory=list)  # how the setting differs from the paper's
     measurements: dict[str, Any] = field(default_factory=dict)
     figures: dict[str, Figure] = field(default_factory=dict)
 
@@ -78,7 +79,7 @@ class Report:
         self.checks.append({"claim": claim, "passed": bool(passed), "evidence": evidence})
 
     def beats(self, a: Row, b: Row) -> bool:
-        """Significantly."""
+        """Whether `a` is significantly better than `b`, by Wilcoxon's test."""
         p, lower = wilcoxon(a, b)
         return p < ALPHA and lower != self.higher_is_better
 

@@ -33,7 +33,8 @@ def read_forcing(path: Path) -> tuple[float, list[int], Tensor]:
 
 
 def exponential_averages(weather: Tensor) -> Tensor:
-    """[days, variables] to [days, variables · memories], each looking only backwards."""
+    """Maps [days, variables] to their averages [days, variables · memories], which use no later
+    days."""
     days = len(weather)
     kernels = (1 - 1 / MEMORIES) ** torch.arange(days)[:, None] / MEMORIES
     spectra = [torch.fft.rfft(part.double(), 2 * days, dim=0) for part in (weather, kernels)]
@@ -73,7 +74,8 @@ def read_basins(folder: Path, least: int = 1) -> list[Task]:
 def split(
     basins: Sequence[Task], known: int, generator: torch.Generator | None = None
 ) -> tuple[list[Task], list[Task]]:
-    """`known` basins at random and the rest, all standardized by the known ones' statistics."""
+    """Splits the basins at random into `known` ones and the rest, and standardizes all by the known
+    ones' statistics."""
     shuffled = [basins[i] for i in torch.randperm(len(basins), generator=generator).tolist()]
     inputs, targets = pooled(shuffled[:known])
     (x_std, x_mean), (y_std, y_mean) = torch.std_mean(inputs, dim=0), torch.std_mean(targets)
@@ -95,5 +97,5 @@ def network(inputs: int) -> nn.Sequential:
 
 
 def pretrained(model: nn.Module, basins: Sequence[Task], steps: int = 4000) -> nn.Module:
-    """One model for all known rivers."""
+    """Trains one model on all known rivers together."""
     return sg.finetune(model, [pooled(basins)], mse_loss, steps, 3e-3, 512).model(0)

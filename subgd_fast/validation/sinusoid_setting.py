@@ -16,7 +16,7 @@ from .tasks import Episode, Task
 
 
 def tasks(study: Study, purpose: str, count: int, samples: int) -> list[Task]:
-    """The waves of one purpose are the same whatever the number of samples."""
+    """Draws sinusoid tasks. One `purpose` gives the same waves for any number of samples."""
     waves, points = study.generator(f"{purpose} waves"), study.generator(f"{purpose} {samples}")
     return [Sinusoid.draw(waves).sample(samples, points) for _ in range(count)]
 

@@ -32,7 +32,7 @@ class Sinusoid:
 
 
 def network(seed: int) -> nn.Sequential:
-    """The paper's: two hidden layers of 40 ReLUs, 1,761 parameters."""
+    """Builds the paper's network: two hidden layers of 40 ReLUs, 1,761 parameters."""
     with torch.random.fork_rng([]):
         torch.default_generator.manual_seed(seed)
         return nn.Sequential(

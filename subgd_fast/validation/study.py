@@ -37,7 +37,7 @@ class Study:
             self._digest.update(source.read_bytes())
 
     def depends_on(self, *things: object) -> None:
-        """Every later stage does."""
+        """Adds `things` to the digest, so that later stages are computed again if they change."""
         for thing in things:
             plain = thing.contiguous().numpy() if isinstance(thing, Tensor) else thing
             self._digest.update(
@@ -45,7 +45,7 @@ class Study:
             )
 
     def seed_for(self, purpose: str) -> int:
-        """So that no stage's numbers depend on which stages ran before it."""
+        """Derives a seed from `purpose`, so that no stage depends on which stages ran before it."""
         return int(np.random.default_rng([self.seed, zlib.crc32(purpose.encode())]).integers(2**62))
 
     def generator(self, purpose: str) -> torch.Generator:
@@ -58,7 +58,7 @@ class Study:
             yield
 
     def find(self, name: str) -> Path | None:
-        """A file of this name in the data folders, at any depth."""
+        """Looks for a file of this name at any depth of the data folders."""
         return next((file for folder in self.data for file in sorted(folder.rglob(name))), None)
 
     def refuse_data(self, suite: str) -> None:
@@ -92,7 +92,7 @@ class Study:
         return self.stage(name, lambda: {"deltas": fit().deltas})["deltas"]
 
     def trained(self, name: str, model: nn.Module, train: Callable[[], nn.Module]) -> nn.Module:
-        """A stage that gives `model` other weights. The copy is in eval mode."""
+        """Runs `train` as a stage, and returns a copy of `model` with its weights, in eval mode."""
         trained = copy.deepcopy(model).eval()
         trained.load_state_dict(self.stage(name, lambda: train().state_dict()))
         return trained

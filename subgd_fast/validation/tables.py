@@ -17,7 +17,8 @@ def finite(text: str) -> float:
 
 
 def places_in(header: Sequence[str], columns: Sequence[str]) -> list[int]:
-    """`columns` are in lower case. Of two with one name, as in the RLC trace, the last counts."""
+    """Finds the positions of `columns`, given in lower case, in the header. If a name occurs twice,
+    as in the RLC trace, the last counts."""
     places = {name.strip().lower(): place for place, name in enumerate(header)}
     if missing := [column for column in columns if column not in places]:
         raise ValueError(f"its header lacks {missing[0]!r}")

@@ -18,6 +18,6 @@ def pooled(tasks: Sequence[Task]) -> Task:
 
 
 def squared_errors(fleet: sg.TaskModels, queries: Sequence[Task]) -> Tensor:
-    """Each task's mean."""
+    """Returns each task's mean squared error on its query."""
     outputs = fleet.predict(x for x, _ in queries)
     return torch.stack([mse_loss(out, y) for out, (_, y) in zip(outputs, queries, strict=True)])

@@ -49,7 +49,7 @@ class Untuned:
         detailed = first and self.detailed
 
         def compute() -> Tensors:
-            with warnings.catch_warnings():  # the scores show who diverged
+            with warnings.catch_warnings():  # the scores show which tasks diverged
                 warnings.filterwarnings("ignore", ".* diverge", sg.SubGDWarning)
                 return self._compute(trial, method, detailed)
 
@@ -92,7 +92,7 @@ class Untuned:
         )
 
     def reach_on_sinusoids(self, start: Method, trials: Sequence[Trial], tasks: int) -> None:
-        """Both methods on a subspace that `solve` has refitted to the training tasks."""
+        """Runs SubGD and `solve` on a subspace that `solve` has refitted to the training tasks."""
         study, report, model = self.study, self.report, start.model
 
         def compute() -> Tensors:
@@ -132,7 +132,7 @@ class Untuned:
         )
 
     def _observed(self, tasks: Sequence[Task]) -> tuple[list[Task], list[Tensor]]:
-        """With plain targets, and which of them were measured."""
+        """Returns the tasks without their targets' weights, and masks of the measured targets."""
         if not self.weighted:
             return list(tasks), [torch.ones_like(y, dtype=torch.bool) for _, y in tasks]
         return [(x, y[..., :1]) for x, y in tasks], [y[..., 1:] > 0 for _, y in tasks]
@@ -164,9 +164,9 @@ class Untuned:
 
 
 def _seconds_of_subgd(trial: Trial, method: Method) -> float:
-    """Timed again, since its row may come from an earlier run."""
+    """Times SubGD's tuning and adapting anew, since its row may come from an earlier run."""
     start = time.perf_counter()
     with warnings.catch_warnings():
-        warnings.simplefilter("ignore", sg.SubGDWarning)  # its row has said them
+        warnings.simplefilter("ignore", sg.SubGDWarning)  # its row already reported them
         trial.tune_and_adapt(method)
     return time.perf_counter() - start

@@ -143,7 +143,7 @@ def _epoch_wise(
     rank = min(64, size.few_tasks)
 
     def stand_ins() -> dict[str, Tensor]:
-        """Rows with the same eigenpairs as the many epoch-wise differences."""
+        """Returns a few rows that have the same eigenpairs as the many epoch-wise differences."""
         tasks = setting.tasks(study, "training", size.few_tasks, 4096)
         space = sg.learn_subspace(
             model,

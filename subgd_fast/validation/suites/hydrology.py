@@ -33,7 +33,7 @@ class Size(NamedTuple):
     finetuning_steps: int
     max_steps: int
     shots: tuple[int, ...]
-    longest_subgd_step: float  # over the gradient
+    longest_subgd_step: float  # as a multiple of the gradient
 
 
 FULL = Size(160, 28, 2000, 6000, 300, 200, 40, (14, 30, 60, 180, 365), 3)
@@ -84,7 +84,7 @@ def weighted_error(outputs: Tensor, targets: Tensor) -> Tensor:
 
 
 def efficiency(outputs: Tensor, targets: Tensor) -> Tensor:
-    """Nash-Sutcliffe's, since a query's weights hold its variance."""
+    """Returns the Nash-Sutcliffe efficiency. A query's weights already divide by its variance."""
     return 1 - weighted_error(outputs, targets)
 
 
@@ -116,7 +116,8 @@ class Series:
         return task[0], torch.stack([task[1][..., 0], pad((order < shots) / shots, (YEAR, 0))], -1)
 
     def episode(self, basin: int, shots: int) -> Episode:
-        """Days of the first year, and the eight years after it."""
+        """Returns a support of `shots` days of the first year, and the next eight years as
+        query."""
         x, y = self.windows(basin, YEAR, 0)
         y[1:, :, 1] /= y[1:, YEAR:, 0].var(correction=0)
         support = self.few_days((x[:1], y[:1]), shots, f"support {basin}")
@@ -212,7 +213,7 @@ def run(study: Study) -> Report:
 
 
 def _authors_scores(study: Study, gauges: list[str]) -> dict[tuple[str, int], Tensor]:
-    """Empty unless their file has all of these basins."""
+    """Reads the authors' scores for these basins. Returns none unless their file has them all."""
     if (file := study.find("paper_per_basin_nse.csv")) is None:
         return {}
     table = read_table(file, gauge_id=basins.gauge_id, support=int, method=str.lower, nse=finite)
@@ -259,7 +260,8 @@ def _methods(study: Study, size: Size, series: Series, training: list[int]) -> d
         return tuned(network, [[0]], steps, 5e-3, steps // 20).model(0)
 
     def on_all_basins() -> nn.Module:
-        """It stands in for most of the meta-learning, whose iterations cost far more."""
+        """Trains on all training basins together. That replaces most of the meta-learning, whose
+        iterations cost far more."""
         model: nn.Module = network
         for steps, lr in ((size.pooled_steps * 3 // 4, 5e-3), (size.pooled_steps // 4, 1e-3)):
             model = tuned(model, [training], steps, lr, steps // 5).model(0)

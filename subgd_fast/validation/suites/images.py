@@ -88,7 +88,7 @@ def run(study: Study) -> Report:
     tuning = _episodes(study, splits, "val", size.tuning_tasks)
     test = _episodes(study, splits, "test", size.test_tasks)
     random = sg.Subspace.random(model, space.rank, seed=study.seed)
-    # Each with the longest step of its first grid, and the paper's accuracy.
+    # Each method comes with the longest step of its first grid, and its accuracy in the paper.
     methods = [
         (Method("Adam", model, None, "adam"), 3e-3, 0.558),
         (Method("SubGD", model, space), 0.15, 0.539),
@@ -159,7 +159,7 @@ def _pretrained(study: Study, size: Size, classes: Classes) -> nn.Module:
                     nn.Conv2d(inputs, width, 3, padding=1),
                     nn.BatchNorm2d(width),
                     nn.MaxPool2d(2),
-                    nn.ReLU(),  # as before the pooling, on a quarter of the values
+                    nn.ReLU(),  # equals a ReLU before the pooling, on a quarter of the values
                 ]
             )
         body.append(nn.Flatten()).to(memory_format=torch.channels_last)  # type: ignore[call-overload]
@@ -195,7 +195,7 @@ def _check_growth(study: Study, report: Report, deltas: Tensor, model: nn.Module
 
 
 def _check_overlap(report: Report, deltas: Tensor, model: nn.Module) -> None:
-    """The tasks share some directions, but too few."""
+    """Checks the claim that the tasks have some directions in common, but too few."""
     known, held_out = deltas.tensor_split([len(deltas) * 7 // 8])
     V = learned_subspace(known, model).basis()
     captured, by_chance = float((held_out @ V).norm() / held_out.norm()) ** 2, V.shape[1] / len(V)

@@ -162,7 +162,8 @@ def _record(study: Study, purpose: str, count: int, sequences: int, length: int)
 
 
 def _windows(record: Tensor, length: int, stride: int) -> Task:
-    """Each starts from the voltage measured before it, and from no current."""
+    """Cuts a record into windows. Each starts from the voltage measured before it, and from zero
+    current."""
     u, v = record.unbind(-1)
     steps = torch.stack([u, pad(v[:, :-1], (1, 0)), torch.zeros_like(v), v], dim=-1)
     windows = steps.unfold(1, length, stride).mT.flatten(0, 1)
@@ -170,7 +171,8 @@ def _windows(record: Tensor, length: int, stride: int) -> Task:
 
 
 def _episodes(records: Tensor, shots: int) -> list[Episode]:
-    """The start of a circuit's first sequence, and its others. All start from rest."""
+    """Makes an episode for each circuit: the start of its first sequence is the support, and its
+    other sequences are the query. All start from rest."""
     return [
         (
             (pad(r[:1, :shots, :1], (0, 2)), r[:1, :shots, 1:]),

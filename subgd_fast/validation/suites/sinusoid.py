@@ -113,7 +113,8 @@ def run(study: Study) -> Report:
 
 
 def _methods(study: Study, size: Size) -> dict[str, list[Method]]:
-    """Each row's versions: one for each of `meta_shots`, where it is meta-learned."""
+    """Returns the methods for each row of the table. A meta-learned row has one for each of
+    `meta_shots`."""
 
     def subspace(start: str, model: nn.Module) -> sg.Subspace:
         steps = size.finetuning_steps

@@ -23,7 +23,7 @@ def learn(body: nn.Module, tasks: Sequence[Task], **options: Any) -> sg.Represen
 def learned(
     study: Study, name: str, body: nn.Module, tasks: Callable[[], Sequence[Task]], **options: Any
 ) -> sg.Representation:
-    """As a stage, which keeps the bytes of the representation's file."""
+    """Learns a representation as a stage of the study, which keeps the bytes of its file."""
     with tempfile.TemporaryDirectory() as folder:
         file = Path(folder) / "representation.safetensors"
 
@@ -45,7 +45,7 @@ def best_options(
 
 
 def slope(sizes: Sequence[float], risks: Sequence[float]) -> float:
-    """Of the least-squares line in log-log coordinates."""
+    """Returns the slope of the least-squares line in log-log coordinates."""
     return float(np.polyfit(np.log(sizes), np.log(risks), 1)[0])
 
 

@@ -24,7 +24,7 @@ Fit = Callable[[Sequence[Task]], sg.HeadModels]
 
 
 class Size(NamedTuple):
-    steps: int  # of learning the representation
+    steps: int  # for learning the representation
     decays: tuple[float, ...]
     finetuning_steps: int
     max_steps: int
@@ -153,7 +153,8 @@ def _compare(study: Study, report: Report, family: Family, size: Size) -> None:
 def _best_representation(
     study: Study, family: Family, size: Size, grid: Sequence[dict[str, Any]]
 ) -> sg.Representation:
-    """Its weight decay is chosen on the tuning tasks, at the middle support size."""
+    """Learns a representation whose weight decay is chosen on the tuning tasks, at the middle
+    support size."""
     body, tuning = family.network[:-1], family.trials[len(family.trials) // 2].tuning
     options = {"steps": size.steps, "batch_size": 16}
     candidates = [

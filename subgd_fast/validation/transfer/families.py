@@ -48,7 +48,7 @@ class Tasks:
         return list(zip(X, Y, strict=True))
 
     def excess_risks(self, weights: Tensor) -> Tensor:
-        """Of linear models [T, d]: exactly, each under its own task's inputs."""
+        """Returns the exact excess risks of linear models [T, d], each under its task's inputs."""
         errors = (weights - self.heads @ self.B.T)[..., None]
         return (errors if self.mixing is None else self.mixing @ errors).square().sum(dim=(1, 2))
 

@@ -18,7 +18,7 @@ class Size(NamedTuple):
     k: int
     targets: int
     repeats: int  # draws of the source data for each point of the source rate
-    source_sizes: tuple[int, ...]  # of T at the first n_S, and of n_S at the first T
+    source_sizes: tuple[int, ...]  # values of T at the first n_S, and of n_S at the first T
     many_shots: int  # so that the source term dominates
 
 
@@ -48,7 +48,7 @@ class Setting:
         return common.learned(self.study, f"linear, {name}", self.body(), data, bias=False)
 
     def heads(self, learned: sg.Representation | None, targets: Tasks, shots: int) -> sg.HeadModels:
-        """None is least squares on the inputs themselves."""
+        """Fits a head for each target task. With `learned=None`, it is fitted on the raw inputs."""
         supports = targets.sample(shots, self.study.generator(f"linear supports {shots}"))
         return sg.fit_heads(learned or nn.Identity(), supports, bias=False)
 

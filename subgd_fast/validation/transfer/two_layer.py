@@ -144,7 +144,7 @@ def two_layer(study: Study, report: Report) -> None:
 
 
 def _risks(bodies: Sequence[sg.Representation | nn.Module], trial: Trial) -> Tensors:
-    """With the body and the radius that do best on the tuning tasks."""
+    """Returns the test risks for the body and the radius that do best on the tuning tasks."""
     grid = [{**radius, "bias": False} for radius in RADII]
     tuned = [(*common.best_options(body, trial.tuning, grid), body) for body in bodies]
     options, _, body = min(tuned, key=lambda found: found[1])
