@@ -62,8 +62,8 @@ def test_extract_under_torchrun(extract, tmp_path):
 
 DYING = """
 import os, signal, sys
-from subgd_fast.checkpoints.safetensors_file import Writer
 from subgd_fast.cli.main import main
+from subgd_fast.storage.safetensors_file import Writer
 if os.environ["RANK"] == "0":  # which made the unfinished file
     Writer.write = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
 sys.exit(main())

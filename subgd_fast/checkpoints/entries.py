@@ -1,7 +1,6 @@
 """One tensor of a checkpoint, of which any range of the row-major values can be read."""
 
 import math
-import os
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -9,45 +8,19 @@ import torch
 from torch import Tensor
 
 from ..errors import InputError
+from ..storage.safetensors_file import MAX_HEADER_BYTES, File
 
-MAX_HEADER_BYTES = 100_000_000  # the safetensors format's own limit, applied to all formats
 MAX_TENSORS = 100_000
 FLOAT_TYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 
 
 def check_limits(path: Path, header_bytes: int = 0, tensors: int = 0) -> None:
+    """Applies the header limit of safetensors, and a limit on tensors, to every format."""
     if header_bytes > MAX_HEADER_BYTES or tensors > MAX_TENSORS:
         raise InputError(
             f"{path} is beyond the limits of a {MAX_HEADER_BYTES:,}-byte header and "
             f"{MAX_TENSORS:,} tensors. Save the model's state dict alone."
         )
-
-
-class File:
-    """Read with plain sequential calls: a mapping fails beyond memory, and crawls on a network.
-
-    It is opened anew for each read, so that thousands of checkpoints need no file descriptors.
-    """
-
-    def __init__(self, path: Path) -> None:
-        self.path = path.absolute()  # the working folder may change before the last read
-        self._stamp = self._stamp_of(path.stat())
-
-    def read_into(self, offset: int, out: Tensor) -> None:
-        """Fills a contiguous tensor with the bytes from `offset` on."""
-        if not out.numel():
-            return
-        remaining = out.view(-1).view(torch.uint8).numpy().data
-        with self.path.open("rb", buffering=0) as file:
-            file.seek(offset)
-            while remaining and (count := file.readinto(remaining)):
-                remaining = remaining[count:]
-            if remaining or self._stamp_of(os.fstat(file.fileno())) != self._stamp:
-                raise InputError(f"{self.path} changed while it was being read. Run this again.")
-
-    @staticmethod
-    def _stamp_of(status: os.stat_result) -> tuple[int, int]:
-        return status.st_size, status.st_mtime_ns
 
 
 @dataclass(frozen=True, slots=True)

@@ -63,7 +63,7 @@ def _read_file(path: Path) -> tuple[Mapping[str, Entry], dict[str, str]]:
     with path.open("rb") as file:
         start = file.read(9)
     if path.suffix == ".safetensors" or (start[8:] == b"{" and not start.startswith(b"PK\3\4")):
-        return safetensors_file.read_header(path)
+        return safetensors_file.read_entries(path)
     return torch_file.read_entries(path), {}
 
 

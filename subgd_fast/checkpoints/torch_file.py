@@ -13,7 +13,8 @@ import torch
 from torch import Tensor
 
 from ..errors import InputError
-from .entries import Entry, File, HeldTensor, StoredTensor, check_limits
+from ..storage.safetensors_file import File
+from .entries import Entry, HeldTensor, StoredTensor, check_limits
 
 # Mere data, which Lightning's save_hyperparameters() often stores.
 _INERT: list = [Namespace, PosixPath, PurePosixPath]

@@ -3,21 +3,19 @@
 import json
 from collections import OrderedDict
 from dataclasses import dataclass, field
-from pathlib import Path
+from typing import Any
 
 import torch
-from safetensors import SafetensorError, safe_open
-from safetensors.torch import save_file
 from torch import Tensor, nn
 
 from ..errors import InputError, warn
-from ..files import PathLike, atomic_write
+from ..files import PathLike
+from ..storage.container import Format, StoredFile, write
 from .bodies import copy_of, device_of, has_hooks, split, wide, with_head
 from .head_models import HeadModels
 
-_FORMAT = "subgd_fast.representation/1"
+_FORMAT = Format("representation", 2, "Representation.save")
 _TENSORS = "heads", "biases", "feature_moments", "losses"
-_REQUIRED = {"head", "heads", "losses", "scalar", "optimizer", "optimizer_reason"}
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -91,39 +89,28 @@ class Representation:
         body, head, scalar = split(self._network)
         tensors = {f"body.{name}": value for name, value in body.state_dict().items()}
         tensors |= {n: getattr(self, n) for n in _TENSORS if getattr(self, n) is not None}
-        metadata = {
-            **{"format": _FORMAT, "scalar": str(scalar)},
-            **{"optimizer": self.optimizer, "optimizer_reason": self.optimizer_reason},
-            **{"names": json.dumps(list(self._network._modules)), "kinds": _kinds(body)},
+        tensors["head"] = head.weight  # for its dtype
+        fields = {
+            "scalar": scalar,
+            "optimizer": self.optimizer,
+            "optimizer_reason": self.optimizer_reason,
+            "names": list(self._network._modules),
+            "kinds": _kinds(body),
         }
-        tensors["head"] = head.weight.detach()  # for its dtype
-        with atomic_write(path) as temporary:
-            copies = {name: value.cpu().contiguous().clone() for name, value in tensors.items()}
-            save_file(copies, temporary, metadata)
+        write(path, _FORMAT, fields, tensors)
 
     @classmethod
     @torch.inference_mode(False)
     def load(cls, path: PathLike, body: nn.Module) -> "Representation":
         """A file holds no code, so `body` gives the architecture, and the device. It is copied."""
-        if not Path(path).exists():
-            raise InputError(f"There is no file {path}. Name one that Representation.save wrote.")
-        if Path(path).is_dir():
-            raise InputError(f"{path} is a folder. Name the file that Representation.save wrote.")
-        body = copy_of(body)
-        device = device_of(body, torch.device("cpu"))
-        try:
-            with safe_open(path, "pt") as file:
-                metadata, names = file.metadata() or {}, file.keys()
-                if metadata.get("format") != _FORMAT or _REQUIRED - {*names, *metadata}:
-                    raise SafetensorError("it holds something else")
-                tensors = {name: file.get_tensor(name).to(device, copy=True) for name in names}
-        except SafetensorError as error:
-            raise InputError(
-                f"{path} is no representation file ({error}). Write one with Representation.save."
-            ) from error
+        file, body = StoredFile(path, _FORMAT), copy_of(body)
+        fields, device = _fields_of(file), device_of(body, torch.device("cpu"))
+        tensors = {name: file.unchecked(name).to(device) for name in file.names}
         weights = {n.removeprefix("body."): t for n, t in tensors.items() if n.startswith("body.")}
-        scalar, dtype = metadata["scalar"] == "True", tensors["head"].dtype
-        names = json.loads(metadata.get("names", "[]"))
+        scalar, names, dtype = fields["scalar"], fields["names"], file.unchecked("head").dtype
+        heads, biases = file.unchecked("heads").to(device), tensors.get("biases")
+        if heads.ndim != 3 or (biases is not None and biases.shape != heads.shape[:2]):
+            raise file.damaged("invalid heads")
         depth = len(names) - 1 - scalar if names else 1  # of the body, in layers of the network
         if isinstance(body, nn.Sequential):  # as model[:-1] is, for a model that was split
             if depth != 1:
@@ -140,12 +127,11 @@ class Representation:
                 f"The body does not fit {path}: {' '.join(str(error).split())}. Pass one of the "
                 "architecture that was trained."
             ) from error
-        if (kinds := _kinds(body)) != metadata.get("kinds", kinds):
+        if (kinds := _kinds(body)) != fields.get("kinds", kinds):
             warn(
-                f"{path} was saved from a body of {metadata['kinds']}, and this one has {kinds}. "
+                f"{path} was saved from a body of {fields['kinds']}, and this one has {kinds}. "
                 "The weights fit, but the features may be others. Pass the body that was trained."
             )
-        heads, biases = tensors["heads"], tensors.get("biases")
         network = with_mean_head(body, heads, biases, scalar, dtype)
         if depth != 1 and isinstance(body, nn.Sequential):
             network = nn.Sequential(*body, *list(network)[1:])
@@ -153,8 +139,8 @@ class Representation:
             network = nn.Sequential(OrderedDict(zip(names, network, strict=True)))
         return cls(
             network.eval(),
-            *(heads, biases, tensors.get("feature_moments"), tensors["losses"].cpu()),
-            *(metadata["optimizer"], metadata["optimizer_reason"]),
+            *(heads, biases, tensors.get("feature_moments"), file.unchecked("losses")),
+            *(fields["optimizer"], fields["optimizer_reason"]),
         )
 
     def __repr__(self) -> str:
@@ -163,6 +149,21 @@ class Representation:
             f"Representation(features={features}, tasks={tasks}, outputs={outputs}, "
             f"optimizer={self.optimizer!r})"
         )
+
+
+def _fields_of(file: StoredFile) -> dict[str, Any]:
+    """The checked fields, as version 2 has them. In version 1 each was a string."""
+    fields = dict(file.fields)
+    with file.refusing_damage():
+        if file.version == 1:
+            fields["scalar"] = fields["scalar"] == "True"
+            fields["names"] = json.loads(fields.get("names", "[]"))
+    types = {"scalar": bool, "names": list, "optimizer": str, "optimizer_reason": str}
+    if wrong := [key for key, kind in types.items() if not isinstance(fields.get(key), kind)]:
+        raise file.damaged(f"invalid {wrong[0]}")
+    if not all(isinstance(name, str) and name and "." not in name for name in fields["names"]):
+        raise file.damaged("invalid names")
+    return fields
 
 
 def _kinds(body: nn.Module) -> str:

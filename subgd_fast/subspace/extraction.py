@@ -99,7 +99,7 @@ class Extraction:
         # A wildcard easily catches the base, or a subspace file.
         files = [f for f in find_checkpoints(checkpoints) if not any(map(f.samefile, base_files))]
         found = [(file, open_checkpoint(file, opened)) for file in files]
-        tasks = [(file, task) for file, task in found if task.format != file_format.FORMAT]
+        tasks = [(file, task) for file, task in found if task.format != file_format.FORMAT.tag]
         self.files = [file for file, _ in tasks]
         check_one_per_task(self.files)
         if earlier is not None:

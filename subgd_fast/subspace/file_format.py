@@ -4,25 +4,22 @@ import json
 import math
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from ..backends.basis import STORAGE_TYPES, TILE, Basis, count_tiles, row_blocks, unit_of
-from ..checkpoints.safetensors_file import Specs, Writer, lay_out, read_header
-from ..errors import InputError
 from ..files import PathLike
 from ..ranks import ALONE, Ranks
+from ..storage.container import Format, StreamedFile
+from ..storage.safetensors_file import Specs, Writer, lay_out
 from .contents import Contents
 from .held_out import HeldOut
 from .layout import Layout
 from .weights import SCALINGS, WEIGHTINGS
 
-FORMAT = "subgd_fast.subspace"
-VERSION = 1
+FORMAT = Format("subspace", 1, "Subspace.save or `subgd extract`")
 
 # Rows per int8 scale, fixed by the format. Kernels with other tiles would have to convert.
 _SCALE_ROWS = 64
@@ -72,8 +69,8 @@ def write(
         **{key: getattr(contents, key) for key in _PLAIN_FIELDS},
         **({"held_out": contents.held_out._asdict()} if contents.held_out else {}),
     }
-    text = ranks.texts(json.dumps(fields))[0]  # a last digit more would move every offset
-    metadata = {"format": FORMAT, "format_version": str(VERSION), "subspace": text}
+    # All ranks take rank 0's text, since one more digit in a number would move every offset.
+    metadata = FORMAT.metadata(ranks.texts(json.dumps(fields))[0])
     specs = _specs(contents.layout.size, rank, dtype, len(contents.spectrum))
     with (
         ranks.shared_file(path, lay_out(specs, metadata)[2]) as file,
@@ -101,16 +98,9 @@ class SubspaceFile:
     """Opening checks the header; `blocks` checks the values as it reads them."""
 
     def __init__(self, path: PathLike) -> None:
-        self._path = path
-        if not Path(path).is_file():
-            raise InputError(f"There is no file {path}. Give the path of a saved subspace.")
-        with self._refusing_damage():
-            try:
-                self._entries, metadata = read_header(Path(path))
-            except InputError as error:
-                raise ValueError(error.__cause__ or error) from error
-            _check_format(path, metadata)
-            self._read_version_1(json.loads(metadata["subspace"]))
+        self._file = StreamedFile(path, FORMAT)
+        with self._file.refusing_damage():
+            self._read_version_1(self._file.fields)
 
     @property
     def basis_bytes(self) -> int:
@@ -122,35 +112,20 @@ class SubspaceFile:
         first, end, _ = rows.indices(self.contents.layout.size)
         for start, stop in row_blocks(end - first, self.rank):
             stored = self.read(first + start, first + stop)
-            with self._refusing_damage():
-                mean = self._rows("mean_delta", first + start, first + stop)
+            mean = self._rows("mean_delta", first + start, first + stop)
             yield Block(start, *stored, mean)
 
     def read(self, start: int, stop: int) -> tuple[Tensor, Tensor | None]:
         """As `Basis.read`."""
-        with self._refusing_damage():
-            scales = None
-            if self.dtype == torch.int8:
-                scales = self._rows("basis_scales", start // TILE, count_tiles(stop))
-            return self._rows("basis", start, stop), scales
-
-    @contextmanager
-    def _refusing_damage(self) -> Iterator[None]:
-        try:
-            yield
-        except InputError:
-            raise
-        except (LookupError, TypeError, ValueError, RecursionError) as error:
-            raise InputError(
-                f"{self._path} is cut off, damaged or not a subspace file ({error}). Copy it "
-                "again, or make it anew."
-            ) from error
+        scales = None
+        if self.dtype == torch.int8:
+            scales = self._rows("basis_scales", start // TILE, count_tiles(stop))
+        return self._rows("basis", start, stop), scales
 
     def _rows(self, name: str, start: int, stop: int) -> Tensor:
-        dtype, (_, *row) = self._specs[name]
-        rows = torch.empty((stop - start, *row), dtype=dtype, device="cpu")
-        self._entries[name].read_into(start * math.prod(row), rows.view(-1))
-        _require(all(bound.isfinite() for bound in rows.aminmax()), f"values in {name}")
+        rows = self._file.rows(name, start, stop)
+        if not all(bound.isfinite() for bound in rows.aminmax()):
+            raise self._file.damaged(f"invalid values in {name}")
         return rows
 
     def _read_version_1(self, fields: dict[str, Any]) -> None:
@@ -158,15 +133,14 @@ class SubspaceFile:
         digests = fields["base_digests"]
         _require(_is_list_of(str, digests) and len(digests) == len(layout.names), "base digests")
 
-        dtype, (_, self.rank) = self._entries["basis"].dtype, self._entries["basis"].shape
-        known = self._entries["spectrum"].size
+        dtype, (_, self.rank) = self._file.spec("basis")
+        _, (known,) = self._file.spec("spectrum")
         _require(
             dtype in STORAGE_TYPES.values() and layout.size and 0 < self.rank <= known, "basis"
         )
-        assert dtype is not None
         self.dtype, self._specs = dtype, _specs(layout.size, self.rank, dtype, known)
         for name, spec in self._specs.items():
-            _require((self._entries[name].dtype, self._entries[name].shape) == spec, name)
+            _require(self._file.spec(name) == spec, name)
         _require(fields["basis_unit"] == unit_of(dtype), "unit")
         _require(fields["scale_rows"] == _SCALE_ROWS, "rows per scale")
 
@@ -215,21 +189,6 @@ def gather(
         basis.write(block.start, block.stored, block.scales)
         mean[block.start : block.start + len(block.mean)] = block.mean
     return basis, mean
-
-
-def _check_format(path: PathLike, metadata: dict[str, str]) -> None:
-    if metadata.get("format") != FORMAT:
-        raise InputError(
-            f"{path} is a safetensors file, but holds no subspace. Give a file that Subspace.save "
-            "or `subgd extract` wrote."
-        )
-    version = int(metadata["format_version"])
-    if version > VERSION:
-        raise InputError(
-            f"{path} has format version {version}, newer than this release reads ({VERSION}). "
-            "Upgrade subgd_fast."
-        )
-    _require(version >= 1, "format version")
 
 
 def _read_layout(fields: dict[str, Any]) -> Layout:

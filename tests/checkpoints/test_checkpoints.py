@@ -11,8 +11,9 @@ from hypothesis import strategies as st
 from torch import nn
 
 import subgd_fast as sg
-from subgd_fast.checkpoints import entries, safetensors_file
+from subgd_fast.checkpoints import entries
 from subgd_fast.checkpoints.opening import open_checkpoint
+from subgd_fast.storage import safetensors_file
 
 from ..checkpoint_files import (
     FORMATS,
@@ -177,7 +178,9 @@ def test_a_bad_tensor_is_named_and_can_be_excluded(tmp_path, method, message, sp
 def test_headers_are_checked_before_any_long_read(tmp_path, monkeypatch):
     base = {"w": torch.randn(100_000)}
     states = [{"w": torch.randn(size)} for size in (100_000, 100_000, 100_001)]
-    monkeypatch.setattr(entries.File, "read_into", lambda *_: pytest.fail("it read values"))
+    monkeypatch.setattr(
+        safetensors_file.File, "read_into", lambda *_: pytest.fail("it read values")
+    )
     with pytest.raises(sg.InputError, match="task-2"):
         extract(tmp_path, base, states)
 

@@ -61,7 +61,7 @@ def test_adding_to_an_int8_subspace(shared):
 
 
 def test_a_rank_reads_and_holds_only_its_share(shared, monkeypatch):
-    from subgd_fast.checkpoints.entries import File
+    from subgd_fast.storage.safetensors_file import File
 
     arguments, read, read_into = (*checkpoints(shared, {"a": (60_000,)}), 3), [], File.read_into
     monkeypatch.setattr(File, "read_into", lambda *a: read.append(a[2].nbytes) or read_into(*a))

@@ -12,8 +12,8 @@ from ..helpers import ROOT
 
 LAYERS = [
     *("errors", "sizes", "files", "progress", "ranks", "_cpu", "_cuda", "triton", "reference"),
-    *("models", "backends", "checkpoints", "subspace", "preconditioners", "optim", "fleet", "meta"),
-    *("representation", "posterior", "diagnosis", "validation", "cli", "__main__"),
+    *("models", "backends", "storage", "checkpoints", "subspace", "preconditioners", "optim"),
+    *("fleet", "meta", "representation", "posterior", "diagnosis", "validation", "cli", "__main__"),
 ]
 PACKAGE = "subgd_fast"
 # Beside the public names, validation may use only these: atomic writes.
@@ -96,13 +96,13 @@ def test_imports_run_one_way():
         ("subspace.a", "import_module('subgd_fast.cli.main')", "no layer above"),
         ("subspace.a", "if TYPE_CHECKING:\n from ..cli import main", "no layer above"),
         ("subspace.a", "from ..unlisted import x", "no layer above"),
-        ("subspace.a", "from .. import b", "a cycle"),
-        ("subspace.a", "def f():\n from ..b import x", "a cycle"),
+        ("subspace.a", "from . import b", "a cycle"),
+        ("subspace.a", "def f():\n from .b import x", "a cycle"),
         ("validation.a", "from ..subspace.b import x", "not public"),
         ("validation.a", "import subgd_fast as sg\nsg.subspace.b", "not public"),
     ],
 )
 def test_the_check_can_fail(module, text, fault):
-    sources = {f"{PACKAGE}.subspace.b": "from ..a import y", f"{PACKAGE}.{module}": text}
+    sources = {f"{PACKAGE}.subspace.b": "from .a import y", f"{PACKAGE}.{module}": text}
     (found,) = faults_of(sources)
     assert fault in found

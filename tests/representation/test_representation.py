@@ -205,7 +205,7 @@ def test_wrong_files_are_refused(tmp_path):
     sg.Subspace.random(nn.Linear(10, 2), 1).save(other := tmp_path / "space")
     file.write_bytes(file.read_bytes()[:-5])
     for path in (file, other, tmp_path):
-        with pytest.raises(sg.InputError, match=r"no representation file|is a folder"):
+        with pytest.raises(sg.InputError, match=r"(not a|holds no) representation|is a folder"):
             sg.Representation.load(path, nn.Linear(10, 2))
 
 

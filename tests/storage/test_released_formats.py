@@ -61,3 +61,16 @@ def test_fleet_version_1():
         fleet = kind.load(DATA / "fleet_v1.safetensors", *arguments)
         assert_near(torch.stack(fleet.predict(xs)), expected["outputs"])
     assert_near(torch.stack(fleet.predict_std(xs)), expected["deviations"])
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_representation(version):
+    body = torch.nn.Sequential(torch.nn.Linear(3, 2), torch.nn.Tanh())
+    learned = sg.Representation.load(DATA / f"representation_v{version}.safetensors", body)
+    expected = load_file(DATA / "representation_expected.safetensors")
+    x = expected["inputs"]
+    assert_near(torch.stack(learned.source_models.predict([x] * 3)), expected["outputs"])
+    assert_near(learned.model()(x).detach(), expected["mean_outputs"])
+    assert torch.equal(learned.losses, expected["losses"])
+    assert torch.equal(learned.feature_moments, expected["feature_moments"])
+    assert learned.optimizer == "adam"

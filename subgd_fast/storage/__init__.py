@@ -1,0 +1,1 @@
+"""The one safetensors container in which subspaces, fleets and representations are stored."""
