@@ -1,7 +1,7 @@
 """The basis V [n, r] as it lies in memory: tiles of [r][64], in one of four storage types."""
 
 import mmap
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -34,6 +34,27 @@ def count_tiles(rows: int) -> int:
     return -(-rows // TILE)
 
 
+def round_rows_up(rows: int) -> int:
+    """The shortest length of a block that is at least `rows`, and after which another may start."""
+    return TILE * count_tiles(rows)
+
+
+def round_rows_down(rows: int) -> int:
+    """The longest such length within `rows`, or the shortest of all if `rows` is below that."""
+    return TILE * max(1, rows // TILE)
+
+
+def split_rows(size: int, parts: int) -> list[slice]:
+    """Divides the rows about evenly, where a block may start. Some parts may be empty."""
+    starts = [TILE * (count_tiles(size) * part // parts) for part in range(parts)]
+    return [slice(start, stop) for start, stop in zip(starts, [*starts[1:], size], strict=True)]
+
+
+def encoded_bytes(size: int, rank: int, dtype: torch.dtype) -> int:
+    """The size of what `encode` makes of a whole basis."""
+    return rank * (size * dtype.itemsize + (4 * count_tiles(size) if dtype == torch.int8 else 0))
+
+
 def allocate(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device = CPU) -> Tensor:
     """Like torch.empty, but on huge pages where Linux offers them: a step reads every page."""
     size = torch.Size(shape).numel() * dtype.itemsize
@@ -62,7 +83,7 @@ def decode(stored: Tensor, scales: Tensor | None) -> Tensor:
 
 def row_blocks(size: int, rank: int) -> Iterator[tuple[int, int]]:
     """Ranges of rows small enough for temporaries."""
-    rows = TILE * max(1, _BLOCK_VALUES // (TILE * rank))
+    rows = round_rows_down(_BLOCK_VALUES // rank)
     return ((start, min(start + rows, size)) for start in range(0, size, rows))
 
 
@@ -158,3 +179,38 @@ class Basis:
         if copy.scales is not None and self.scales is not None:
             copy.scales.copy_(self.scales[:, :rank])
         return copy
+
+
+def take_rows(
+    read: Callable[[int, int], tuple[Tensor, Tensor | None]],
+    wanted: Sequence[range],
+    shape: tuple[int, int],
+    dtype: torch.dtype,
+    device: torch.device,
+) -> tuple[Basis, list[int]]:
+    """Copies ascending ranges of rows out of a basis of this shape, which `read` reads.
+
+    Returns a smaller basis, and the row in it at which each range starts (-1 for an empty one).
+    Whole tiles are copied, so that int8 keeps its scales.
+    """
+    (size, rank), runs, starts, taken = shape, list[range](), [], 0
+    for rows in wanted:
+        if rows:
+            first, end = rows.start // TILE, count_tiles(rows.stop)
+            if runs and first <= runs[-1].stop:
+                taken -= len(runs[-1])
+                first = runs.pop().start
+            runs.append(range(first, end))
+            starts.append(TILE * (taken - first) + rows.start)
+            taken += end - first
+        else:
+            starts.append(-1)
+
+    with torch.inference_mode(False):
+        basis, done = Basis.empty(TILE * max(taken, 1), rank, dtype, device), 0
+    for tiles in runs or [range(1)]:  # the kernels take no empty basis
+        first, end = TILE * tiles.start, min(TILE * tiles.stop, size)
+        for start, stop in row_blocks(end - first, rank):
+            basis.write(done + start, *read(first + start, first + stop))
+        done += TILE * len(tiles)
+    return basis, starts

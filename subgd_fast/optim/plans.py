@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..backends.basis import TILE, Basis, count_tiles, row_blocks
+from ..backends.basis import Basis, take_rows
 from ..backends.interface import Backend, Slot, StepPlan
 from ..backends.torch_ops import TracedPlan
 from ..ranks import Ranks
@@ -34,44 +34,15 @@ class OwnRows:
         self._rows: list[range] | None = None
 
     def take(self, sharding: Sharding, device: torch.device) -> tuple[Basis, list[int]]:
-        layout = self.space.contents.layout
+        space, layout = self.space, self.space.contents.layout
         pairs = zip(accumulate(layout.sizes, initial=0), sharding.held, strict=False)
         rows = [range(first + own.values.start, first + own.values.stop) for first, own in pairs]
         if rows != self._rows:
-            self._basis, self._starts = _take_rows(self.space, rows, device)
+            read = space.read if isinstance(space, StoredSubspace) else space.storage.read
+            shape = layout.size, space.rank
+            self._basis, self._starts = take_rows(read, rows, shape, space.dtype, device)
         self._rows, self._basis = rows, self._basis.to(device)
         return self._basis, self._starts
-
-
-def _take_rows(
-    space: AnySubspace, wanted: Sequence[range], device: torch.device
-) -> tuple[Basis, list[int]]:
-    """The tiles that hold these ascending rows, and where in them each range starts.
-
-    Whole tiles, so that int8 keeps its scales.
-    """
-    runs, starts, taken = list[range](), [], 0
-    for rows in wanted:
-        if rows:
-            first, end = rows.start // TILE, count_tiles(rows.stop)
-            if runs and first <= runs[-1].stop:
-                taken -= len(runs[-1])
-                first = runs.pop().start
-            runs.append(range(first, end))
-            starts.append(TILE * (taken - first) + rows.start)
-            taken += end - first
-        else:
-            starts.append(-1)
-
-    with torch.inference_mode(False):
-        basis = Basis.empty(TILE * max(taken, 1), space.rank, space.dtype, device)
-    read, done = space.read if isinstance(space, StoredSubspace) else space.storage.read, 0
-    for tiles in runs or [range(1)]:  # a rank that holds nothing still needs a plan
-        first, end = TILE * tiles.start, min(TILE * tiles.stop, space.contents.layout.size)
-        for start, stop in row_blocks(end - first, space.rank):
-            basis.write(done + start, *read(first + start, first + stop))
-        done += TILE * len(tiles)
-    return basis, starts
 
 
 def make_plans(

@@ -11,11 +11,13 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
-from ..backends.basis import TILE, count_tiles
 from .held_out import HeldOut, cross_validate
 from .layout import Layout, digest_blocks
 from .spectrum import Growth, effective_rank
 from .weights import direction_weights
+
+# `identity` digests at most so many runs of so many rows. Saved optimizer state fixes both.
+_SAMPLES, _SAMPLE_ROWS = 64, 64
 
 
 @dataclass(frozen=True, eq=False)
@@ -57,8 +59,8 @@ class Contents:
     def sampled_rows(self) -> list[tuple[int, int]]:
         """A sample of the basis tells signs and rotations apart without reading gigabytes."""
         size = self.layout.size
-        starts = range(0, size, TILE * -(-count_tiles(size) // 64))
-        return [(start, min(start + TILE, size)) for start in starts]
+        starts = range(0, size, _SAMPLE_ROWS * -(-size // (_SAMPLES * _SAMPLE_ROWS)))
+        return [(start, min(start + _SAMPLE_ROWS, size)) for start in starts]
 
     def identity(self, rank: int, dtype: torch.dtype, sampled: Iterable[Tensor]) -> str:
         """Saved optimizer state holds it, so its definition is part of that format."""

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..backends.basis import STORAGE_TYPES, TILE, Basis, count_tiles, row_blocks, unit_of
+from ..backends.basis import STORAGE_TYPES, Basis, encoded_bytes, row_blocks, unit_of
 from ..files import PathLike
 from ..ranks import ALONE, Ranks
 from ..storage.container import Format, StreamedFile
@@ -21,9 +21,8 @@ from .weights import SCALINGS, WEIGHTINGS
 
 FORMAT = Format("subspace", 1, "Subspace.save or `subgd extract`")
 
-# Rows per int8 scale, fixed by the format. Kernels with other tiles would have to convert.
+# Rows per int8 scale, fixed by the format. `encode` must group its rows in the same way.
 _SCALE_ROWS = 64
-assert _SCALE_ROWS == TILE
 
 _PLAIN_FIELDS = (
     *("base_digests", "trace", "task_count", "weighting", "scaling"),
@@ -40,6 +39,10 @@ class Block(NamedTuple):
     mean: Tensor
 
 
+def _count_scales(rows: int) -> int:
+    return -(-rows // _SCALE_ROWS)
+
+
 def _specs(size: int, rank: int, dtype: torch.dtype, eigenvalues: int) -> Specs:
     specs: Specs = {
         "spectrum": (torch.float64, (eigenvalues,)),
@@ -47,7 +50,7 @@ def _specs(size: int, rank: int, dtype: torch.dtype, eigenvalues: int) -> Specs:
         "basis": (dtype, (size, rank)),
     }
     if dtype == torch.int8:
-        specs["basis_scales"] = (torch.float32, (count_tiles(size), rank))
+        specs["basis_scales"] = (torch.float32, (_count_scales(size), rank))
     return specs
 
 
@@ -82,7 +85,7 @@ def write(
             writer.write("basis", block.start, block.stored)
             writer.write("mean_delta", block.start, block.mean)
             if block.scales is not None:
-                writer.write("basis_scales", block.start // TILE, block.scales)
+                writer.write("basis_scales", block.start // _SCALE_ROWS, block.scales)
 
         pending: Future[None] = thread.submit(writer.write, "spectrum", 0, contents.spectrum)
         for block in blocks:
@@ -104,11 +107,10 @@ class SubspaceFile:
 
     @property
     def basis_bytes(self) -> int:
-        specs = (spec for name, spec in self._specs.items() if name.startswith("basis"))
-        return sum(math.prod(shape) * dtype.itemsize for dtype, shape in specs)
+        return encoded_bytes(self.contents.layout.size, self.rank, self.dtype)
 
     def blocks(self, rows: slice = slice(None)) -> Iterator[Block]:
-        """`rows` start at a multiple of TILE, and the blocks count from there."""
+        """Reads these rows, such as a `Share` has. Each block's `start` is relative to them."""
         first, end, _ = rows.indices(self.contents.layout.size)
         for start, stop in row_blocks(end - first, self.rank):
             stored = self.read(first + start, first + stop)
@@ -119,7 +121,7 @@ class SubspaceFile:
         """As `Basis.read`."""
         scales = None
         if self.dtype == torch.int8:
-            scales = self._rows("basis_scales", start // TILE, count_tiles(stop))
+            scales = self._rows("basis_scales", start // _SCALE_ROWS, _count_scales(stop))
         return self._rows("basis", start, stop), scales
 
     def _rows(self, name: str, start: int, stop: int) -> Tensor:

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from ..backends.basis import STORAGE_TYPES, TILE, count_tiles
+from ..backends.basis import STORAGE_TYPES, encoded_bytes, round_rows_down, round_rows_up
 from ..backends.selection import checked_device
 from ..errors import InputError, check_choice, check_count, check_options, check_seed
 from ..sizes import format_size, parse_size
@@ -122,28 +122,27 @@ def make_plan(
     options.check_rank(tasks + earlier_tasks, size)
     rank = int(options.rank or min(tasks, size))
     directions = min(options.directions if options.rank else rank, tasks + earlier_tasks, size)
-    basis_bytes = size * rank * storage_type(options.dtype).itemsize
-    if storage_type(options.dtype) == torch.int8:
-        basis_bytes += 4 * count_tiles(size) * rank
+    basis_bytes = encoded_bytes(size, rank, storage_type(options.dtype))
+    narrowest = round_rows_up(1)
 
     def needs(method: str, width: int) -> int:
         read = min(directions, tasks) if method == "sketch" else tasks
         worked = 2 * directions if method == "sketch" else tasks
-        temporaries = _BYTES_PER_PIECE_VALUE * min(worked * width, max(PIECE_VALUES, worked * TILE))
+        piece = min(worked * width, max(PIECE_VALUES, worked * narrowest))
         own = _method_bytes(method, tasks, share, directions)
-        return held_bytes + own + temporaries + source.buffer_bytes(read, width)
+        return held_bytes + own + _BYTES_PER_PIECE_VALUE * piece + source.buffer_bytes(read, width)
 
     candidates = _candidates(options, tasks, size, directions)
     passes = {"exact": 1 + (tasks <= size), "randomized": options.iterations + 2, "sketch": 1}
     widest = min(share.widest, max(_BLOCK_VALUES // max(tasks, 32), _LONG_READ))
     for method, reason in candidates.items():
-        width = TILE * count_tiles(widest)
-        while width > TILE and not _fits(needs(method, width), options.memory):
-            width = TILE * (width * 3 // 4 // TILE or 1)
+        width = round_rows_up(widest)
+        while width > narrowest and not _fits(needs(method, width), options.memory):
+            width = round_rows_down(width * 3 // 4)
         if _fits(needed := needs(method, width), options.memory):
             return Plan(method, reason, passes[method], width, directions, needed, basis_bytes)
 
-    least = _with_reserve(min(needs(method, TILE) for method in candidates))
+    least = _with_reserve(min(needs(method, narrowest) for method in candidates))
     raise InputError(
         f"memory={options.memory!r} is too small for {tasks} tasks of {size:,} parameters. "
         f"Allow at least {format_size(least)}; more makes the reads longer and faster."

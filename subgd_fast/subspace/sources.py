@@ -7,7 +7,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from ..backends.basis import TILE
+from ..backends.basis import round_rows_down
 from ..backends.interface import Backend, Differences
 from ..backends.selection import select
 from ..errors import InputError, some_of
@@ -78,7 +78,7 @@ class Reader:
 
     source: Source
     backend: Backend
-    width: int  # of a block; a multiple of TILE
+    width: int  # columns per block, as `round_rows_up` gives them
     share: Share
     advance: Callable[[int], object] = lambda values: None
 
@@ -89,9 +89,9 @@ class Reader:
         return cls(source, chosen, PIECE_VALUES // 32, Share(source.size))
 
     def pieces(self, tasks: range | None = None) -> Iterator[tuple[int, Differences]]:
-        """One pass: each piece with its first column, a multiple of TILE."""
+        """One pass: yields each piece's first column, where a block of V may start, and the piece."""
         tasks = range(self.source.tasks) if tasks is None else tasks
-        step, done = TILE * max(1, PIECE_VALUES // (TILE * len(tasks))), 0
+        step, done = round_rows_down(PIECE_VALUES // len(tasks)), 0
         for block in self.source.blocks(tasks, self.width):
             for start in range(0, block.values.shape[1], step):
                 piece = block.columns(start, start + step)
