@@ -1,4 +1,4 @@
-"""Finding a subspace's tensors among a model's. Position is never evidence."""
+"""Finds a subspace's tensors among a model's parameters, by name or value, never by order."""
 
 import gc
 from collections import defaultdict
@@ -14,8 +14,13 @@ from .layout import Layout, digest
 _WRONG_MODEL = "Use a subspace that was learned for this model"
 
 
-def match_named(layout: Layout, named: Iterable[tuple[str, Tensor]]) -> list[Tensor]:
-    """The tensors of `layout`, in its order. Tied tensors may come under all their names."""
+def match_named(
+    layout: Layout, named: Iterable[tuple[str, Tensor]], *, partial: bool = False
+) -> list[Tensor]:
+    """The tensors of `layout`, in its order. Tied tensors may come under all their names.
+
+    Trainable parameters that the layout leaves out are refused, unless `partial` is true.
+    """
     named = list(named)
     exact: dict[str, set[Tensor]] = defaultdict(set)
     plain: dict[str, set[Tensor]] = defaultdict(set)
@@ -54,7 +59,8 @@ def match_named(layout: Layout, named: Iterable[tuple[str, Tensor]]) -> list[Ten
                 f"subspace. {_WRONG_MODEL}."
             )
         matched[tensor] = name
-    check_uncovered([(name, tensor) for name, tensor in named if tensor not in matched])
+    if not partial:
+        check_uncovered([(name, tensor) for name, tensor in named if tensor not in matched])
     return list(matched)
 
 
@@ -99,7 +105,7 @@ def match_bare(layout: Layout, digests: Sequence[str], params: Sequence[Tensor])
 
 
 def check_uncovered(uncovered: Iterable[tuple[str, Tensor]]) -> None:
-    """Refuses to leave a trainable parameter untrained in silence."""
+    """Refuses trainable parameters outside the subspace, since no step would ever move them."""
     if names := [name for name, tensor in uncovered if tensor.requires_grad and tensor.numel()]:
         raise InputError(
             f"The subspace does not cover the trainable parameters {some_of(names)}. "
@@ -127,11 +133,11 @@ def _tell_apart(digests: list[str], candidates: list[Tensor]) -> list[Tensor]:
 
 
 def _owners(params: list[Tensor]) -> list[list[tuple[str, Tensor]]]:
-    """The parameters as each module that holds any of them names them.
-
-    Values cannot tell apart the norm layers of a fresh model, or anything in an adapted one. A
-    parameter has no link to its module, so this asks the garbage collector for all modules.
-    """
+    """For each live module that holds any of these parameters, its names for them."""
+    # A bare parameter has neither a name nor a link to its module, so only the garbage collector
+    # can find the module. No plainer rule is as safe: values cannot tell apart fresh norm layers,
+    # or anything in a cast or adapted model, and order would silently swap tensors of one shape
+    # when they are regrouped, or when the subspace has the order of a checkpoint file.
     given, owners = set(params), []
     for module in gc.get_objects():
         if issubclass(type(module), nn.Module):

@@ -7,6 +7,8 @@ import torch
 from torch import nn
 
 import subgd_fast as sg
+from subgd_fast.subspace.layout import Layout
+from subgd_fast.subspace.matching import match_named
 
 from ..helpers import backward, flat, mlp, not_the_base, random_space, train
 
@@ -102,6 +104,17 @@ def test_frozen_layers_need_not_be_covered_until_they_thaw(listing):
     backward(model)
     with pytest.raises(sg.InputError, match="does not cover"):
         optimizer.step()
+
+
+def test_a_partial_match_allows_more_parameters_but_not_fewer():
+    model = mlp()
+    layout = Layout.of({"2.weight": model[2].weight})
+    (found,) = match_named(layout, model.named_parameters(), partial=True)
+    assert found is model[2].weight
+    with pytest.raises(sg.InputError, match="does not cover"):
+        match_named(layout, model.named_parameters())
+    with pytest.raises(sg.InputError, match="do not include"):
+        match_named(layout, model[:2].named_parameters(), partial=True)
 
 
 def test_a_lone_tensor_of_the_right_shape_but_another_name():
