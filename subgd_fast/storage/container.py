@@ -7,12 +7,13 @@ memory.
 import json
 import math
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -58,6 +59,30 @@ def write(
             writer.write(name, 0, tensor)
 
 
+class StreamChecksum:
+    """The checksum of a file whose rows pass in any order, and perhaps through several processes.
+
+    It adds up 64-bit words. A CRC would need the bytes in order, and slows loading by a third.
+    """
+
+    def __init__(self, total: int = 0) -> None:
+        self.total = total
+
+    def add(self, first_row: int, rows: Tensor) -> None:
+        """Takes contiguous rows of any of the file's tensors. Each row must come once."""
+        data = np.frombuffer(bytes_of(rows), np.uint8)
+        skipped = first_row * math.prod(rows.shape[1:]) * rows.itemsize % 8  # of the first word
+        start = min(-skipped % 8, len(data))
+        stop = len(data) - (len(data) - start) % 8
+        self.total += int.from_bytes(data[:start].tobytes(), "little") << 8 * skipped
+        self.total += int(data[start:stop].view("<u8").sum())
+        self.total += int.from_bytes(data[stop:].tobytes(), "little")
+
+    def text(self, format: Format, metadata: dict[str, str]) -> str:
+        """The value for the metadata. Its length is fixed, so it can be filled in last."""
+        return f"sum64:{(self.total + _crc_of_fields(format, metadata)) % 2**64:016x}"
+
+
 class StreamedFile:
     """A file of which only the header has been read. Opening checks its kind and version.
 
@@ -92,6 +117,10 @@ class StreamedFile:
         assert 0 <= start <= stop <= length
         return self._read(name, (stop - start, *row), skipped=start * math.prod(row))
 
+    def verify(self, checksum: StreamChecksum) -> None:
+        """Compares the checksum of all rows with the file's own, if it has one."""
+        self._compare(lambda metadata: checksum.text(self._format, metadata))
+
     def damaged(self, cause: object) -> InputError:
         """The error to raise when the file's contents make no sense."""
         return InputError(
@@ -108,6 +137,11 @@ class StreamedFile:
             raise
         except (LookupError, TypeError, ValueError, OverflowError, RecursionError) as error:
             raise self.damaged(error) from error
+
+    def _compare(self, checksum_of: Callable[[dict[str, str]], str]) -> None:
+        metadata = self._header.metadata
+        if "checksum" in metadata and metadata["checksum"] != checksum_of(metadata):
+            raise self.damaged("its checksum does not match")
 
     def _read(self, name: str, shape: tuple[int, ...], skipped: int = 0) -> Tensor:
         dtype, _, offset = self._header.tensors[name]
@@ -142,12 +176,9 @@ class StoredFile(StreamedFile):
 
     def __init__(self, path: PathLike, format: Format) -> None:
         super().__init__(path, format)
-        metadata = self._header.metadata
         with self.refusing_damage():
             self._tensors = {name: self._read(name, self.spec(name)[1]) for name in self.names}
-            stated = metadata.get("checksum")
-            if stated is not None and stated != _checksum(format, metadata, self._tensors):
-                raise self.damaged("its checksum does not match")
+            self._compare(lambda metadata: _checksum(format, metadata, self._tensors))
 
     def tensor(self, name: str, *shape: int | None, dtype: torch.dtype | None = None) -> Tensor:
         """A tensor that must have this shape and dtype, and only finite values.
@@ -178,9 +209,13 @@ def _storable(name: str, tensor: Tensor) -> Tensor:
     return tensor.detach().cpu().to_dense().resolve_conj().resolve_neg().contiguous()
 
 
+def _crc_of_fields(format: Format, metadata: dict[str, str]) -> int:
+    return zlib.crc32(f"{metadata['format_version']}\n{metadata[format.kind]}\n".encode())
+
+
 def _checksum(format: Format, metadata: dict[str, str], tensors: dict[str, Tensor]) -> str:
     """It does not depend on the order of the tensors in the file, which other tools may change."""
-    crc = zlib.crc32(f"{metadata['format_version']}\n{metadata[format.kind]}\n".encode())
+    crc = _crc_of_fields(format, metadata)
     for name, tensor in sorted(tensors.items()):
         label = " ".join([name, DTYPE_CODES[tensor.dtype], *map(str, tensor.shape)])
         crc = zlib.crc32(bytes_of(tensor), zlib.crc32(f"{label}\n".encode(), crc))

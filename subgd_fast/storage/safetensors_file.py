@@ -153,6 +153,12 @@ class Writer:
         offset = self._offsets[name] + skipped * dtype.itemsize
         self._write_bytes(offset, bytes_of(rows.cpu().contiguous()))
 
+    def replace_metadata(self, metadata: dict[str, str]) -> None:
+        """Writes the header again. It must keep its length, or the tensors would have to move."""
+        header, offsets, _ = lay_out(self._specs, metadata)
+        assert offsets == self._offsets
+        self._write_bytes(0, memoryview(header))
+
     def _write_bytes(self, offset: int, data: memoryview) -> None:
         self._unflushed += len(data)
         if self._unflushed > _FLUSH_BYTES and hasattr(os, "posix_fadvise"):

@@ -3,7 +3,7 @@
 import json
 import math
 from collections.abc import Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import torch
@@ -12,7 +12,7 @@ from torch import Tensor
 from ..backends.basis import STORAGE_TYPES, Basis, encoded_bytes, row_blocks, unit_of
 from ..files import PathLike
 from ..ranks import ALONE, Ranks
-from ..storage.container import Format, StreamedFile
+from ..storage.container import Format, StreamChecksum, StreamedFile
 from ..storage.safetensors_file import Specs, Writer, lay_out
 from .contents import Contents
 from .held_out import HeldOut
@@ -37,6 +37,16 @@ class Block(NamedTuple):
     stored: Tensor
     scales: Tensor | None
     mean: Tensor
+
+
+_Rows = dict[str, tuple[int, Tensor]]  # by the tensor's name: a first row, and the rows from there
+
+
+def _rows_of(block: Block) -> _Rows:
+    rows = {"basis": (block.start, block.stored), "mean_delta": (block.start, block.mean)}
+    if block.scales is not None:
+        rows["basis_scales"] = block.start // _SCALE_ROWS, block.scales
+    return rows
 
 
 def _count_scales(rows: int) -> int:
@@ -74,6 +84,8 @@ def write(
     }
     # All ranks take rank 0's text, since one more digit in a number would move every offset.
     metadata = FORMAT.metadata(ranks.texts(json.dumps(fields))[0])
+    checksum = StreamChecksum()
+    metadata["checksum"] = checksum.text(FORMAT, metadata)  # holds the place of the final one
     specs = _specs(contents.layout.size, rank, dtype, len(contents.spectrum))
     with (
         ranks.shared_file(path, lay_out(specs, metadata)[2]) as file,
@@ -81,24 +93,28 @@ def write(
     ):
         writer = Writer(file.fileno(), specs, metadata)
 
-        def write_block(block: Block) -> None:
-            writer.write("basis", block.start, block.stored)
-            writer.write("mean_delta", block.start, block.mean)
-            if block.scales is not None:
-                writer.write("basis_scales", block.start // _SCALE_ROWS, block.scales)
+        def write_rows(parts: _Rows) -> None:
+            for name, (start, rows) in parts.items():
+                checksum.add(start, rows := rows.contiguous())
+                writer.write(name, start, rows)
 
-        pending: Future[None] = thread.submit(writer.write, "spectrum", 0, contents.spectrum)
+        spectrum = {"spectrum": (0, contents.spectrum.cpu())} if ranks.index == 0 else {}
+        pending = thread.submit(write_rows, spectrum)
         for block in blocks:
             # The other thread has its own CUDA stream, which would not wait for this one.
             scales = None if block.scales is None else block.scales.cpu()
             on_host = Block(block.start, block.stored.cpu(), scales, block.mean.cpu())
             pending.result()
-            pending = thread.submit(write_block, on_host)
+            pending = thread.submit(write_rows, _rows_of(on_host))
         pending.result()
+        whole = StreamChecksum(sum(map(int, ranks.texts(str(checksum.total)))))
+        # Every rank does this, since an NFS client may send its first header late.
+        writer.replace_metadata({**metadata, "checksum": whole.text(FORMAT, metadata)})
 
 
 class SubspaceFile:
-    """Opening checks the header; `blocks` checks the values as it reads them."""
+    """Opening checks the header. Values are checked as they are read, and against the checksum
+    once `blocks` has gone through them all."""
 
     def __init__(self, path: PathLike) -> None:
         self._file = StreamedFile(path, FORMAT)
@@ -112,10 +128,17 @@ class SubspaceFile:
     def blocks(self, rows: slice = slice(None)) -> Iterator[Block]:
         """Reads these rows, such as a `Share` has. Each block's `start` is relative to them."""
         first, end, _ = rows.indices(self.contents.layout.size)
+        whole, checksum = (first, end) == (0, self.contents.layout.size), StreamChecksum()
         for start, stop in row_blocks(end - first, self.rank):
-            stored = self.read(first + start, first + stop)
             mean = self._rows("mean_delta", first + start, first + stop)
-            yield Block(start, *stored, mean)
+            block = Block(start, *self.read(first + start, first + stop), mean)
+            if whole:
+                for part in _rows_of(block).values():
+                    checksum.add(*part)
+            yield block
+        if whole:
+            checksum.add(0, self.contents.spectrum)
+            self._file.verify(checksum)
 
     def read(self, start: int, stop: int) -> tuple[Tensor, Tensor | None]:
         """As `Basis.read`."""

@@ -89,7 +89,7 @@ class Reader:
         return cls(source, chosen, PIECE_VALUES // 32, Share(source.size))
 
     def pieces(self, tasks: range | None = None) -> Iterator[tuple[int, Differences]]:
-        """One pass: yields each piece's first column, where a block of V may start, and the piece."""
+        """Makes one pass. Yields each piece after its first column, where a block of V may start."""
         tasks = range(self.source.tasks) if tasks is None else tasks
         step, done = round_rows_down(PIECE_VALUES // len(tasks)), 0
         for block in self.source.blocks(tasks, self.width):

@@ -1,5 +1,6 @@
 import json
 import os
+import zlib
 
 import pytest
 import torch
@@ -7,6 +8,7 @@ from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
 import subgd_fast as sg
+from subgd_fast.backends import basis
 from subgd_fast.backends.basis import STORAGE_TYPES
 
 from ..helpers import mlp, random_space
@@ -74,6 +76,7 @@ def test_files_that_are_something_else(path):
 
 def test_every_damaged_part_is_noticed(path):
     tensors, metadata = {k: t.clone() for k, t in load_file(path).items()}, metadata_of(path)
+    del metadata["checksum"]  # which would catch everything before the other checks could
     fields = json.loads(metadata["subspace"])
     required = fields.keys() - {"method", "method_reason", "error_bound"}
     wrong = (None, -1, "x", [[1]])
@@ -87,6 +90,33 @@ def test_every_damaged_part_is_noticed(path):
         save_file(some_tensors, path, {**metadata, "subspace": json.dumps(some_fields)})
         with pytest.raises(sg.InputError, match="damaged"):
             sg.Subspace.load(path)
+
+
+def test_a_changed_value_or_field_fails_the_checksum(path):
+    tensors, metadata = {k: t.clone() for k, t in load_file(path).items()}, metadata_of(path)
+    cases = [(tensors, {**metadata, "subspace": metadata["subspace"].replace('"sum"', '"max"')})]
+    for key, tensor in tensors.items():
+        changed = tensor.clone()
+        changed.view(-1).view(torch.uint8)[0] ^= 1
+        cases.append(({**tensors, key: changed}, metadata))
+    for some_tensors, some_metadata in cases:
+        save_file(some_tensors, path, some_metadata)
+        with pytest.raises(sg.InputError, match="checksum does not match"):
+            sg.Subspace.load(path)
+
+
+@pytest.mark.parametrize("storage", STORAGE_TYPES)
+def test_the_checksum_is_as_documented_whatever_the_blocks(path, storage, monkeypatch):
+    monkeypatch.setattr(basis, "_BLOCK_VALUES", 1)  # so that scales start within a word
+    random_space(mlp(), rank=3).to(storage).save(path)
+    metadata = metadata_of(path)
+    total = zlib.crc32(f"1\n{metadata['subspace']}\n".encode())
+    for tensor in load_file(path).values():
+        data = tensor.view(torch.uint8).numpy().tobytes()
+        total += sum(int.from_bytes(data[i : i + 8], "little") for i in range(0, len(data), 8))
+    assert metadata["checksum"] == f"sum64:{total % 2**64:016x}"
+    monkeypatch.undo()
+    sg.Subspace.load(path)
 
 
 def test_a_failed_save_leaves_the_old_file_and_nothing_else(path, monkeypatch):
