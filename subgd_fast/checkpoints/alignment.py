@@ -71,12 +71,12 @@ def align(base: Checkpoint, checkpoints: Sequence[Checkpoint], selection: Select
 
 
 def _rarity(name: str, base: Checkpoint, checkpoints: Sequence[Checkpoint]) -> tuple[int, bool]:
-    """A tied weight goes by the name that most files use, and rather not by the head's."""
+    """Sorts a tied weight's names: first the one that most files use, and a head's name last."""
     return sum(name not in c.entries for c in (base, *checkpoints)), "head" in name
 
 
 def _with_base_prefix(checkpoint: Checkpoint, base: Checkpoint) -> Checkpoint:
-    """A Lightning module, say, keeps the model under an attribute; either may be one."""
+    """Adds or removes a wrapper's prefix, such as Lightning's, to match the base's names."""
     entries = checkpoint.entries
     if entries.keys().isdisjoint(base.entries):
         if prefix := added_prefix(entries, base.entries):
@@ -130,7 +130,7 @@ def _add_alias(
     entries: list[Entry | None],
     base: Checkpoint,
 ) -> None:
-    """A tensor that the base lacks must be a tied copy of one that it has."""
+    """Records a tensor that the base lacks as another name of a tied weight, or refuses it."""
     extra = checkpoint.entries[name]
     if extra.dtype in FLOAT_TYPES:
         for group, entry in zip(groups, entries, strict=True):

@@ -52,7 +52,7 @@ class Entry:
         raise NotImplementedError
 
     def read(self, start: int = 0, count: int | None = None) -> Tensor:
-        """In float32."""
+        """Reads up to `count` values from `start` on, as a flat float32 tensor."""
         left = self.size - start
         out = torch.empty(left if count is None else min(count, left), dtype=torch.float32)
         self.read_into(start, out)
@@ -71,7 +71,7 @@ def rows_holding(shape: tuple[int, ...], start: int, count: int) -> tuple[int, i
 
 @dataclass(frozen=True, slots=True)
 class StoredTensor(Entry):
-    """Equal entries are the same bytes of the same file: tied weights."""
+    """A tensor in a file. Two entries are equal if they are the same bytes, as tied weights are."""
 
     file: File
     offset: int
@@ -87,7 +87,7 @@ class StoredTensor(Entry):
         return self.dtype.itemsize
 
     def extent(self, shape: tuple[int, ...]) -> int:
-        """Values from the first to the last in the file."""
+        """How many values of the file a tensor of this shape spans, gaps included."""
         if self.strides is None or 0 in shape:
             return math.prod(shape)
         return 1 + sum((n - 1) * stride for n, stride in zip(shape, self.strides, strict=True))

@@ -81,7 +81,7 @@ def _within(folder: Path) -> list[Path]:
 
 
 def _index_of(shard: Path) -> Path:
-    """The one that is named after it, or else the only one that can be meant."""
+    """A shard's index file: the one named after it, or else the only one in its folder."""
     own = shard.with_name(f"{_SHARD.sub('.', shard.name)}.index.json")
     if own.is_file():
         return own

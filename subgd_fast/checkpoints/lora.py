@@ -42,8 +42,8 @@ class LowRankDifference(Entry):
         return 12 * (self.a.size + self.b.size)
 
     def read_into(self, start: int, out: Tensor) -> None:
-        rank = self.a.shape[0]
-        A, B = self.a.read().view(rank, -1), self.b.read().view(-1, rank)
+        lora_rank = self.a.shape[0]
+        A, B = self.a.read().view(lora_rank, -1), self.b.read().view(-1, lora_rank)
         left, right = (A.T, B.T) if self.transposed else (B, A)
         first, stop, skipped = rows_holding(self.shape, start, len(out))
         copy_from_rows(self.scale * left[first:stop] @ right, skipped, out)
@@ -52,7 +52,10 @@ class LowRankDifference(Entry):
 def adapter_checkpoint(
     label: str, config: dict[str, Any], entries: Mapping[str, Entry], base: Mapping[str, Entry]
 ) -> Checkpoint:
-    """Under the base's names. Tensors saved whole (modules_to_save, biases) stay as they are."""
+    """Reads an adapter as differences from the base, under the base's names.
+
+    Tensors that were saved whole (modules_to_save, biases) stay as they are.
+    """
     _check_config(label, config)
     whole: dict[str, Entry] = {}
     factors: dict[tuple[str, bool], dict[str, Entry]] = defaultdict(dict)
@@ -70,8 +73,8 @@ def adapter_checkpoint(
         a, b = pair.get("A"), pair.get("B")
         if a is None or b is None or not _fit(a, b):
             raise InputError(f"{label} lacks a fitting A and B for {module!r}. Save it again.")
-        rank = a.shape[0]
-        divisor = math.sqrt(rank) if config.get("use_rslora") else rank
+        lora_rank = a.shape[0]
+        divisor = math.sqrt(lora_rank) if config.get("use_rslora") else lora_rank
         scale = _alpha(label, config, module) / divisor
         target = f"{module}.weight"
         if _in_base(f"{module}.in_proj_weight", base):  # nn.MultiheadAttention
@@ -90,14 +93,14 @@ def adapter_checkpoint(
 
 
 def _in_base(name: str, base: Mapping[str, Entry]) -> Entry | None:
-    """The base may have been saved without the adapted model's outer modules."""
+    """Finds a tensor in the base, which may have been saved without the outer modules' names."""
     while name and name not in base:
         name = name.partition(".")[2]
     return base.get(name)
 
 
 def _has_conv1d(base: Mapping[str, Entry]) -> bool:
-    """Other models use the same names for nn.Linear. The bias shows which axis is the output."""
+    """Whether the base has Conv1D layers. nn.Linear may have their names, so biases decide."""
     for name, weight in base.items():
         module = name.removesuffix(".weight")
         bias = base.get(f"{module}.bias")
@@ -113,7 +116,10 @@ def _is_transposed(
     has_conv1d: bool,
     config: dict[str, Any],
 ) -> bool:
-    """PEFT decides fan_in_fan_out for each layer but saves only one value, so that comes last."""
+    """Whether the base stores this weight as [inputs, outputs].
+
+    The config is asked last: PEFT decides fan_in_fan_out for each layer, but saves only one value.
+    """
     if len(shape) != 2:
         return False
     if stored is not None and shape[0] != shape[1]:
@@ -163,7 +169,7 @@ def _check_config(label: str, config: dict[str, Any]) -> None:
 
 
 def _alpha(label: str, config: dict[str, Any], module: str) -> float:
-    """The rank needs no such look-up in rank_pattern: it is A's height."""
+    """A module's lora_alpha, from alpha_pattern if that names it."""
     try:
         patterns = (config.get("alpha_pattern") or {}).items()
         special = (alpha for key, alpha in patterns if re.fullmatch(rf"(.*\.)?({key})", module))

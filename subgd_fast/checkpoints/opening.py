@@ -43,7 +43,7 @@ def open_checkpoint(path: Path, base: Checkpoint | None = None) -> Checkpoint:
 
 
 def open_module(model: nn.Module, selection: Selection) -> tuple[Checkpoint, Selection]:
-    """A live model says for certain what is trainable, what is a buffer and what is tied."""
+    """A live model as a base checkpoint, and the selection narrowed to what it trains."""
     state = with_plain_names("The base model", model.state_dict())
     params = model.named_parameters(remove_duplicate=False)
     wanted = {plain_name(name) for name, param in params if param.requires_grad}
@@ -59,7 +59,7 @@ def _has_lora_factors(entries: Mapping[str, Entry]) -> bool:
 
 
 def _read_file(path: Path) -> tuple[Mapping[str, Entry], dict[str, str]]:
-    """The tensors and the metadata."""
+    """Returns the tensors and the metadata of a safetensors or torch.save file."""
     with path.open("rb") as file:
         start = file.read(9)
     if path.suffix == ".safetensors" or (start[8:] == b"{" and not start.startswith(b"PK\3\4")):

@@ -1,4 +1,4 @@
-"""Checkpoints that can be decomposed, but perhaps not into what the user has in mind."""
+"""Warnings for checkpoints that can be decomposed, but perhaps not as the user intends."""
 
 from ..backends.interface import HALF_TYPES
 from ..errors import warn
@@ -10,7 +10,7 @@ from .selection import OR_EXCLUDE
 def warn_if_rounding_shows(
     base_entries: list[Entry], tasks: list[list[Entry | None]], labels: list[str]
 ) -> None:
-    """Tuning a cast of the base leaves the cast's rounding error in every difference."""
+    """Warns if checkpoints have fewer bits than the base, and rounding shows in the differences."""
     for label, entries in zip(labels, tasks, strict=True):
         pairs = zip(entries, base_entries, strict=True)
         narrower = [(e, b) for e, b in pairs if e and e.dtype in HALF_TYPES and e.dtype != b.dtype]
@@ -31,7 +31,7 @@ def warn_if_rounding_shows(
 
 
 def warn_if_untied(checkpoint: Checkpoint, base: Checkpoint, groups: list[list[str]]) -> None:
-    """PEFT trains one side of a tied weight alone, but a subspace can move only both."""
+    """Warns if an adapter changes one side of a tied weight, since a subspace moves both."""
     touched = checkpoint.entries.keys()
     split = [g[0] for g in groups if not touched.isdisjoint(g) and not touched >= set(g)]
     if base.ties_embeddings:

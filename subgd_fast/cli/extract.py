@@ -56,7 +56,7 @@ def _extract(args: Namespace, distributed: bool) -> dict[str, Any]:
         "dry_run": args.dry_run,
         "checkpoints": list(map(str, extraction.files)),
         "parameters": source.layout.size,
-        "ranks": source.share.ranks.count,
+        "ranks": source.share.processes.count,
         "tensors": len(source.layout.names),
         "method": plan.method,
         "method_reason": plan.reason,
@@ -68,7 +68,7 @@ def _extract(args: Namespace, distributed: bool) -> dict[str, Any]:
     if args.dry_run:
         return report
     extraction.save()
-    if source.share.ranks.index:  # whose view of the new file may lag
+    if source.share.processes.index:  # whose view of the new file may lag
         return report
     file = SubspaceFile(args.out)
     return {

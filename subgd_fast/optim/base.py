@@ -1,4 +1,4 @@
-"""What the three optimizers share: hooks, saved state, copying and late parameter groups."""
+"""The base class of the three optimizers: hooks, saved state, copying and late parameter groups."""
 
 from collections.abc import Callable
 from typing import Any
@@ -101,7 +101,7 @@ class SubspaceOptimizer(Optimizer):
         return stale or bool(successors)
 
     def _hand_over_state(self, successors: dict[Tensor, Tensor]) -> None:
-        """An inner optimizer's state is left to whoever replaced its parameters."""
+        """Moves state to the tensors that replaced parameters. A wrapper has none of its own."""
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         self._append_group(param_group)

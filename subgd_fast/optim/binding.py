@@ -1,4 +1,4 @@
-"""The tie between an optimizer's parameters, a subspace and a back end."""
+"""Connects an optimizer's parameters to a subspace and a back end."""
 
 from itertools import chain
 from typing import Any
@@ -28,7 +28,10 @@ def check_any_subspace(space: object) -> None:
 
 
 class Binding:
-    """`params` are in the subspace's order. Groups without parameters are not counted."""
+    """Matches parameters to a subspace, and keeps the step plan valid as the model changes.
+
+    `params` are in the subspace's order. Groups without parameters are not counted.
+    """
 
     def __init__(
         self,
@@ -45,7 +48,7 @@ class Binding:
         self.params = self.match(groups)
         self.residuals: Tensors = [None] * len(self.params)
         self.prepare()
-        self._check_ranks_agree()
+        self._check_processes_agree()
 
     @torch.no_grad()
     def match(self, groups: Groups) -> list[Tensor]:
@@ -108,8 +111,8 @@ class Binding:
             self.uncovered = [(name, successors.get(p, p)) for name, p in self.uncovered]
             self.params = params
             self.prepare()
-            if self.sharding.applies:  # only now is it known which ranks step together
-                self._check_ranks_agree()
+            if self.sharding.applies:  # only now is it known which processes step together
+                self._check_processes_agree()
         self._note(groups)
         return successors
 
@@ -118,9 +121,9 @@ class Binding:
         self._given = list(map(list, lists))
         self._marks = [(index, listed, listed[0]) for index, listed in enumerate(lists) if listed]
 
-    def _check_ranks_agree(self) -> None:
-        if (ranks := self._replicas or self.sharding.ranks).count > 1:
-            ranks.check_same({"the subspace": self.space.identity})
+    def _check_processes_agree(self) -> None:
+        if (processes := self._replicas or self.sharding.processes).count > 1:
+            processes.check_same({"the subspace": self.space.identity})
 
     @torch.no_grad()
     def prepare(self) -> None:
@@ -158,7 +161,7 @@ class Binding:
 
     @torch.no_grad()
     def shaped_residuals(self) -> Tensors:
-        """Views in their parameters' shapes, and sharded as those are."""
+        """The rounding residuals as views, shaped and sharded like their parameters."""
         return [
             None if residual is None else shaped_like(residual, param)
             for param, residual in zip(self.params, self.residuals, strict=True)

@@ -16,7 +16,7 @@ from ..subspace.subspace import Subspace, check_subspace
 
 
 class _Precondition(torch.autograd.Function):
-    """It is linear and symmetric, so each of its derivatives is itself."""
+    """g ↦ V diag(w) Vᵀ g. The map is linear and symmetric, so its derivatives are the same map."""
 
     @staticmethod
     def forward(handle: int, grads: Tensor) -> Tensor:

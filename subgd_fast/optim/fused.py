@@ -11,7 +11,7 @@ from .saved_state import StateDict
 
 
 class FusedOptimizer(SubspaceOptimizer):
-    """A group's state is float32, and is kept with the group's first parameter."""
+    """The base of SubGD and SubAdam. A group's state is float32, under its first parameter."""
 
     def _check_group(self, group: dict[str, Any]) -> None:
         raise NotImplementedError

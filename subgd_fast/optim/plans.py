@@ -1,4 +1,4 @@
-"""The plans that take one optimizer's steps, on the rows of the basis that this process needs."""
+"""Builds an optimizer's step plan: the back end's object that applies V to the parameters."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -15,7 +15,7 @@ from ..ranks import Ranks
 from ..subspace.sharding import Sharding
 from ..subspace.stored import StoredSubspace
 from ..subspace.subspace import Subspace
-from .across_ranks import AveragedPlan, ShardedPlan, local_slots
+from .across_processes import AveragedPlan, ShardedPlan, local_slots
 
 AnySubspace = Subspace | StoredSubspace
 
@@ -27,13 +27,14 @@ class Plans(NamedTuple):
 
 
 class OwnRows:
-    """It keeps what it has taken, so that a cast of the model does not read a file again."""
+    """The rows of V that this process needs. They are kept, so a cast reads no file again."""
 
     def __init__(self, space: AnySubspace) -> None:
         self.space = space
         self._rows: list[range] | None = None
 
     def take(self, sharding: Sharding, device: torch.device) -> tuple[Basis, list[int]]:
+        """Returns those rows as a basis, and where in it each parameter's rows start."""
         space, layout = self.space, self.space.contents.layout
         pairs = zip(accumulate(layout.sizes, initial=0), sharding.held, strict=False)
         rows = [range(first + own.values.start, first + own.values.stop) for first, own in pairs]
@@ -53,7 +54,7 @@ def make_plans(
     sharding: Sharding,
     replicas: Ranks | None,
 ) -> Plans:
-    """On the device of `weights`."""
+    """Builds the step plan, for eager and for compiled use, on the device of `weights`."""
     space, device = rows.space, weights.device
     if sharding.applies:
         basis, starts = rows.take(sharding, device)
@@ -63,11 +64,11 @@ def make_plans(
     else:
         basis = space.storage.to(device)
 
-    def across_ranks(plan: StepPlan) -> StepPlan:
+    def across_processes(plan: StepPlan) -> StepPlan:
         if sharding.applies:
             return ShardedPlan(plan, weights, owners, sharding)
         return plan if replicas is None else AveragedPlan(plan, weights, replicas)
 
     plan = backend.plan(basis, weights, slots)
     traced = TracedPlan(plan, weights, len(slots))
-    return Plans(across_ranks(plan), across_ranks(traced), basis.nbytes)
+    return Plans(across_processes(plan), across_processes(traced), basis.nbytes)

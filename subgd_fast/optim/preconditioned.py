@@ -19,7 +19,7 @@ from .saved_state import StateDict
 
 
 def _inner_attribute(name: str) -> Any:
-    """Always the inner optimizer's current object: its load_state_dict replaces them."""
+    """A property that forwards to the inner optimizer, whose load_state_dict replaces its own."""
     return property(
         lambda self: getattr(self.optimizer, name),
         lambda self, value: setattr(self.optimizer, name, value),
@@ -107,7 +107,7 @@ class Preconditioned(SubspaceOptimizer):
         return self._precondition_step(params, closure)
 
     def _gradients_are_finite(self, grads: Tensors) -> bool:
-        """Looked at first, so that the inner optimizer's state stays clean."""
+        """Checked before the inner step, so that NaN never gets into that optimizer's state."""
         sums = []
         for name, grad in zip(self.subspace.names, grads, strict=True):
             if grad is not None:
@@ -115,7 +115,7 @@ class Preconditioned(SubspaceOptimizer):
                 sums.append(local(grad).sum(dtype=torch.float32))
         if not sums or not sums[0].is_cpu:  # on another device, looking would wait for it
             return True
-        return not self._binding.sharding.ranks.total((~torch.stack(sums).isfinite()).sum())
+        return not self._binding.sharding.processes.total((~torch.stack(sums).isfinite()).sum())
 
     def _precondition_step(self, params: Tensors, *closure: Closure) -> Any:
         binding = self._binding
@@ -163,7 +163,8 @@ class Preconditioned(SubspaceOptimizer):
         for param, stand_in in stand_ins.items():
             torch.sub(stand_in, param.copy_(stand_in), out=residuals[param])
 
-    # torch.compile gives up on their callers, and so must find the plan and its op in one function.
+    # torch.compile cannot trace the callers of the next two methods and compiles each on its own,
+    # so each must both fetch the step plan and call it.
 
     def _weighted_projection(self, tensors: Tensors) -> Tensor:
         return self._binding.weights * self._binding.plan.project(tensors)

@@ -96,7 +96,7 @@ def unstamp(
 
 @torch.no_grad()
 def _own_part(residual: Any, param: Any) -> torch.Tensor:
-    """Flat. A residual may have been saved by one process or by shards, whatever loads it."""
+    """This process's part of a saved residual, flat. It may have been saved whole or sharded."""
     if not is_dtensor(residual):
         (held,), _ = sharding_of([""], [param])
         return residual.flatten()[held.values.start : held.values.stop]

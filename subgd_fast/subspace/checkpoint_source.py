@@ -22,15 +22,15 @@ _CHECK_BLOCK = 1 << 18
 
 
 class CheckpointSource:
-    """Of this rank's share of the columns. `layout` and `bytes_per_pass` are those of all."""
+    """Yields this process's share of the columns. `layout` and `bytes_per_pass` cover them all."""
 
     device, dtype, rows_per_task = CPU, torch.float32, 1
 
-    def __init__(self, alignment: Alignment, ranks: Ranks) -> None:
+    def __init__(self, alignment: Alignment, processes: Ranks) -> None:
         self._aligned = alignment
         shapes = tuple(entry.shape for entry in alignment.base)
         self.layout = Layout(tuple(alignment.names), shapes, alignment.aliases)
-        self.share = Share(self.layout.size, ranks)
+        self.share = Share(self.layout.size, processes)
         self.tasks, self.size = len(alignment.tasks), self.share.count
         self._starts = list(accumulate(self.layout.sizes, initial=-self.share.columns.start))
 
@@ -77,7 +77,7 @@ class CheckpointSource:
                 yield block
 
     def base_digests(self) -> tuple[str, ...]:
-        """Reads the base once, and checks it on the way."""
+        """The digest of each tensor of the base. It refuses values that are not finite."""
 
         def checked(name: str, entry: Entry) -> Iterator[Tensor]:
             for start in range(0, entry.size, _CHECK_BLOCK):
@@ -86,8 +86,8 @@ class CheckpointSource:
                     raise _not_finite(self._aligned.base_label, name)
                 yield block
 
-        # Each rank takes the tensors that start among its columns.
-        ranks, last = self.share.ranks, self.layout.size - 1 - self.share.columns.start
+        # Each process takes the tensors that start among its columns.
+        processes, last = self.share.processes, self.layout.size - 1 - self.share.columns.start
         own = [
             digest_blocks(checked(name, entry))
             for name, entry, start in zip(
@@ -95,7 +95,7 @@ class CheckpointSource:
             )
             if 0 <= min(start, last) < self.size
         ]
-        return tuple(" ".join(ranks.texts(" ".join(own))).split())
+        return tuple(" ".join(processes.texts(" ".join(own))).split())
 
     def sample_of_base(self) -> str:
         """A digest of each tensor's first values."""

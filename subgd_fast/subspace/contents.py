@@ -33,7 +33,7 @@ class Contents:
     method_reason: str = ""
     growth: Growth = ()
     error_bound: float | None = None
-    # One of these, from the exact method: a file keeps the result in place of the matrix.
+    # The exact method keeps `gram` to cross-validate on demand. A file keeps only the result.
     recorded_held_out: HeldOut | None = None
     gram: Tensor | None = None
     rows_per_task: int = 1  # above 1 if the differences were increments, which `task_count` counts
@@ -57,13 +57,13 @@ class Contents:
         return direction_weights(self.spectrum[:rank], *settings).float()
 
     def sampled_rows(self) -> list[tuple[int, int]]:
-        """A sample of the basis tells signs and rotations apart without reading gigabytes."""
+        """The ranges of rows that `identity` digests. They tell signs and rotations apart."""
         size = self.layout.size
         starts = range(0, size, _SAMPLE_ROWS * -(-size // (_SAMPLES * _SAMPLE_ROWS)))
         return [(start, min(start + _SAMPLE_ROWS, size)) for start in starts]
 
     def identity(self, rank: int, dtype: torch.dtype, sampled: Iterable[Tensor]) -> str:
-        """Saved optimizer state holds it, so its definition is part of that format."""
+        """Computes `Subspace.identity`. Saved optimizer state holds it, so it must never change."""
         parts = (
             self.layout.names,
             self.layout.shapes,
@@ -78,7 +78,7 @@ class Contents:
         return float(self.spectrum[:rank].sum()) / self.trace
 
     def truncated(self, rank: int, fewer: int) -> "Contents":
-        """What a sketch may have missed is a larger share of what fewer directions hold."""
+        """The contents for `fewer` directions. They hold less, so a sketch's error bound grows."""
         if not (bound := self.error_bound) or fewer == rank:
             return self
         missed = bound * self.captured_energy(rank)
@@ -86,7 +86,7 @@ class Contents:
         return replace(self, error_bound=bound)
 
     def energy_by_tensor(self, blocks: Iterable[Tensor]) -> dict[str, float]:
-        """Each tensor's share of Σₖ λₖ ‖Vₖ‖², from successive blocks of the rows of V."""
+        """Each tensor's fraction of Σₖ λₖ ‖Vₖ‖², from successive blocks of the rows of V."""
         ends = list(accumulate(self.layout.sizes))
         energies, done = [0.0] * len(ends), 0
         for V in blocks:

@@ -1,4 +1,4 @@
-"""From a source and a plan to a subspace, in memory or straight into a file."""
+"""Runs the chosen method on a source, and gives its basis in memory or block by block."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -16,7 +16,7 @@ from .contents import Contents
 from .file_format import Block, gather
 from .layout import Layout
 from .one_pass import RowSketch
-from .planning import Options, Plan, storage_type
+from .planning import Options, Strategy, storage_type
 from .share import Share
 from .sources import Reader, Source
 from .spectrum import Factors
@@ -26,7 +26,7 @@ Parts = tuple[Contents, Basis, Tensor]  # of a Subspace
 
 @dataclass(frozen=True)
 class Decomposition:
-    """All is known but the basis, which `blocks` makes in one more pass."""
+    """A subspace whose basis is not computed yet. `blocks` computes it in one more pass."""
 
     contents: Contents
     factors: Factors
@@ -64,7 +64,7 @@ class Decomposition:
         return self.factors.mixing.shape[1]
 
     def blocks(self) -> Iterator[Block]:
-        """This rank's."""
+        """Computes this process's rows of the basis, rounded to the storage type."""
         for start, rows, mean in self.factors.rows():
             yield Block(start, *encode(rows, self.dtype), mean)
 
@@ -81,31 +81,34 @@ def decompose(
     layout: Layout,
     digests: tuple[str, ...],
     options: Options,
-    plan: Plan,
+    strategy: Strategy,
     progress: bool | None,
     earlier: Parts | None = None,
-    ranks: Ranks = ALONE,
+    processes: Ranks = ALONE,
 ) -> Iterator[Decomposition]:
-    """A context, so that the progress bar lasts through the caller's last pass.
+    """Decomposes the source, adding to the `earlier` subspace if there is one.
 
-    `source` and `earlier` have this rank's share of the columns.
+    Both hold only this process's share of the columns. This is a context manager so that the
+    progress bar lasts through the caller's last pass.
     """
-    share, progress = Share(layout.size, ranks), ranks.shows(progress)
+    share, progress = Share(layout.size, processes), processes.shows(progress)
     backend = select(options.backend, source.device, source.dtype)
-    total = plan.passes * source.tasks * source.size
-    with progress_bar(f"decomposing ({plan.method})", total, " values", progress) as bar:
-        reader = Reader(source, backend, plan.width, share, bar.update)
-        if plan.method == "exact":
+    total = strategy.passes * source.tasks * source.size
+    with progress_bar(f"decomposing ({strategy.method})", total, " values", progress) as bar:
+        reader = Reader(source, backend, strategy.width, share, bar.update)
+        if strategy.method == "exact":
             factors = exact.factor(reader, options.rank)
         else:
             assert options.rank is not None
-            if plan.method == "randomized":
-                settings = plan.directions, options.iterations, options.seed
+            if strategy.method == "randomized":
+                settings = strategy.directions, options.iterations, options.seed
                 factors = randomized.factor(reader, options.rank, *settings)
             else:
-                sketch = RowSketch(share, plan.directions, backend, source.device, plan.width)
+                sketch = RowSketch(
+                    share, strategy.directions, backend, source.device, strategy.width
+                )
                 if earlier is not None:
                     sketch.start_from(*earlier)
                 sketch.add(reader)
                 factors = sketch.factor(options.rank)
-        yield Decomposition.of(factors, layout, digests, options, plan.method, plan.reason)
+        yield Decomposition.of(factors, layout, digests, options, strategy.method, strategy.reason)

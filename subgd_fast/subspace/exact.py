@@ -9,12 +9,12 @@ from .spectrum import Factors, eigenpairs, growth_of, kept_rank, mixing_for
 
 
 def factor(reader: Reader, rank: int | None) -> Factors:
-    """One pass. LAPACK sees a square of T or n, whichever is smaller."""
+    """Takes one pass, and decomposes a T × T or an n × n matrix, whichever is smaller."""
     source, share = reader.source, reader.share
     if source.tasks > share.size:
         return _factor_tall(reader, rank)
     gram, some = reader.gram(), sampled(source.tasks)
-    squares, U = eigenpairs(gram, share.ranks)
+    squares, U = eigenpairs(gram, share.processes)
     mixing = mixing_for(squares, U, rank)
     return Factors(
         reader=reader,
@@ -35,8 +35,8 @@ def _factor_tall(reader: Reader, rank: int | None) -> Factors:
     for start, piece in reader.pieces():
         columns = own[:, start : start + piece.values.shape[1]].copy_(piece.dense())
         reader.check_finite(columns.sum(dim=1), start, piece)
-    D = share.ranks.total(D)
-    squares, V = eigenpairs(D.T @ D, share.ranks)
+    D = share.processes.total(D)
+    squares, V = eigenpairs(D.T @ D, share.processes)
     V, mean, some = V[:, : kept_rank(squares, rank)], D.mean(dim=0), D[sampled(len(D))]
     V = torch.where(mean @ V < 0, -V, V)
     return Factors(

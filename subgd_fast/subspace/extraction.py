@@ -26,7 +26,7 @@ from . import file_format
 from .checkpoint_source import CheckpointSource
 from .contents import Contents
 from .decomposition import Decomposition, Parts, decompose
-from .planning import Options, inherited_options, make_plan
+from .planning import Options, choose_strategy, inherited_options
 from .sources import Reader
 from .transfer import streamed_to
 
@@ -38,7 +38,7 @@ def _patterns(patterns: str | Sequence[str] | None) -> tuple[str, ...]:
 
 
 class Extraction:
-    """Opens and checks every header and makes a plan, at once; `save` then does the long work.
+    """Checks every checkpoint's header and chooses a method. `save` then does the long work.
 
     The arguments are those of `Subspace.from_checkpoints`, and:
 
@@ -67,16 +67,18 @@ class Extraction:
         distributed: Distributed = False,
         **options: Any,
     ) -> None:
-        self._out, self._ranks = out, Ranks.of(distributed)
-        with self._ranks.together():
+        self._out, self._processes = out, Ranks.of(distributed)
+        with self._processes.together():
             self._earlier = None if update is None else file_format.SubspaceFile(update)
             self._options = self._options_of(rank, {"memory": memory, **options})
             selection = Selection(_patterns(include), _patterns(exclude), buffers)
-            self.source = CheckpointSource(self._align(base, checkpoints, selection), self._ranks)
-            self._make_plan()
+            self.source = CheckpointSource(
+                self._align(base, checkpoints, selection), self._processes
+            )
+            self._choose_strategy()
 
     def _options_of(self, rank: int | None, given: dict[str, Any]) -> Options:
-        """An update takes those that are not given from the earlier subspace."""
+        """An update takes the options that are not given from the subspace that it adds to."""
         if (earlier := self._earlier) is None:
             return Options.of(rank, given)
         if given.get("method", "auto") not in ("auto", "sketch"):
@@ -110,47 +112,47 @@ class Extraction:
             _check_not_an_input(out, [*base_files, *self.files], aligned)
         return aligned if earlier is None else _in_order_of(earlier.contents, aligned)
 
-    def _make_plan(self) -> None:
+    def _choose_strategy(self) -> None:
         earlier, share, layout = self._earlier, self.source.share, self.source.layout
         self._streamed = streamed_to(self.source, self._options.target)
         if earlier is None:
-            self.plan = make_plan(self._streamed, self._options, share)
+            self.plan = choose_strategy(self._streamed, self._options, share)
         else:
             held = (earlier.basis_bytes + 4 * share.size) * share.widest // share.size
             known = earlier.contents.task_count
-            plan = make_plan(self._streamed, self._options, share, known, held)
-            self.plan = replace(plan, reason="tasks are added to a saved subspace")
+            strategy = choose_strategy(self._streamed, self._options, share, known, held)
+            self.plan = replace(strategy, reason="tasks are added to a saved subspace")
         header_bytes = 6144 + sum(len(name) + 80 for name in layout.names)
         self.disk_bytes = (
             self.plan.basis_bytes + 4 * share.size + 8 * len(self.files) + header_bytes
         )
-        if self._ranks.count > 1:
-            self._check_ranks_agree()
+        if self._processes.count > 1:
+            self._check_processes_agree()
 
-    def _check_ranks_agree(self) -> None:
+    def _check_processes_agree(self) -> None:
         earlier, layout = self._earlier, self.source.layout
-        self._ranks.check_same(
+        self._processes.check_same(
             {
                 "the base": self.source.sample_of_base(),
                 "the checkpoints": self.files,
                 "the tensors": (layout.names, layout.shapes),
-                "the options": self._options.shared,
+                "the options": self._options.to_agree_on,
                 "the method that their memory allows": self.plan.method,
                 "the subspace to update": earlier and earlier.contents.trace,
             }
         )
 
     def save(self, progress: bool | None = None) -> None:
-        """Writes the basis as it is made, so it may exceed memory. Atomic."""
-        with self._ranks.together():
+        """Writes the file atomically and block by block, so the basis need not fit in memory."""
+        with self._processes.together():
             out = self._checked_out()
             with self._decompose(progress) as result:
                 parts = result.contents, result.rank, result.dtype, result.blocks()
-                file_format.write(out, *parts, self._ranks)
+                file_format.write(out, *parts, self._processes)
 
     def in_memory(self, progress: bool | None = None) -> Parts:
         """The parts from which `Subspace.from_checkpoints` builds its result."""
-        with self._ranks.together(), self._decompose(progress) as result:
+        with self._processes.together(), self._decompose(progress) as result:
             return result.in_memory()
 
     def _checked_out(self) -> PathLike:
@@ -166,11 +168,11 @@ class Extraction:
         return self._out
 
     def gram(self, progress: bool | None = None) -> Tensor:
-        """D Dᵀ in float64, from one pass and with no basis."""
+        """Computes D Dᵀ in float64. It takes one pass, and makes no basis."""
         source, total = self._streamed, self.source.tasks * self.source.size
         backend = select(self._options.backend, source.device, source.dtype)
-        bar = progress_bar("reading", total, " values", self._ranks.shows(progress))
-        with self._ranks.together(), bar:
+        bar = progress_bar("reading", total, " values", self._processes.shows(progress))
+        with self._processes.together(), bar:
             return Reader(source, backend, self.plan.width, self.source.share, bar.update).gram()
 
     def _decompose(self, progress: bool | None) -> AbstractContextManager[Decomposition]:
@@ -192,7 +194,7 @@ class Extraction:
             self.plan,
             progress,
             parts,
-            self._ranks,
+            self._processes,
         )
 
 

@@ -1,4 +1,4 @@
-"""Subspace files, a block of rows at a time. docs/file-format.md specifies them."""
+"""Reads and writes subspace files by blocks of rows. docs/file-format.md specifies them."""
 
 import json
 import math
@@ -70,9 +70,9 @@ def write(
     rank: int,
     dtype: torch.dtype,
     blocks: Iterable[Block],
-    ranks: Ranks = ALONE,
+    processes: Ranks = ALONE,
 ) -> None:
-    """Writes each block while the next is being made. Each rank brings its own blocks."""
+    """Writes each block while the next is being made. Each process brings its own blocks."""
     fields = {
         "names": contents.layout.names,
         "shapes": contents.layout.shapes,
@@ -82,13 +82,13 @@ def write(
         **{key: getattr(contents, key) for key in _PLAIN_FIELDS},
         **({"held_out": contents.held_out._asdict()} if contents.held_out else {}),
     }
-    # All ranks take rank 0's text, since one more digit in a number would move every offset.
-    metadata = FORMAT.metadata(ranks.texts(json.dumps(fields))[0])
+    # All take the first process's text, since one more digit would move every offset.
+    metadata = FORMAT.metadata(processes.texts(json.dumps(fields))[0])
     checksum = StreamChecksum()
     metadata["checksum"] = checksum.text(FORMAT, metadata)  # holds the place of the final one
     specs = _specs(contents.layout.size, rank, dtype, len(contents.spectrum))
     with (
-        ranks.shared_file(path, lay_out(specs, metadata)[2]) as file,
+        processes.shared_file(path, lay_out(specs, metadata)[2]) as file,
         ThreadPoolExecutor(1) as thread,
     ):
         writer = Writer(file.fileno(), specs, metadata)
@@ -98,7 +98,7 @@ def write(
                 checksum.add(start, rows := rows.contiguous())
                 writer.write(name, start, rows)
 
-        spectrum = {"spectrum": (0, contents.spectrum.cpu())} if ranks.index == 0 else {}
+        spectrum = {"spectrum": (0, contents.spectrum.cpu())} if processes.index == 0 else {}
         pending = thread.submit(write_rows, spectrum)
         for block in blocks:
             # The other thread has its own CUDA stream, which would not wait for this one.
@@ -107,8 +107,8 @@ def write(
             pending.result()
             pending = thread.submit(write_rows, _rows_of(on_host))
         pending.result()
-        whole = StreamChecksum(sum(map(int, ranks.texts(str(checksum.total)))))
-        # Every rank does this, since an NFS client may send its first header late.
+        whole = StreamChecksum(sum(map(int, processes.texts(str(checksum.total)))))
+        # Every process does this, since an NFS client may send its first header late.
         writer.replace_metadata({**metadata, "checksum": whole.text(FORMAT, metadata)})
 
 
@@ -141,7 +141,7 @@ class SubspaceFile:
             self._file.verify(checksum)
 
     def read(self, start: int, stop: int) -> tuple[Tensor, Tensor | None]:
-        """As `Basis.read`."""
+        """Reads rows of the basis as they are stored, and their scales if they are int8."""
         scales = None
         if self.dtype == torch.int8:
             scales = self._rows("basis_scales", start // _SCALE_ROWS, _count_scales(stop))
@@ -207,7 +207,7 @@ class SubspaceFile:
 def gather(
     blocks: Iterable[Block], size: int, rank: int, dtype: torch.dtype, device: torch.device
 ) -> tuple[Basis, Tensor]:
-    """The basis and the mean difference in memory."""
+    """Joins blocks into the basis and the mean difference, in memory."""
     basis = Basis.empty(size, rank, dtype, device)
     mean = torch.empty(size, dtype=torch.float32, device="cpu")
     for block in blocks:
@@ -229,10 +229,10 @@ def _read_layout(fields: dict[str, Any]) -> Layout:
 
 
 def _read_held_out(fields: Any) -> HeldOut:
-    by_rank = tuple((int(rank), float(share)) for rank, share in fields["by_rank"])
+    by_rank = tuple((int(rank), float(fraction)) for rank, fraction in fields["by_rank"])
     found = HeldOut(int(fields["tasks"]), float(fields["by_mean"]), by_rank)
-    shares_fit = all(rank > 0 and 0 <= share <= 1 for rank, share in by_rank)
-    _require(shares_fit and by_rank[0][0] == 1 and found.by_mean <= 1.001, "held-out shares")
+    in_range = all(rank > 0 and 0 <= fraction <= 1 for rank, fraction in by_rank)
+    _require(in_range and by_rank[0][0] == 1 and found.by_mean <= 1.001, "held-out record")
     return found
 
 

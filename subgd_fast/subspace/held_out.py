@@ -17,7 +17,7 @@ _EVERY_RANK_TO, _RANK_STEP = 32, 1.15
 
 
 class HeldOut(NamedTuple):
-    """Shares of the held-out differences' squared length."""
+    """Fractions of the held-out differences' squared length."""
 
     tasks: int
     by_mean: float  # that subtracting the others' mean difference removes
@@ -25,13 +25,15 @@ class HeldOut(NamedTuple):
 
 
 def sampled(tasks: int) -> slice:
+    """Evenly spaced tasks, at most MOST_TASKS of them."""
     return slice(None, None, -(-tasks // MOST_TASKS))
 
 
 def cross_validate(gram: Tensor) -> HeldOut | None:
-    """From D Dᵀ alone: with V = DᵀU Σ⁻¹ of the other tasks, Vᵀd = Σ⁻¹ Uᵀ (D d).
+    """Measures how much of each task the other tasks' subspace holds. None if they are too few.
 
-    Neighbours are held out together, since they may be steps of one run.
+    D Dᵀ is enough: with V = DᵀU Σ⁻¹ of the other tasks, Vᵀd = Σ⁻¹ Uᵀ (D d). Neighbours are held
+    out together, since they may be steps of one run.
     """
     gram = _without_copies(gram.cpu())
     tasks = len(gram)
@@ -47,12 +49,14 @@ def cross_validate(gram: Tensor) -> HeldOut | None:
         sound = squares > squares[0] * NOISE_FLOOR**2
         by_direction += ((across @ U).square().sum(dim=0) / squares).where(sound, 0)[:most]
         by_mean += float(2 * across.mean(dim=1).sum() - len(fold) * among.mean())
-    shares = (by_direction.cumsum(0) / energy).clamp_max(1)
-    return HeldOut(tasks, by_mean / energy, tuple((r, float(shares[r - 1])) for r in _ranks(most)))
+    fractions = (by_direction.cumsum(0) / energy).clamp_max(1)
+    return HeldOut(
+        tasks, by_mean / energy, tuple((r, float(fractions[r - 1])) for r in _ranks_to_report(most))
+    )
 
 
 def _without_copies(gram: Tensor) -> Tensor:
-    """A task that is listed twice would be held out, and yet known."""
+    """Drops repeated tasks, since a held-out task would be explained by its own copy."""
     lengths = gram.diagonal()
     distances = lengths[:, None] + lengths - 2 * gram
     is_copy = (distances <= _SAME * lengths).tril(-1).any(dim=1)
@@ -60,8 +64,10 @@ def _without_copies(gram: Tensor) -> Tensor:
     return gram if all_alike else gram[~is_copy][:, ~is_copy]
 
 
-def _ranks(most: int) -> list[int]:
-    ranks = [1]
-    while (last := ranks[-1]) < most:
-        ranks.append(last + 1 if last < _EVERY_RANK_TO else min(math.ceil(last * _RANK_STEP), most))
-    return ranks
+def _ranks_to_report(most: int) -> list[int]:
+    processes = [1]
+    while (last := processes[-1]) < most:
+        processes.append(
+            last + 1 if last < _EVERY_RANK_TO else min(math.ceil(last * _RANK_STEP), most)
+        )
+    return processes

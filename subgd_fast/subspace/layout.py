@@ -45,7 +45,10 @@ class Layout:
 
 
 def trainable(model: nn.Module) -> dict[str, Tensor]:
-    """Tied ones once. A state dict will not do: its order need not be that of the differences."""
+    """The trainable parameters by name, tied ones once, in the order of the differences.
+
+    A state dict is refused, since its order may be another.
+    """
     if not isinstance(model, nn.Module):
         raise InputError(f"The model must be a torch.nn.Module, not a {type(model).__name__}.")
     tensors: dict[str, Tensor] = {n: p for n, p in model.named_parameters() if p.requires_grad}
@@ -68,7 +71,7 @@ def common_device(tensors: Iterable[Tensor]) -> torch.device:
 
 
 def digest_blocks(blocks: Iterable[Tensor]) -> str:
-    """Identifies values, whatever their dtype, strides or division into blocks."""
+    """A hash of the values, whatever their dtype, strides or division into blocks."""
     digest = hashlib.sha256()
     for block in blocks:
         digest.update(block.to("cpu", torch.float32).contiguous().numpy().data)

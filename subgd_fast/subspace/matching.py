@@ -65,7 +65,7 @@ def match_named(
 
 
 def match_bare(layout: Layout, digests: Sequence[str], params: Sequence[Tensor]) -> list[Tensor]:
-    """As `match_named`, for parameters that come without their names."""
+    """Finds the tensors of `layout` among unnamed parameters, by their values or modules."""
     params = list(dict.fromkeys(params))
     by_shape: dict[tuple[int, ...], list[Tensor]] = defaultdict(list)
     for param in params:

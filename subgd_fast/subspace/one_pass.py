@@ -18,12 +18,12 @@ from .spectrum import Factors, Growth, effective_rank, eigenpairs, growth_of, mi
 
 
 def sketch_bytes(size: int, directions: int) -> int:
-    """The buffer, and the sum of the differences in float64."""
+    """The memory of a sketch: its rows, and the sum of the differences in float64."""
     return size * (2 * directions * 4 + 8)
 
 
 class RowSketch:
-    """It holds, and is given, only this rank's share of the columns."""
+    """The rows B of the incremental SVD. It sees only this process's share of the columns."""
 
     rows_per_task = 1  # the most of any update
     _analysis: tuple[Tensor, Tensor, Growth] | None = None  # until the rows change
@@ -45,7 +45,7 @@ class RowSketch:
         self._growth: Growth = ()  # empty for as long as the rows are the differences themselves
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        """Earlier releases had no shares."""
+        """A sketch that an earlier release pickled may lack `share`. It then has all columns."""
         self.__dict__.update({"share": Share(len(state["_sum"])), **state})
 
     def start_from(self, contents: Contents, basis: Basis, mean: Tensor) -> None:
@@ -87,7 +87,7 @@ class RowSketch:
         return missed / (captured + missed)
 
     def factor(self, rank: int) -> Factors:
-        """The sketch itself stays as it is."""
+        """Decomposes the rows so far. They are left unchanged, so more may be added."""
         squares, U, growth = self._analysed()
         squares = squares[: min(self.tasks, self.share.size)]
         return Factors(
@@ -110,7 +110,7 @@ class RowSketch:
         """The eigenpairs of B Bᵀ, and the growth up to now."""
         if self._analysis is None:
             gram = self._reader().gram()
-            squares, U = eigenpairs(gram, self.share.ranks)
+            squares, U = eigenpairs(gram, self.share.processes)
             self._analysis = squares, U, self._growth_with(squares, U, gram.diagonal())
         return self._analysis
 

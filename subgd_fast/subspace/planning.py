@@ -1,4 +1,4 @@
-"""Which decomposition to use and how wide its blocks may be, from sizes alone."""
+"""Chooses the decomposition method and the width of its blocks, from sizes alone."""
 
 from dataclasses import dataclass, fields, replace
 from typing import Any
@@ -21,7 +21,7 @@ _ALWAYS_EXACT_TASKS = 1024
 # A block has this many values, however large the budget, unless its reads would then be short.
 _BLOCK_VALUES, _LONG_READ = 1 << 25, 1 << 17
 _BYTES_PER_PIECE_VALUE = 32  # its temporaries: float64 copies, its part of the basis, the rounding
-_RESERVE_SHARE, _MOST_RESERVE = 0.25, 128 << 20  # for the interpreter and the allocator
+_RESERVE_FRACTION, _MOST_RESERVE = 0.25, 128 << 20  # for the interpreter and the allocator
 
 
 def storage_type(dtype: torch.dtype | str) -> torch.dtype:
@@ -33,7 +33,7 @@ def storage_type(dtype: torch.dtype | str) -> torch.dtype:
 
 @dataclass(frozen=True)
 class Options:
-    """The arguments that every way of making a subspace shares. See `Subspace.from_deltas`."""
+    """The arguments common to every way of making a subspace. See `Subspace.from_deltas`."""
 
     rank: int | None = None
     method: str = "auto"
@@ -64,14 +64,14 @@ class Options:
 
     @classmethod
     def of(cls, rank: int | None, given: dict[str, Any], **fixed: Any) -> "Options":
-        """From a call's `**options`, which may not name the `fixed` ones."""
+        """Checks a call's `**options`. The caller sets the `fixed` ones, so the user may not."""
         taken = "rank", *fixed
         check_options(given, [option.name for option in fields(cls) if option.name not in taken])
         return cls(rank, **given, **fixed)
 
     @property
-    def shared(self) -> "Options":
-        """Those in which the ranks of a job must agree."""
+    def to_agree_on(self) -> "Options":
+        """These options without the ones in which the processes of a job may differ."""
         return replace(self, device=None, backend="auto", memory=None)
 
     @property
@@ -80,7 +80,7 @@ class Options:
 
     @property
     def directions(self) -> int:
-        """How many the approximate methods work with."""
+        """The number of directions that the approximate methods keep: the rank and spare ones."""
         assert self.rank is not None
         spare = max(self.rank // 2, 16) if self.oversampling is None else self.oversampling
         return int(self.rank + spare)
@@ -95,29 +95,34 @@ class Options:
 
 
 def inherited_options(contents: Contents, dtype: torch.dtype) -> dict[str, Any]:
-    """Those that a subspace hands on when tasks are added to it."""
+    """The options that a subspace keeps by default when tasks are added to it."""
     return {"weighting": contents.weighting, "scaling": contents.scaling, "dtype": dtype}
 
 
 @dataclass(frozen=True)
-class Plan:
+class Strategy:
+    """How a decomposition will run, and what it will cost. Users see it as `Extraction.plan`."""
+
     method: str
     reason: str
     passes: int  # over the differences
     width: int  # columns per block
     directions: int
-    memory_bytes: int  # estimated working memory of one rank
-    basis_bytes: int  # of all ranks
+    memory_bytes: int  # estimated working memory of one process
+    basis_bytes: int  # of the whole basis
 
 
-def make_plan(
+def choose_strategy(
     source: Source,
     options: Options,
     share: Share,
     earlier_tasks: int = 0,
     held_bytes: int = 0,
-) -> Plan:
-    """`earlier_tasks` and `held_bytes` are those of a subspace that is being added to."""
+) -> Strategy:
+    """Takes the best method that fits in the memory allowed, with the widest blocks that fit.
+
+    `earlier_tasks` and `held_bytes` describe the subspace that is being added to, if any.
+    """
     tasks, size = source.tasks, share.size
     options.check_rank(tasks + earlier_tasks, size)
     rank = int(options.rank or min(tasks, size))
@@ -140,7 +145,7 @@ def make_plan(
         while width > narrowest and not _fits(needs(method, width), options.memory):
             width = round_rows_down(width * 3 // 4)
         if _fits(needed := needs(method, width), options.memory):
-            return Plan(method, reason, passes[method], width, directions, needed, basis_bytes)
+            return Strategy(method, reason, passes[method], width, directions, needed, basis_bytes)
 
     least = _with_reserve(min(needs(method, narrowest) for method in candidates))
     raise InputError(
@@ -181,7 +186,7 @@ def _method_bytes(method: str, tasks: int, share: Share, directions: int) -> int
 
 
 def _with_reserve(needed: int) -> int:
-    return needed + min(int(needed * _RESERVE_SHARE), _MOST_RESERVE)
+    return needed + min(int(needed * _RESERVE_FRACTION), _MOST_RESERVE)
 
 
 def _fits(needed: int, memory: str | int | None) -> bool:

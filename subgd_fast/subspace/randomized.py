@@ -11,8 +11,8 @@ from .spectrum import Factors, eigenpairs, growth_of, mixing_for
 
 
 def factor(reader: Reader, rank: int, directions: int, iterations: int, seed: int) -> Factors:
-    """`iterations` + 1 passes, with k = `directions`."""
-    source, ranks = reader.source, reader.share.ranks
+    """Takes `iterations` + 1 passes over the differences, with k = `directions`."""
+    source, processes = reader.source, reader.share.processes
     generator = torch.Generator().manual_seed(seed)
     Q = torch.randn(source.tasks, directions, dtype=torch.float64, generator=generator)
     Q = Q.to(source.device)
@@ -26,14 +26,14 @@ def factor(reader: Reader, rank: int, directions: int, iterations: int, seed: in
             if iteration == 0:
                 energies += squared_lengths
                 reader.check_finite(energies, start, piece)
-        Q = ranks.spread(torch.linalg.qr(ranks.total(product)).Q)
-    energies = ranks.total(energies)
+        Q = processes.spread(torch.linalg.qr(processes.total(product)).Q)
+    energies = processes.total(energies)
 
     # The exact decomposition of QᵀD, in float64, so that the basis is orthonormal whatever Q is.
     gram = Q.new_zeros(directions, directions)
     for _, piece in reader.pieces():
         reader.backend.gram(Differences(reader.backend.combine(piece, Q)[0].T), gram)
-    squares, W = eigenpairs(ranks.total(gram), ranks)
+    squares, W = eigenpairs(processes.total(gram), processes)
     U = Q @ W
     U = torch.where(U.sum(dim=0) < 0, -U, U)
     return Factors(

@@ -1,4 +1,4 @@
-"""Which values of a model's parameters this rank holds, under FSDP2."""
+"""Which values of a model's parameters this process holds, under FSDP2."""
 
 import math
 import sys
@@ -19,17 +19,17 @@ def is_dtensor(tensor: Tensor | None) -> bool:
 
 
 def local(tensor: Any) -> Tensor:
-    """This rank's part. Call it without grad."""
+    """The part of a tensor that this process holds. Call it with gradients off."""
     return tensor.to_local() if is_dtensor(tensor) else tensor
 
 
 def whole(tensor: Any) -> Tensor:
-    """Gathers a sharded tensor, so every rank must call it."""
+    """Gathers a sharded tensor, so every process must call it."""
     return tensor.full_tensor() if is_dtensor(tensor) else tensor
 
 
 def shaped_like(values: Tensor, param: Any) -> Tensor:
-    """This rank's flat `values`, as a tensor with the parameter's shape and sharding."""
+    """This process's flat `values`, as a tensor with the parameter's shape and sharding."""
     own = values.view(local(param).shape)
     if not is_dtensor(param):
         return own
@@ -38,7 +38,7 @@ def shaped_like(values: Tensor, param: Any) -> Tensor:
 
 
 class Held(NamedTuple):
-    """Of one parameter."""
+    """The values of one parameter that this process holds."""
 
     values: range  # in row-major order
     shape: tuple[int, ...]
@@ -48,7 +48,7 @@ class Held(NamedTuple):
 
 class Sharding(NamedTuple):
     held: list[Held]
-    ranks: Ranks  # which hold the other shards
+    processes: Ranks  # which hold the other shards
 
     @property
     def applies(self) -> bool:

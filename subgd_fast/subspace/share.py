@@ -1,6 +1,7 @@
-"""The columns of D, and so the rows of V, that each rank of a decomposition works on."""
+"""The columns of D, and so the rows of V, that each process of a decomposition works on."""
 
 from dataclasses import dataclass
+from typing import Any
 
 from torch import Tensor
 
@@ -12,12 +13,16 @@ from ..ranks import ALONE, Ranks
 class Share:
     """One process's columns. With very few parameters, some processes get none."""
 
-    size: int  # of the whole
-    ranks: Ranks = ALONE
+    size: int  # the number of columns of all processes together
+    processes: Ranks = ALONE
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """A `Sketch` that an earlier release pickled has `ranks` in place of `processes`."""
+        vars(self).update({"processes" if k == "ranks" else k: v for k, v in state.items()})
 
     @property
     def columns(self) -> slice:
-        return split_rows(self.size, self.ranks.count)[self.ranks.index]
+        return split_rows(self.size, self.processes.count)[self.processes.index]
 
     @property
     def count(self) -> int:
@@ -25,13 +30,13 @@ class Share:
 
     @property
     def widest(self) -> int:
-        """No rank's count is above this."""
-        return min(self.size, round_rows_up(-(-self.size // self.ranks.count)))
+        """An upper bound on the `count` of every process."""
+        return min(self.size, round_rows_up(-(-self.size // self.processes.count)))
 
     def complete(self, basis: Basis, mean: Tensor) -> None:
-        """Fills in the other ranks' rows."""
-        for index, rows in enumerate(split_rows(self.size, self.ranks.count)):
+        """Exchanges rows, so that every process has the whole basis and the whole mean."""
+        for index, rows in enumerate(split_rows(self.size, self.processes.count)):
             part = basis.part(rows)
             for tensor in (part.values, part.scales, mean[rows]):
                 if tensor is not None:
-                    self.ranks.spread(tensor, index)
+                    self.processes.spread(tensor, index)

@@ -26,7 +26,7 @@ class Sketch:
     Args:
         model: the base model.
         oversampling: spare directions, for accuracy. By default rank / 2, and at least 16.
-        distributed: True or a process group. Its ranks make the same calls with the same
+        distributed: True or a process group. Its processes make the same calls with the same
             differences, and each holds its share of the columns.
         options: `weighting`, `scaling`, `dtype`, `backend` and `device`, as in
             `Subspace.from_deltas`.
@@ -41,8 +41,8 @@ class Sketch:
         distributed: Distributed = False,
         **options: Any,
     ) -> None:
-        ranks = Ranks.of(distributed)
-        with ranks.together():
+        processes = Ranks.of(distributed)
+        with processes.together():
             options["oversampling"] = oversampling
             self._options = Options.of(rank, options, method="sketch", memory=None)
             base = trainable(model)
@@ -51,10 +51,12 @@ class Sketch:
             self._device = self._options.target or common_device(base.values())
             self._backend = select(self._options.backend, self._device)
             self._directions = min(self._options.directions, self._layout.size)
-            share = Share(self._layout.size, ranks)
+            share = Share(self._layout.size, processes)
             self._rows = RowSketch(share, self._directions, self._backend, self._device)
             self._rank = rank
-            ranks.check_same({"the model": self._digests, "the options": self._options.shared})
+            processes.check_same(
+                {"the model": self._digests, "the options": self._options.to_agree_on}
+            )
 
     @classmethod
     def from_subspace(
@@ -68,7 +70,7 @@ class Sketch:
         options = {**inherited_options(c, space.dtype), **options}
         sketch = cls(model, space.rank if rank is None else rank, **options)
         own = sketch._rows.share.columns
-        sketch._rows.share.ranks.check_same({"the subspace": space.identity})
+        sketch._rows.share.processes.check_same({"the subspace": space.identity})
         sketch._rows.start_from(c, ordered.storage.part(own), ordered.mean_delta[own])
         return sketch
 
@@ -82,32 +84,35 @@ class Sketch:
 
     @property
     def error_bound(self) -> float:
-        """At most this share of the energy that the best subspace of this rank holds is missed."""
+        """At most this fraction of the energy in the best subspace of this rank is missed."""
         return self._rows.error_bound(self._rank)
 
     def update(self, deltas: Tensor) -> None:
-        """Adds differences [..., n], laid out as `finetune` gives them. Bad ones add nothing."""
+        """Adds differences [..., n], laid out as `finetune` gives them.
+
+        If any is refused, none is added.
+        """
         rows = deltas[None] if isinstance(deltas, Tensor) and deltas.ndim == 1 else deltas
         share = self._rows.share
-        with share.ranks.together():
+        with share.processes.together():
             D = checked_deltas(rows, share.size)
-            if share.ranks.count > 1:
+            if share.processes.count > 1:
                 sample = D[..., :: -(-share.size // 64)]
-                share.ranks.check_same({"the differences": digest(sample)})
+                share.processes.check_same({"the differences": digest(sample)})
             if not D.numel():
                 return
             source = MatrixSource(D[..., share.columns].to(self._device))
             reader = Reader(source, self._backend, PIECE_VALUES, share)
-            with share.ranks.together():
+            with share.processes.together():
                 for start, piece in reader.pieces():
                     reader.check_finite(piece.dense().float().sum(dim=1), start, piece)
             self._rows.add(reader)
 
     def subspace(self) -> Subspace:
-        """Of the differences so far. More may follow."""
+        """The subspace of the differences so far. More may be added afterwards."""
         self._options.check_rank(self.task_count, self._layout.size)
         origin = "sketch", "the differences were seen only once"
-        with self._rows.share.ranks.together():
+        with self._rows.share.processes.together():
             factors = self._rows.factor(self._rank)
             result = Decomposition.of(factors, self._layout, self._digests, self._options, *origin)
             return Subspace(*result.in_memory())

@@ -1,4 +1,4 @@
-"""The one view that all decompositions have of the differences D [T, n]: blocks of it."""
+"""Sources give the differences D [T, n] to every decomposition, in blocks of columns."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -25,7 +25,7 @@ class Source(Protocol):
     dtype: torch.dtype  # of the arithmetic on a block: float32 or float64
 
     def buffer_bytes(self, tasks: int, width: int) -> int:
-        """The memory needed to yield such blocks."""
+        """The memory needed to yield blocks of this many tasks and columns."""
 
     def blocks(self, tasks: range, width: int) -> Iterator[Differences]:
         """Those tasks' columns, left to right. A block is valid until the next is asked for."""
@@ -58,7 +58,7 @@ class MatrixSource:
 
 
 def checked_deltas(deltas: Tensor, size: int) -> Tensor:
-    """[..., size], with at least one leading axis."""
+    """Refuses anything but a floating-point tensor [..., size] with at least two axes."""
     if not isinstance(deltas, Tensor) or not deltas.is_floating_point() or deltas.ndim < 2:
         raise InputError(
             "The differences must be one floating-point tensor [tasks, parameters], such as "
@@ -74,7 +74,7 @@ def checked_deltas(deltas: Tensor, size: int) -> Tensor:
 
 @dataclass(frozen=True)
 class Reader:
-    """Makes passes over a source, which has this rank's share of the columns."""
+    """Makes passes over a source, which has this process's share of the columns."""
 
     source: Source
     backend: Backend
@@ -84,12 +84,12 @@ class Reader:
 
     @classmethod
     def of_all(cls, source: Source, backend: str) -> "Reader":
-        """For one process, which has all the columns, and no limit on its memory."""
+        """A reader for a single process that has all the columns, and no limit on its memory."""
         chosen = select(backend, source.device, source.dtype)
         return cls(source, chosen, PIECE_VALUES // 32, Share(source.size))
 
     def pieces(self, tasks: range | None = None) -> Iterator[tuple[int, Differences]]:
-        """Makes one pass. Yields each piece after its first column, where a block of V may start."""
+        """Makes one pass. Yields a first column, where a block of V may start, and a piece."""
         tasks = range(self.source.tasks) if tasks is None else tasks
         step, done = round_rows_down(PIECE_VALUES // len(tasks)), 0
         for block in self.source.blocks(tasks, self.width):
@@ -102,16 +102,16 @@ class Reader:
     def check_finite(
         self, per_task: Tensor, start: int, piece: Differences, first: int = 0
     ) -> None:
-        """`per_task` has a number for each of the piece's tasks, to which all its values added."""
+        """Refuses a piece with NaN or infinity, which shows in `per_task`: a sum for each task."""
         if not per_task.isfinite().all():
             tasks = ((~per_task.isfinite()).nonzero().flatten() + first).tolist()
             raise self.source.blame(tasks, start, start + piece.values.shape[1])
 
     def gram(self) -> Tensor:
-        """D Dᵀ in float64. One pass."""
+        """Computes D Dᵀ in float64, in one pass."""
         tasks = self.source.tasks
         sums = torch.zeros(tasks, tasks, dtype=torch.float64, device=self.source.device)
         for start, piece in self.pieces():
             self.backend.gram(piece, sums)
             self.check_finite(sums.diagonal(), start, piece)
-        return self.share.ranks.total(sums)
+        return self.share.processes.total(sums)

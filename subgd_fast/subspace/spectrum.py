@@ -1,4 +1,4 @@
-"""What follows from the eigenvalues, and what each decomposition hands to the last pass."""
+"""Eigenpairs, the rank to keep, effective ranks, and the factors from which V is computed."""
 
 import math
 from collections.abc import Iterator
@@ -29,12 +29,12 @@ class Factors:
     tasks: int
     rows_per_task: int
     growth: Growth
-    mean: Tensor | None = None  # of this rank's columns of D, if B is a stand-in
+    mean: Tensor | None = None  # of this process's columns of D, if B is a stand-in
     error_bound: float | None = None
     gram: Tensor | None = None  # D Dᵀ of a sample of the tasks, if the method has it
 
     def rows(self) -> Iterator[tuple[int, Tensor, Tensor]]:
-        """The last pass: this rank's rows of V and of the mean difference, and where they start."""
+        """Makes the last pass. Yields a first row, and from there rows of V and of the mean."""
         reader, mixing = self.reader, self.mixing.contiguous()
         for start, piece in reader.pieces():
             rows, mean = reader.backend.combine(piece, mixing)
@@ -43,10 +43,10 @@ class Factors:
             yield reader.share.columns.start + start, rows, mean
 
 
-def eigenpairs(gram: Tensor, ranks: Ranks = ALONE) -> tuple[Tensor, Tensor]:
-    """Descending. Of a vector's two signs, the one that points with the mean row."""
-    # Another processor may turn the vectors of close eigenvalues differently, so rank 0's count.
-    squares, vectors = map(ranks.spread, torch.linalg.eigh(gram))
+def eigenpairs(gram: Tensor, processes: Ranks = ALONE) -> tuple[Tensor, Tensor]:
+    """Eigenvalues, descending, and eigenvectors whose signs make their sums non-negative."""
+    # Processors may turn the vectors of close eigenvalues differently, so all take the first's.
+    squares, vectors = map(processes.spread, torch.linalg.eigh(gram))
     squares, vectors = squares.flip(0).clamp_min(0), vectors.flip(1)
     return squares, torch.where(vectors.sum(dim=0) < 0, -vectors, vectors)
 
@@ -68,7 +68,7 @@ def kept_rank(squares: Tensor, rank: int | None) -> int:
 
 
 def mixing_for(squares: Tensor, vectors: Tensor, rank: int | None) -> Tensor:
-    """U Σ⁻¹, since V = Dᵀ U Σ⁻¹."""
+    """The matrix U Σ⁻¹ that mixes the differences into the basis: V = Dᵀ U Σ⁻¹."""
     rank = kept_rank(squares, rank)
     return vectors[:, :rank] / squares[:rank].sqrt()
 
@@ -81,15 +81,18 @@ def effective_rank(known: Tensor, total: float, directions: int) -> float:
     """
     if total == 0:
         return 0.0
-    shares = (known / total).clamp_min(0)
-    entropy, rest = float(torch.special.entr(shares).sum()), 1 - float(shares.sum())
+    fractions = (known / total).clamp_min(0)
+    entropy, rest = float(torch.special.entr(fractions).sum()), 1 - float(fractions.sum())
     if rest > 0 and directions > len(known):
         entropy -= rest * math.log(rest / (directions - len(known)))
     return math.exp(entropy)
 
 
 def growth_of(coordinates: Tensor, energies: Tensor, size: int) -> Growth:
-    """From each task's coordinates along the known directions, and its squared length."""
+    """The effective rank of the first 1, 2, 3, ... tasks, in steps of about a factor of 1.5.
+
+    It takes each task's coordinates along the known directions, and its squared length.
+    """
     tasks = len(coordinates)
     counts = sorted({math.ceil(tasks / 1.5**i) for i in range(int(math.log(tasks, 1.5)) + 2)})
     growth = []

@@ -11,7 +11,7 @@ from .file_format import SubspaceFile
 
 
 class StoredSubspace:
-    """What `Subspace.open` returns. An optimizer reads the rows that its rank needs, once."""
+    """What `Subspace.open` returns. An optimizer reads the rows that its process needs, once."""
 
     def __init__(self, path: PathLike) -> None:
         file = SubspaceFile(path)
@@ -28,7 +28,7 @@ class StoredSubspace:
 
     @cached_property
     def identity(self) -> str:
-        """That of the loaded subspace, so optimizer state moves between the two."""
+        """Equals the loaded subspace's identity, so optimizer state works with either."""
         rows = (decode(*self.read(*block)) for block in self.contents.sampled_rows())
         return self.contents.identity(self.rank, self.dtype, rows)
 

@@ -1,4 +1,4 @@
-"""The public face of a subspace."""
+"""The Subspace class: making, storing, inspecting and converting a subspace."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
@@ -19,7 +19,7 @@ from .decomposition import decompose
 from .extraction import DEFAULT_MEMORY, Extraction
 from .layout import Layout, digest, trainable
 from .matching import match_named, warn_if_not_base
-from .planning import Options, make_plan, storage_type
+from .planning import Options, choose_strategy, storage_type
 from .share import Share
 from .sources import MatrixSource, checked_deltas
 from .stored import StoredSubspace
@@ -91,9 +91,9 @@ class Subspace:
         source = streamed_to(MatrixSource(checked_deltas(deltas, layout.size)), settings.target)
         if not source.tasks:
             raise InputError("There are no differences. Fine-tune on at least one task.")
-        plan = make_plan(source, settings, Share(layout.size))
+        strategy = choose_strategy(source, settings, Share(layout.size))
         digests = tuple(map(digest, base.values()))
-        with decompose(source, layout, digests, settings, plan, progress) as result:
+        with decompose(source, layout, digests, settings, strategy, progress) as result:
             return cls(*result.in_memory())
 
     @classmethod
@@ -120,8 +120,8 @@ class Subspace:
                 not fit either, use `Extraction(..., out=path).save()`.
             include, exclude: shell wildcards for the names of tensors or modules.
             buffers: also take floating-point buffers, such as BatchNorm's statistics.
-            distributed: True or a process group, whose ranks all make this call and divide the
-                parameters. `memory` is then each rank's, and each gets the whole result.
+            distributed: True or a process group, whose processes all make this call and divide
+                the parameters. `memory` then applies to each, and each gets the whole result.
             options: those of `from_deltas`.
         """
         if options.pop("out", None) is not None:
@@ -164,7 +164,7 @@ class Subspace:
     @staticmethod
     def open(path: PathLike) -> StoredSubspace:
         """Reads only the header. An optimizer takes the result in place of a subspace, and reads
-        the rows that it needs straight to its device: under FSDP2, only this rank's."""
+        the rows that it needs straight to its device: under FSDP2, only this process's."""
         return StoredSubspace(path)
 
     def save(self, path: PathLike) -> None:
@@ -186,7 +186,7 @@ class Subspace:
 
     @property
     def error_bound(self) -> float | None:
-        """Of a sketch: at most this share of the best subspace's energy was missed."""
+        """For a sketch, at most this fraction of the best subspace's energy was missed."""
         return self.contents.error_bound
 
     @property
@@ -208,7 +208,7 @@ class Subspace:
 
     @property
     def eigenvalues(self) -> Tensor:
-        """Those of the r kept directions, descending."""
+        """The eigenvalues of the r kept directions, descending."""
         return self.contents.spectrum[: self.rank].float()
 
     @property
@@ -231,7 +231,7 @@ class Subspace:
 
     @property
     def captured_energy(self) -> float:
-        """The share of the training differences' squared length that lies in the subspace."""
+        """The fraction of the training differences' squared length that lies in the subspace."""
         return self.contents.captured_energy(self.rank)
 
     @property
@@ -274,11 +274,11 @@ class Subspace:
         return self.storage.dense()
 
     def energy_by_tensor(self) -> dict[str, float]:
-        """Where in the model the directions lie: each tensor's share of Σₖ λₖ ‖Vₖ‖²."""
+        """Where in the model the directions lie: each tensor's fraction of Σₖ λₖ ‖Vₖ‖²."""
         return self.contents.energy_by_tensor(self.storage.rows(*b) for b in self.storage.blocks())
 
     def for_model(self, model: nn.Module) -> "Subspace":
-        """With its rows in the order of the model's trainable parameters, and under their names.
+        """This subspace with the order and the names of the model's trainable parameters.
 
         That is the order of `deltas`. A subspace from checkpoints has that of its base's file.
         """

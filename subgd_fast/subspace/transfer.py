@@ -1,4 +1,4 @@
-"""A source's blocks on another device, each copied while the one before it is worked on."""
+"""Copies a source's blocks to a GPU, each while the one before it is worked on."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -54,7 +54,7 @@ class DeviceSource:
         self.rows_per_task = source.rows_per_task
 
     def buffer_bytes(self, tasks: int, width: int) -> int:
-        """On the host. The device holds as much as the pinned buffers."""
+        """The memory needed on the host. The device needs as much as the pinned buffers."""
         pinned = 2 * (tasks + 1) * min(width, self.size) * self.dtype.itemsize
         return self._source.buffer_bytes(tasks, width) + pinned
 
@@ -79,7 +79,7 @@ class DeviceSource:
 def streamed_to(source: Source, device: torch.device | None) -> Source:
     if device is None or device == source.device:
         return source
-    if not source.size:  # of a rank without a share
+    if not source.size:  # this process has no columns
         return MatrixSource(torch.empty(source.tasks, 0, device=device))
     if (source.device.type, device.type) != ("cpu", "cuda"):
         raise InputError(

@@ -19,7 +19,7 @@ def check_weighting(weighting: str, scaling: str) -> None:
 def direction_weights(
     eigenvalues: Tensor, trace: float, size: int, weighting: str, scaling: str
 ) -> Tensor:
-    """`eigenvalues` are those of the kept directions; `trace` counts the dropped ones too."""
+    """Computes w from the kept `eigenvalues`. `trace` counts the dropped ones too."""
     if weighting == "eigenvalue":
         w, total = eigenvalues, trace  # so that truncating leaves the learning rate valid
     else:

@@ -9,7 +9,8 @@ from torch import nn
 from torch.nn.functional import mse_loss
 
 import subgd_fast as sg
-from subgd_fast.subspace.planning import Options, make_plan
+from subgd_fast.ranks import Ranks
+from subgd_fast.subspace.planning import Options, choose_strategy
 from subgd_fast.subspace.share import Share
 from subgd_fast.subspace.sources import MatrixSource, Reader
 
@@ -88,8 +89,8 @@ def test_power_iterations_help_and_the_seed_decides():
 )
 def test_auto_says_why(tasks, options, method, reason):
     source = MatrixSource(torch.empty(tasks, 10**9, device="meta"))
-    plan = make_plan(source, Options(**options), Share(source.size))
-    assert (plan.method, reason in plan.reason) == (method, True)
+    strategy = choose_strategy(source, Options(**options), Share(source.size))
+    assert (strategy.method, reason in strategy.reason) == (method, True)
 
 
 @pytest.mark.parametrize("method", ["exact", "randomized", "sketch"])
@@ -213,6 +214,12 @@ def test_learn_subspace_leaves_out_a_diverged_task_and_checks_first():
     least_memory(
         lambda memory: sg.learn_subspace(mlp(), tasks, mse_loss, 10**6, rank=2, memory=memory)
     )
+
+
+def test_a_share_that_an_earlier_release_pickled_keeps_its_processes():
+    share = Share.__new__(Share)
+    share.__setstate__({"size": 200, "ranks": Ranks(1, 2)})
+    assert share == Share(200, Ranks(1, 2))
 
 
 def test_a_sketch_that_was_pickled_without_a_share_goes_on():

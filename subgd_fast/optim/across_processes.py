@@ -1,4 +1,4 @@
-"""A step for which the ranks add up Vᵀg: r numbers."""
+"""Steps in which the processes of a job add up Vᵀg, which is only r numbers."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -18,8 +18,10 @@ from ..subspace.sharding import Held, Sharding, is_dtensor, local
 def local_slots(
     slots: Sequence[Slot], held: Sequence[Held], starts: Sequence[int], size: int
 ) -> tuple[list[Slot], list[int | None]]:
-    """Slots for a basis of `size` rows in which each parameter's own start at `starts`, and the
-    parameter of each. Those of no parameter fill up the tiles."""
+    """Lays this process's parts of the parameters over a basis of `size` rows, at `starts`.
+
+    Returns the slots, and the index of each one's parameter. Rows in between get slots with None.
+    """
     placed: list[tuple[Slot, int | None]] = []
     done = 0
     for index, (slot, own, start) in enumerate(zip(slots, held, starts, strict=True)):
@@ -35,8 +37,8 @@ def local_slots(
 class _Sum:
     """One all-reduce, without the checks of `Ranks.total`, which wait for the device."""
 
-    def __init__(self, ranks: Ranks, like: Tensor) -> None:
-        self._group, self._device = ranks.group, ranks.device_for(like.device)
+    def __init__(self, processes: Ranks, like: Tensor) -> None:
+        self._group, self._device = processes.group, processes.device_for(like.device)
 
     def __call__(self, own: Tensor) -> Tensor:
         sums = own.to(self._device).contiguous()
@@ -46,16 +48,16 @@ class _Sum:
 
 
 class ShardedPlan(SplitStep):
-    """Takes whole parameters, and gives this rank's parts to a plan of this rank's rows."""
+    """A step under FSDP2: each process steps its own shards with its own rows of the basis."""
 
     def __init__(
         self, plan: StepPlan, weights: Tensor, owners: list[int | None], sharding: Sharding
     ) -> None:
         self._plan, self.weights, self._owners = plan, weights, owners
-        held, ranks = sharding
-        self._add_up, self._placements = _Sum(ranks, weights), [own.placements for own in held]
-        # Every rank has the whole gradient of an unsharded parameter, so only one adds it.
-        adds = [own.is_shard or ranks.index == 0 for own in held]
+        held, processes = sharding
+        self._add_up, self._placements = _Sum(processes, weights), [own.placements for own in held]
+        # Every process has the whole gradient of an unsharded parameter, so only one adds it.
+        adds = [own.is_shard or processes.index == 0 for own in held]
         self._adders = [index if index is not None and adds[index] else None for index in owners]
 
     def project(self, tensors: Tensors) -> Tensor:
@@ -81,7 +83,7 @@ class ShardedPlan(SplitStep):
 
 
 class AveragedPlan(SplitStep):
-    """For replicas whose gradients have not been averaged: the mean of Vᵀg is Vᵀ of their mean."""
+    """A step for replicas that averages Vᵀg, which has the effect of averaging their gradients."""
 
     def __init__(self, plan: StepPlan, weights: Tensor, replicas: Ranks) -> None:
         self._plan, self.weights = plan, weights
