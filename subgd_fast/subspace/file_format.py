@@ -149,7 +149,7 @@ class SubspaceFile:
 
     def _rows(self, name: str, start: int, stop: int) -> Tensor:
         rows = self._file.rows(name, start, stop)
-        if not all(bound.isfinite() for bound in rows.aminmax()):
+        if not _is_finite(rows):
             raise self._file.damaged(f"invalid values in {name}")
         return rows
 
@@ -214,6 +214,13 @@ def gather(
         basis.write(block.start, block.stored, block.scales)
         mean[block.start : block.start + len(block.mean)] = block.mean
     return basis, mean
+
+
+def _is_finite(values: Tensor) -> bool:
+    """A finite sum is the quickest proof. If it overflows, the extremes decide."""
+    if not values.is_floating_point() or values.sum().isfinite():
+        return True
+    return all(bound.isfinite() for bound in values.aminmax())
 
 
 def _read_layout(fields: dict[str, Any]) -> Layout:
