@@ -1,4 +1,4 @@
-"""The plans that take one optimizer's steps, on the rows of the basis that this process needs."""
+"""Builds an optimizer's step plan: the back end's object that applies V to the parameters."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -8,14 +8,14 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..backends.basis import TILE, Basis, count_tiles, row_blocks
+from ..backends.basis import Basis, take_rows
 from ..backends.interface import Backend, Slot, StepPlan
 from ..backends.torch_ops import TracedPlan
 from ..ranks import Ranks
 from ..subspace.sharding import Sharding
 from ..subspace.stored import StoredSubspace
 from ..subspace.subspace import Subspace
-from .across_ranks import AveragedPlan, ShardedPlan, local_slots
+from .across_processes import AveragedPlan, ShardedPlan, local_slots
 
 AnySubspace = Subspace | StoredSubspace
 
@@ -27,51 +27,23 @@ class Plans(NamedTuple):
 
 
 class OwnRows:
-    """It keeps what it has taken, so that a cast of the model does not read a file again."""
+    """The rows of V that this process needs. They are kept, so a cast reads no file again."""
 
     def __init__(self, space: AnySubspace) -> None:
         self.space = space
         self._rows: list[range] | None = None
 
     def take(self, sharding: Sharding, device: torch.device) -> tuple[Basis, list[int]]:
-        layout = self.space.contents.layout
+        """Returns those rows as a basis, and where in it each parameter's rows start."""
+        space, layout = self.space, self.space.contents.layout
         pairs = zip(accumulate(layout.sizes, initial=0), sharding.held, strict=False)
         rows = [range(first + own.values.start, first + own.values.stop) for first, own in pairs]
         if rows != self._rows:
-            self._basis, self._starts = _take_rows(self.space, rows, device)
+            read = space.read if isinstance(space, StoredSubspace) else space.storage.read
+            shape = layout.size, space.rank
+            self._basis, self._starts = take_rows(read, rows, shape, space.dtype, device)
         self._rows, self._basis = rows, self._basis.to(device)
         return self._basis, self._starts
-
-
-def _take_rows(
-    space: AnySubspace, wanted: Sequence[range], device: torch.device
-) -> tuple[Basis, list[int]]:
-    """The tiles that hold these ascending rows, and where in them each range starts.
-
-    Whole tiles, so that int8 keeps its scales.
-    """
-    runs, starts, taken = list[range](), [], 0
-    for rows in wanted:
-        if rows:
-            first, end = rows.start // TILE, count_tiles(rows.stop)
-            if runs and first <= runs[-1].stop:
-                taken -= len(runs[-1])
-                first = runs.pop().start
-            runs.append(range(first, end))
-            starts.append(TILE * (taken - first) + rows.start)
-            taken += end - first
-        else:
-            starts.append(-1)
-
-    with torch.inference_mode(False):
-        basis = Basis.empty(TILE * max(taken, 1), space.rank, space.dtype, device)
-    read, done = space.read if isinstance(space, StoredSubspace) else space.storage.read, 0
-    for tiles in runs or [range(1)]:  # a rank that holds nothing still needs a plan
-        first, end = TILE * tiles.start, min(TILE * tiles.stop, space.contents.layout.size)
-        for start, stop in row_blocks(end - first, space.rank):
-            basis.write(done + start, *read(first + start, first + stop))
-        done += TILE * len(tiles)
-    return basis, starts
 
 
 def make_plans(
@@ -82,7 +54,7 @@ def make_plans(
     sharding: Sharding,
     replicas: Ranks | None,
 ) -> Plans:
-    """On the device of `weights`."""
+    """Builds the step plan, for eager and for compiled use, on the device of `weights`."""
     space, device = rows.space, weights.device
     if sharding.applies:
         basis, starts = rows.take(sharding, device)
@@ -92,11 +64,11 @@ def make_plans(
     else:
         basis = space.storage.to(device)
 
-    def across_ranks(plan: StepPlan) -> StepPlan:
+    def across_processes(plan: StepPlan) -> StepPlan:
         if sharding.applies:
             return ShardedPlan(plan, weights, owners, sharding)
         return plan if replicas is None else AveragedPlan(plan, weights, replicas)
 
     plan = backend.plan(basis, weights, slots)
     traced = TracedPlan(plan, weights, len(slots))
-    return Plans(across_ranks(plan), across_ranks(traced), basis.nbytes)
+    return Plans(across_processes(plan), across_processes(traced), basis.nbytes)

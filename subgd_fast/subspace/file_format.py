@@ -1,32 +1,28 @@
-"""Subspace files, a block of rows at a time. docs/file-format.md specifies them."""
+"""Reads and writes subspace files by blocks of rows. docs/file-format.md specifies them."""
 
 import json
 import math
 from collections.abc import Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager
-from pathlib import Path
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from ..backends.basis import STORAGE_TYPES, TILE, Basis, count_tiles, row_blocks, unit_of
-from ..checkpoints.safetensors_file import Specs, Writer, lay_out, read_header
-from ..errors import InputError
+from ..backends.basis import STORAGE_TYPES, Basis, encoded_bytes, row_blocks, unit_of
 from ..files import PathLike
 from ..ranks import ALONE, Ranks
+from ..storage.container import Format, StreamChecksum, StreamedFile
+from ..storage.safetensors_file import Specs, Writer, lay_out
 from .contents import Contents
 from .held_out import HeldOut
 from .layout import Layout
 from .weights import SCALINGS, WEIGHTINGS
 
-FORMAT = "subgd_fast.subspace"
-VERSION = 1
+FORMAT = Format("subspace", 1, "Subspace.save or `subgd extract`")
 
-# Rows per int8 scale, fixed by the format. Kernels with other tiles would have to convert.
+# Rows per int8 scale, fixed by the format. `encode` must group its rows in the same way.
 _SCALE_ROWS = 64
-assert _SCALE_ROWS == TILE
 
 _PLAIN_FIELDS = (
     *("base_digests", "trace", "task_count", "weighting", "scaling"),
@@ -43,6 +39,20 @@ class Block(NamedTuple):
     mean: Tensor
 
 
+_Rows = dict[str, tuple[int, Tensor]]  # by the tensor's name: a first row, and the rows from there
+
+
+def _rows_of(block: Block) -> _Rows:
+    rows = {"basis": (block.start, block.stored), "mean_delta": (block.start, block.mean)}
+    if block.scales is not None:
+        rows["basis_scales"] = block.start // _SCALE_ROWS, block.scales
+    return rows
+
+
+def _count_scales(rows: int) -> int:
+    return -(-rows // _SCALE_ROWS)
+
+
 def _specs(size: int, rank: int, dtype: torch.dtype, eigenvalues: int) -> Specs:
     specs: Specs = {
         "spectrum": (torch.float64, (eigenvalues,)),
@@ -50,7 +60,7 @@ def _specs(size: int, rank: int, dtype: torch.dtype, eigenvalues: int) -> Specs:
         "basis": (dtype, (size, rank)),
     }
     if dtype == torch.int8:
-        specs["basis_scales"] = (torch.float32, (count_tiles(size), rank))
+        specs["basis_scales"] = (torch.float32, (_count_scales(size), rank))
     return specs
 
 
@@ -60,9 +70,9 @@ def write(
     rank: int,
     dtype: torch.dtype,
     blocks: Iterable[Block],
-    ranks: Ranks = ALONE,
+    processes: Ranks = ALONE,
 ) -> None:
-    """Writes each block while the next is being made. Each rank brings its own blocks."""
+    """Writes each block while the next is being made. Each process brings its own blocks."""
     fields = {
         "names": contents.layout.names,
         "shapes": contents.layout.shapes,
@@ -72,85 +82,75 @@ def write(
         **{key: getattr(contents, key) for key in _PLAIN_FIELDS},
         **({"held_out": contents.held_out._asdict()} if contents.held_out else {}),
     }
-    text = ranks.texts(json.dumps(fields))[0]  # a last digit more would move every offset
-    metadata = {"format": FORMAT, "format_version": str(VERSION), "subspace": text}
+    # All take the first process's text, since one more digit would move every offset.
+    metadata = FORMAT.metadata(processes.texts(json.dumps(fields))[0])
+    checksum = StreamChecksum()
+    metadata["checksum"] = checksum.text(FORMAT, metadata)  # holds the place of the final one
     specs = _specs(contents.layout.size, rank, dtype, len(contents.spectrum))
     with (
-        ranks.shared_file(path, lay_out(specs, metadata)[2]) as file,
+        processes.shared_file(path, lay_out(specs, metadata)[2]) as file,
         ThreadPoolExecutor(1) as thread,
     ):
         writer = Writer(file.fileno(), specs, metadata)
 
-        def write_block(block: Block) -> None:
-            writer.write("basis", block.start, block.stored)
-            writer.write("mean_delta", block.start, block.mean)
-            if block.scales is not None:
-                writer.write("basis_scales", block.start // TILE, block.scales)
+        def write_rows(parts: _Rows) -> None:
+            for name, (start, rows) in parts.items():
+                checksum.add(start, rows := rows.contiguous())
+                writer.write(name, start, rows)
 
-        pending: Future[None] = thread.submit(writer.write, "spectrum", 0, contents.spectrum)
+        spectrum = {"spectrum": (0, contents.spectrum.cpu())} if processes.index == 0 else {}
+        pending = thread.submit(write_rows, spectrum)
         for block in blocks:
             # The other thread has its own CUDA stream, which would not wait for this one.
             scales = None if block.scales is None else block.scales.cpu()
             on_host = Block(block.start, block.stored.cpu(), scales, block.mean.cpu())
             pending.result()
-            pending = thread.submit(write_block, on_host)
+            pending = thread.submit(write_rows, _rows_of(on_host))
         pending.result()
+        whole = StreamChecksum(sum(map(int, processes.texts(str(checksum.total)))))
+        # Every process does this, since an NFS client may send its first header late.
+        writer.replace_metadata({**metadata, "checksum": whole.text(FORMAT, metadata)})
 
 
 class SubspaceFile:
-    """Opening checks the header; `blocks` checks the values as it reads them."""
+    """Opening checks the header. Values are checked as they are read, and against the checksum
+    once `blocks` has gone through them all."""
 
     def __init__(self, path: PathLike) -> None:
-        self._path = path
-        if not Path(path).is_file():
-            raise InputError(f"There is no file {path}. Give the path of a saved subspace.")
-        with self._refusing_damage():
-            try:
-                self._entries, metadata = read_header(Path(path))
-            except InputError as error:
-                raise ValueError(error.__cause__ or error) from error
-            _check_format(path, metadata)
-            self._read_version_1(json.loads(metadata["subspace"]))
+        self._file = StreamedFile(path, FORMAT)
+        with self._file.refusing_damage():
+            self._read_version_1(self._file.fields)
 
     @property
     def basis_bytes(self) -> int:
-        specs = (spec for name, spec in self._specs.items() if name.startswith("basis"))
-        return sum(math.prod(shape) * dtype.itemsize for dtype, shape in specs)
+        return encoded_bytes(self.contents.layout.size, self.rank, self.dtype)
 
     def blocks(self, rows: slice = slice(None)) -> Iterator[Block]:
-        """`rows` start at a multiple of TILE, and the blocks count from there."""
+        """Reads these rows, such as a `Share` has. Each block's `start` is relative to them."""
         first, end, _ = rows.indices(self.contents.layout.size)
+        whole, checksum = (first, end) == (0, self.contents.layout.size), StreamChecksum()
         for start, stop in row_blocks(end - first, self.rank):
-            stored = self.read(first + start, first + stop)
-            with self._refusing_damage():
-                mean = self._rows("mean_delta", first + start, first + stop)
-            yield Block(start, *stored, mean)
+            mean = self._rows("mean_delta", first + start, first + stop)
+            block = Block(start, *self.read(first + start, first + stop), mean)
+            if whole:
+                for part in _rows_of(block).values():
+                    checksum.add(*part)
+            yield block
+        if whole:
+            checksum.add(0, self.contents.spectrum)
+            self._file.verify(checksum)
 
     def read(self, start: int, stop: int) -> tuple[Tensor, Tensor | None]:
-        """As `Basis.read`."""
-        with self._refusing_damage():
-            scales = None
-            if self.dtype == torch.int8:
-                scales = self._rows("basis_scales", start // TILE, count_tiles(stop))
-            return self._rows("basis", start, stop), scales
-
-    @contextmanager
-    def _refusing_damage(self) -> Iterator[None]:
-        try:
-            yield
-        except InputError:
-            raise
-        except (LookupError, TypeError, ValueError, RecursionError) as error:
-            raise InputError(
-                f"{self._path} is cut off, damaged or not a subspace file ({error}). Copy it "
-                "again, or make it anew."
-            ) from error
+        """Reads rows of the basis as they are stored, and their scales if they are int8."""
+        scales = None
+        if self.dtype == torch.int8:
+            scales = self._rows("basis_scales", start // _SCALE_ROWS, _count_scales(stop))
+        return self._rows("basis", start, stop), scales
 
     def _rows(self, name: str, start: int, stop: int) -> Tensor:
-        dtype, (_, *row) = self._specs[name]
-        rows = torch.empty((stop - start, *row), dtype=dtype, device="cpu")
-        self._entries[name].read_into(start * math.prod(row), rows.view(-1))
-        _require(all(bound.isfinite() for bound in rows.aminmax()), f"values in {name}")
+        rows = self._file.rows(name, start, stop)
+        if not _is_finite(rows):
+            raise self._file.damaged(f"invalid values in {name}")
         return rows
 
     def _read_version_1(self, fields: dict[str, Any]) -> None:
@@ -158,15 +158,14 @@ class SubspaceFile:
         digests = fields["base_digests"]
         _require(_is_list_of(str, digests) and len(digests) == len(layout.names), "base digests")
 
-        dtype, (_, self.rank) = self._entries["basis"].dtype, self._entries["basis"].shape
-        known = self._entries["spectrum"].size
+        dtype, (_, self.rank) = self._file.spec("basis")
+        _, (known,) = self._file.spec("spectrum")
         _require(
             dtype in STORAGE_TYPES.values() and layout.size and 0 < self.rank <= known, "basis"
         )
-        assert dtype is not None
         self.dtype, self._specs = dtype, _specs(layout.size, self.rank, dtype, known)
         for name, spec in self._specs.items():
-            _require((self._entries[name].dtype, self._entries[name].shape) == spec, name)
+            _require(self._file.spec(name) == spec, name)
         _require(fields["basis_unit"] == unit_of(dtype), "unit")
         _require(fields["scale_rows"] == _SCALE_ROWS, "rows per scale")
 
@@ -208,7 +207,7 @@ class SubspaceFile:
 def gather(
     blocks: Iterable[Block], size: int, rank: int, dtype: torch.dtype, device: torch.device
 ) -> tuple[Basis, Tensor]:
-    """The basis and the mean difference in memory."""
+    """Joins blocks into the basis and the mean difference, in memory."""
     basis = Basis.empty(size, rank, dtype, device)
     mean = torch.empty(size, dtype=torch.float32, device="cpu")
     for block in blocks:
@@ -217,19 +216,11 @@ def gather(
     return basis, mean
 
 
-def _check_format(path: PathLike, metadata: dict[str, str]) -> None:
-    if metadata.get("format") != FORMAT:
-        raise InputError(
-            f"{path} is a safetensors file, but holds no subspace. Give a file that Subspace.save "
-            "or `subgd extract` wrote."
-        )
-    version = int(metadata["format_version"])
-    if version > VERSION:
-        raise InputError(
-            f"{path} has format version {version}, newer than this release reads ({VERSION}). "
-            "Upgrade subgd_fast."
-        )
-    _require(version >= 1, "format version")
+def _is_finite(values: Tensor) -> bool:
+    """A finite sum is the quickest proof. If it overflows, the extremes decide."""
+    if not values.is_floating_point() or values.sum().isfinite():
+        return True
+    return all(bound.isfinite() for bound in values.aminmax())
 
 
 def _read_layout(fields: dict[str, Any]) -> Layout:
@@ -245,10 +236,10 @@ def _read_layout(fields: dict[str, Any]) -> Layout:
 
 
 def _read_held_out(fields: Any) -> HeldOut:
-    by_rank = tuple((int(rank), float(share)) for rank, share in fields["by_rank"])
+    by_rank = tuple((int(rank), float(fraction)) for rank, fraction in fields["by_rank"])
     found = HeldOut(int(fields["tasks"]), float(fields["by_mean"]), by_rank)
-    shares_fit = all(rank > 0 and 0 <= share <= 1 for rank, share in by_rank)
-    _require(shares_fit and by_rank[0][0] == 1 and found.by_mean <= 1.001, "held-out shares")
+    in_range = all(rank > 0 and 0 <= fraction <= 1 for rank, fraction in by_rank)
+    _require(in_range and by_rank[0][0] == 1 and found.by_mean <= 1.001, "held-out record")
     return found
 
 

@@ -1,23 +1,28 @@
-"""The columns of D, and so the rows of V, that each rank of a decomposition works on."""
+"""The columns of D, and so the rows of V, that each process of a decomposition works on."""
 
 from dataclasses import dataclass
+from typing import Any
 
 from torch import Tensor
 
-from ..backends.basis import TILE, Basis, count_tiles
+from ..backends.basis import Basis, round_rows_up, split_rows
 from ..ranks import ALONE, Ranks
 
 
 @dataclass(frozen=True)
 class Share:
-    """Shares are whole tiles. With more ranks than tiles, some are empty."""
+    """One process's columns. With very few parameters, some processes get none."""
 
-    size: int  # of the whole
-    ranks: Ranks = ALONE
+    size: int  # the number of columns of all processes together
+    processes: Ranks = ALONE
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """A `Sketch` that an earlier release pickled has `ranks` in place of `processes`."""
+        vars(self).update({"processes" if k == "ranks" else k: v for k, v in state.items()})
 
     @property
     def columns(self) -> slice:
-        return self._columns_of(self.ranks.index)
+        return split_rows(self.size, self.processes.count)[self.processes.index]
 
     @property
     def count(self) -> int:
@@ -25,18 +30,13 @@ class Share:
 
     @property
     def widest(self) -> int:
-        """No rank's count is above this."""
-        return min(self.size, TILE * -(-count_tiles(self.size) // self.ranks.count))
+        """An upper bound on the `count` of every process."""
+        return min(self.size, round_rows_up(-(-self.size // self.processes.count)))
 
     def complete(self, basis: Basis, mean: Tensor) -> None:
-        """Fills in the other ranks' rows."""
-        for index in range(self.ranks.count):
-            rows = self._columns_of(index)
+        """Exchanges rows, so that every process has the whole basis and the whole mean."""
+        for index, rows in enumerate(split_rows(self.size, self.processes.count)):
             part = basis.part(rows)
             for tensor in (part.values, part.scales, mean[rows]):
                 if tensor is not None:
-                    self.ranks.spread(tensor, index)
-
-    def _columns_of(self, index: int) -> slice:
-        tiles = self.ranks.part(range(count_tiles(self.size)), index)
-        return slice(TILE * tiles.start, min(TILE * tiles.stop, self.size))
+                    self.processes.spread(tensor, index)
