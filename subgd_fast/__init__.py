@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     from .errors import SubGDError as SubGDError
     from .errors import SubGDWarning as SubGDWarning
     from .fleet.adaptation import adapt as adapt
-    from .fleet.finetuning import finetune as finetune
+    from .fleet.adaptation import finetune as finetune
     from .fleet.learning import learn_subspace as learn_subspace
     from .fleet.task_models import TaskModels as TaskModels
     from .fleet.tuning import Tuning as Tuning
@@ -61,6 +61,7 @@ if TYPE_CHECKING:
     from .subspace.sketch import Sketch as Sketch
     from .subspace.stored import StoredSubspace as StoredSubspace
     from .subspace.subspace import Subspace as Subspace
+    from .tasks.episodes import make_episodes as make_episodes
 
 # Imported on first use, so that the command line answers without waiting for torch.
 _MODULE_OF = {
@@ -91,13 +92,14 @@ _MODULE_OF = {
     "Tuning": "fleet.tuning",
     "adapt": "fleet.adaptation",
     "diagnose": "diagnosis.diagnosing",
-    "finetune": "fleet.finetuning",
+    "finetune": "fleet.adaptation",
     "fit_heads": "representation.heads",
     "head_coverage": "representation.measures",
     "head_diversity": "representation.measures",
     "jacobian_regression": "meta.jacobian_regression",
     "learn_representation": "representation.learning",
     "learn_subspace": "fleet.learning",
+    "make_episodes": "tasks.episodes",
     "maml": "meta.maml",
     "meta_curvature": "meta.meta_curvature",
     "meta_sgd": "meta.meta_sgd",

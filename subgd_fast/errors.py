@@ -18,6 +18,12 @@ class InputError(SubGDError, ValueError):
     """An argument, tensor or file cannot be used. Nothing has been changed."""
 
 
+class UnknownTaskError(InputError, IndexError, KeyError):
+    """No task has that name or position."""
+
+    __str__ = Exception.__str__  # KeyError's would put the message in quotes
+
+
 class BackendError(SubGDError, RuntimeError):
     """A back end or engine that was asked for by name cannot do the work."""
 
@@ -28,6 +34,10 @@ class RankError(SubGDError, RuntimeError):
 
 class SubGDWarning(UserWarning):
     """The work went on, but not quite as asked."""
+
+
+# What a model or a loss raises when it is given something that it cannot take.
+MODEL_ERRORS = (RuntimeError, ValueError, TypeError, IndexError)
 
 
 def warn(message: str) -> None:

@@ -15,7 +15,7 @@ from torch.func import functional_call, grad, vmap
 from torch.nn.functional import mse_loss
 from torch.nn.utils import parameters_to_vector
 
-from subgd_fast.fleet.randomness import Shuffler
+from subgd_fast.tasks.sampling import Shuffler
 
 from .steps import eager_step
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from subgd_fast.backends.basis import TILE, Basis, unit_of
+from subgd_fast.backends.basis import TILE, Tiles, unit_of
 
 Step = Callable[[Sequence[Tensor]], None]  # of the gradients
 
@@ -25,7 +25,7 @@ def eager_step(params: Sequence[Tensor], V: Tensor, w: Tensor, lr: float) -> Ste
     return step
 
 
-def compiled_step(params: Sequence[Tensor], basis: Basis, w: Tensor, lr: float) -> Step:
+def compiled_step(params: Sequence[Tensor], basis: Tiles, w: Tensor, lr: float) -> Step:
     """Builds the step with torch.compile, on our own tiles and storage type, which the compiled
     code decodes as it reads."""
     targets, scales = [param.detach() for param in params], basis.scales

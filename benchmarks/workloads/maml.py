@@ -13,8 +13,9 @@ from torch.func import grad, vmap
 from torch.nn.functional import mse_loss
 
 import subgd_fast as sg
-from subgd_fast.fleet.engines import Batch
-from subgd_fast.meta.episodes import Episodes
+from subgd_fast.tasks.batch import Batch
+from subgd_fast.tasks.reading import read_tasks
+from subgd_fast.tasks.sampling import Episodes
 
 from ..harness.race import OURS, Contender, Race, Setting, relative_error
 from ..peers.cells import compile_fully
@@ -31,7 +32,8 @@ MetaLoss = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]
 def maml(setting: Setting, T: int, iterations: int) -> Race:
     """T tasks to an iteration. The peers get the library's own episodes, drawn beforehand."""
     model, (pool,) = mlp(), draw(1024, 64)
-    episodes = list(islice(Episodes(pool, T, _SHOTS, _QUERIES, 0, setting.device), iterations))
+    tasks = read_tasks(pool, torch.float32)
+    episodes = list(islice(Episodes(tasks, T, _SHOTS, _QUERIES, 0, setting.device), iterations))
     ours = partial(
         sg.maml,
         model,

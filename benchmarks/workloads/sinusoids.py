@@ -8,7 +8,6 @@ from torch import Tensor, nn
 from torch.nn.functional import mse_loss
 
 import subgd_fast as sg
-from subgd_fast.fleet.tasks import Task
 from subgd_fast.validation.sinusoids import Sinusoid
 
 
@@ -30,6 +29,9 @@ def pretrained() -> nn.Module:
     """Returns an MLP that is trained on one typical sinusoid."""
     typical = Sinusoid(2.5, math.pi / 2).sample(4096, torch.default_generator)
     return sg.finetune(mlp(), [typical], mse_loss, 5000, 1e-3, 64).model(0)
+
+
+Task = tuple[Tensor, Tensor]
 
 
 def draw(count: int, *samples: int) -> list[list[Task]]:

@@ -95,7 +95,7 @@ def _tiled(rows: Tensor) -> Tensor:
 
 
 @dataclass(frozen=True, eq=False)
-class Basis:
+class Tiles:
     """V[i, k] = unit · scales[i // TILE, k] · values[i // TILE, k, i % TILE].
 
     Rows are read and written in blocks that start at a multiple of TILE.
@@ -106,13 +106,13 @@ class Basis:
     scales: Tensor | None
 
     @classmethod
-    def empty(cls, size: int, rank: int, dtype: torch.dtype, device: torch.device = CPU) -> "Basis":
+    def empty(cls, size: int, rank: int, dtype: torch.dtype, device: torch.device = CPU) -> "Tiles":
         tiles = count_tiles(size)
         scales = allocate((tiles, rank), torch.float32, device) if dtype == torch.int8 else None
         return cls(size, allocate((tiles, rank, TILE), dtype, device), scales)
 
     @classmethod
-    def from_dense(cls, V: Tensor, dtype: torch.dtype = torch.float32) -> "Basis":
+    def from_dense(cls, V: Tensor, dtype: torch.dtype = torch.float32) -> "Tiles":
         basis = cls.empty(len(V), V.shape[1], dtype, V.device)
         for start, stop in basis.blocks():
             basis.write(start, *encode(V[start:stop], dtype))
@@ -153,28 +153,28 @@ class Basis:
             V[start:stop] = self.rows(start, stop)
         return V
 
-    def cast(self, dtype: torch.dtype) -> "Basis":
+    def cast(self, dtype: torch.dtype) -> "Tiles":
         if dtype == self.values.dtype:
             return self
-        cast = Basis.empty(self.size, self.rank, dtype, self.values.device)
+        cast = Tiles.empty(self.size, self.rank, dtype, self.values.device)
         for start, stop in self.blocks():
             cast.write(start, *encode(self.rows(start, stop), dtype))
         return cast
 
-    def to(self, device: torch.device) -> "Basis":
+    def to(self, device: torch.device) -> "Tiles":
         return self if device == self.values.device else self._copy(self.rank, device)
 
-    def part(self, rows: slice) -> "Basis":
+    def part(self, rows: slice) -> "Tiles":
         """A view."""
         tiles = slice(rows.start // TILE, count_tiles(rows.stop))
         scales = None if self.scales is None else self.scales[tiles]
-        return Basis(rows.stop - rows.start, self.values[tiles], scales)
+        return Tiles(rows.stop - rows.start, self.values[tiles], scales)
 
-    def truncate(self, rank: int) -> "Basis":
+    def truncate(self, rank: int) -> "Tiles":
         return self if rank == self.rank else self._copy(rank, self.values.device)
 
-    def _copy(self, rank: int, device: torch.device) -> "Basis":
-        copy = Basis.empty(self.size, rank, self.values.dtype, device)
+    def _copy(self, rank: int, device: torch.device) -> "Tiles":
+        copy = Tiles.empty(self.size, rank, self.values.dtype, device)
         copy.values.copy_(self.values[:, :rank])
         if copy.scales is not None and self.scales is not None:
             copy.scales.copy_(self.scales[:, :rank])
@@ -187,7 +187,7 @@ def take_rows(
     shape: tuple[int, int],
     dtype: torch.dtype,
     device: torch.device,
-) -> tuple[Basis, list[int]]:
+) -> tuple[Tiles, list[int]]:
     """Copies ascending ranges of rows out of a basis of this shape, which `read` reads.
 
     Returns a smaller basis, and the row in it at which each range starts (-1 for an empty one).
@@ -207,10 +207,13 @@ def take_rows(
             starts.append(-1)
 
     with torch.inference_mode(False):
-        basis, done = Basis.empty(TILE * max(taken, 1), rank, dtype, device), 0
+        basis, done = Tiles.empty(TILE * max(taken, 1), rank, dtype, device), 0
     for tiles in runs or [range(1)]:  # the kernels take no empty basis
         first, end = TILE * tiles.start, min(TILE * tiles.stop, size)
         for start, stop in row_blocks(end - first, rank):
             basis.write(done + start, *read(first + start, first + stop))
         done += TILE * len(tiles)
     return basis, starts
+
+
+Basis = Tiles  # the name that pickled optimizers know it by

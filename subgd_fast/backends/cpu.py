@@ -10,7 +10,7 @@ from torch import Tensor, get_num_threads
 from ..errors import BackendError
 from ..reference.networks import Loss, Network
 from ..reference.spectra import Spectra
-from .basis import Basis, unit_of
+from .basis import Tiles, unit_of
 from .interface import Differences, Slot, SubAdamGroup, SubGDGroup, Tensors
 from .networks import Job, Results, flat_layers, job_fields, kept_features
 from .reference import ReferenceBackend
@@ -51,7 +51,7 @@ def thread_count() -> int:
 
 
 class CpuPlan:
-    def __init__(self, isa: str, basis: Basis, weights: Tensor, slots: Sequence[Slot]) -> None:
+    def __init__(self, isa: str, basis: Tiles, weights: Tensor, slots: Sequence[Slot]) -> None:
         self._rank = basis.rank
         unit = unit_of(basis.values.dtype)
         self._native = _cpu.Plan(isa, basis.values, basis.scales, unit, weights.tolist(), slots)
@@ -152,7 +152,7 @@ class CpuBackend:
     def __init__(self) -> None:
         self._isa = instruction_set()
 
-    def plan(self, basis: Basis, weights: Tensor, slots: Sequence[Slot]) -> CpuPlan:
+    def plan(self, basis: Tiles, weights: Tensor, slots: Sequence[Slot]) -> CpuPlan:
         return CpuPlan(self._isa, basis, weights, slots)
 
     def network(self, network: Network) -> CpuNetworkPlan:

@@ -17,7 +17,7 @@ from torch.func import vmap
 from ..errors import InputError
 from ..reference.networks import Loss, Network
 from . import triton
-from .basis import STORAGE_TYPES, Basis
+from .basis import STORAGE_TYPES, Tiles
 from .checks import check_addressable, check_exactly
 from .interface import Backend, Differences, Plan, Slot, Tensors
 from .networks import Job, Results, Unsupported, flat_layers, job_fields
@@ -42,7 +42,7 @@ def unavailable(device: torch.device) -> str | None:
 
 
 class CudaPlan(TablePlan):
-    def __init__(self, basis: Basis, weights: Tensor, slots: Sequence[Slot], rest: Backend) -> None:
+    def __init__(self, basis: Tiles, weights: Tensor, slots: Sequence[Slot], rest: Backend) -> None:
         super().__init__(basis, weights, slots)
         self._rest, self._arguments = rest, (basis, self.weights, slots)
         self._storage = list(STORAGE_TYPES.values()).index(self.values.dtype)
@@ -180,7 +180,7 @@ class CudaBackend:
     def __init__(self, rest: Backend) -> None:
         self._rest = rest
 
-    def plan(self, basis: Basis, weights: Tensor, slots: Sequence[Slot]) -> CudaPlan:
+    def plan(self, basis: Tiles, weights: Tensor, slots: Sequence[Slot]) -> CudaPlan:
         return CudaPlan(basis, weights, slots, self._rest)
 
     def network(self, network: Network) -> CudaNetworkPlan:

@@ -9,7 +9,7 @@ from torch import Tensor
 from ..reference.networks import Network
 from ..reference.ops import Rate
 from ..reference.spectra import Spectra
-from .basis import Basis
+from .basis import Tiles
 from .networks import NetworkPlan
 
 # One entry per slot. None is read as zeros, and is not written.
@@ -109,7 +109,7 @@ class LeastSquaresOps(Protocol):
 class Backend(Protocol):
     name: str
 
-    def plan(self, basis: Basis, weights: Tensor, slots: Sequence[Slot]) -> Plan: ...
+    def plan(self, basis: Tiles, weights: Tensor, slots: Sequence[Slot]) -> Plan: ...
 
     def network(self, network: Network) -> NetworkPlan:
         """Raises Unsupported if this back end has no kernels for it."""

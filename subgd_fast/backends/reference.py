@@ -9,7 +9,7 @@ from torch import Tensor
 from ..reference import ops
 from ..reference.networks import Network
 from ..reference.spectra import Spectra
-from .basis import Basis
+from .basis import Tiles
 from .checks import check_sources, check_targets
 from .interface import HALF_TYPES, Backend, Differences, LeastSquaresOps, Slot, Tensors
 from .networks import NetworkPlan, Unsupported
@@ -22,7 +22,7 @@ def _exact(device: torch.device) -> torch.autocast:
 
 
 class ReferencePlan(SplitStep):
-    def __init__(self, basis: Basis, weights: Tensor, slots: Sequence[Slot]) -> None:
+    def __init__(self, basis: Tiles, weights: Tensor, slots: Sequence[Slot]) -> None:
         # With each direction contiguous, BLAS is about twice as fast.
         self._V = basis.dense().T.contiguous().T
         self.weights = weights.to(self._V)
@@ -72,7 +72,7 @@ class ReferencePlan(SplitStep):
 class ReferenceBackend:
     name = "reference"
 
-    def plan(self, basis: Basis, weights: Tensor, slots: Sequence[Slot]) -> ReferencePlan:
+    def plan(self, basis: Tiles, weights: Tensor, slots: Sequence[Slot]) -> ReferencePlan:
         return ReferencePlan(basis, weights, slots)
 
     def network(self, network: Network) -> NetworkPlan:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ..reference import networks as nets
 from ..reference import ops
-from .basis import Basis
+from .basis import Tiles
 from .interface import HALF_TYPES, Backend, Differences, Plan, Slot, SubAdamGroup
 from .networks import Job, LoopSettings, Unsupported
 from .reference import ReferenceBackend
@@ -33,7 +33,7 @@ class _Numbers:
 
     def plan(self, backend: Backend, storage: torch.dtype, slots: Sequence[Slot]) -> Plan:
         size = sum(torch.Size(slot.shape).numel() for slot in slots)
-        self.basis = Basis.from_dense(self(size, _RANK) / size**0.5, storage)
+        self.basis = Tiles.from_dense(self(size, _RANK) / size**0.5, storage)
         self.weights = self(_RANK).abs()
         return backend.plan(self.basis, self.weights, slots)
 

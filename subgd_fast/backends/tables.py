@@ -21,7 +21,7 @@ from torch import Tensor
 from torch.autograd.graph import increment_version
 
 from ..errors import InputError
-from .basis import TILE, Basis, count_tiles, unit_of
+from .basis import TILE, Tiles, count_tiles, unit_of
 from .checks import check_addressable, check_exactly, check_sources, check_targets
 from .interface import HALF_TYPES, Slot, SubAdamGroup, SubGDGroup, Tensors, operands
 from .queues import Uploads, on_device, upload
@@ -54,7 +54,7 @@ def _key_of(tensors: Tensors) -> Hashable:
 class TablePlan:
     """A plan that builds the tables for a GPU's step. Its subclasses launch the kernels."""
 
-    def __init__(self, basis: Basis, weights: Tensor, slots: Sequence[Slot]) -> None:
+    def __init__(self, basis: Tiles, weights: Tensor, slots: Sequence[Slot]) -> None:
         self.device, self.rank, self.size = basis.values.device, basis.rank, basis.size
         self._slots = slots
         self._starts = [0, *accumulate(math.prod(slot.shape) for slot in slots)]

@@ -12,7 +12,7 @@ from torch.autograd.graph import increment_version
 
 from ..errors import InputError
 from ..reference.networks import Network
-from .basis import Basis
+from .basis import Tiles
 from .checks import check_addressable, check_exactly
 from .interface import HALF_TYPES, Differences, Slot
 from .networks import NetworkPlan, Unsupported
@@ -65,7 +65,7 @@ def _check_fleet(rates: Tensor, size: int, device: torch.device, **matrices: Ten
 
 
 class TritonPlan(TablePlan):
-    def __init__(self, basis: Basis, weights: Tensor, slots: Sequence[Slot]) -> None:
+    def __init__(self, basis: Tiles, weights: Tensor, slots: Sequence[Slot]) -> None:
         from ..triton import fleet, step
 
         super().__init__(basis, weights, slots)
@@ -104,7 +104,7 @@ class TritonBackend:
 
         self._fleet, self._products = fleet, products
 
-    def plan(self, basis: Basis, weights: Tensor, slots: Sequence[Slot]) -> TritonPlan:
+    def plan(self, basis: Tiles, weights: Tensor, slots: Sequence[Slot]) -> TritonPlan:
         return TritonPlan(basis, weights, slots)
 
     def network(self, network: Network) -> NetworkPlan:

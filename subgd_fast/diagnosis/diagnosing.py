@@ -8,10 +8,10 @@ import torch
 from torch import Tensor, nn
 
 from ..backends.selection import checked_device
+from ..engines.losses import LossFn
 from ..errors import InputError, check_choice, check_count
 from ..files import PathLike
 from ..fleet.task_models import TaskModels
-from ..fleet.tasks import Episode, LossFn
 from ..subspace.contents import Contents
 from ..subspace.extraction import DEFAULT_MEMORY, Extraction
 from ..subspace.held_out import cross_validate, sampled
@@ -21,6 +21,7 @@ from ..subspace.spectrum import check_moved, eigenpairs, growth_of
 from ..subspace.stored import StoredSubspace
 from ..subspace.subspace import Subspace, check_subspace
 from ..subspace.transfer import streamed_to
+from ..tasks.form import Tasks
 from .measurement import checked_episodes, measure
 from .verdict import Diagnosis
 
@@ -29,7 +30,7 @@ from .verdict import Diagnosis
 def diagnose(
     differences: Tensor | TaskModels | Subspace | PathLike | Iterable[PathLike],
     base: nn.Module | PathLike | None = None,
-    episodes: Iterable[Episode] | None = None,
+    episodes: Tasks | None = None,
     loss_fn: LossFn | None = None,
     *,
     max_steps: int = 200,
@@ -56,9 +57,9 @@ def diagnose(
     """
     check_count("max_steps", max_steps, 1)
     check_choice("statistic", statistic, ("mean", "median"))
-    if episodes is not None and not (isinstance(base, nn.Module) and callable(loss_fn)):
+    if episodes is not None and not isinstance(base, nn.Module):
         raise InputError("Episodes need the base model and a loss. Pass base=model and loss_fn=.")
-    checked = None if episodes is None else checked_episodes(episodes)
+    checked = None if episodes is None else checked_episodes(episodes, base, loss_fn)
     options: dict[str, Any] = {"backend": backend, "device": device, "progress": progress}
     choice: dict[str, Any] = {"include": include, "exclude": exclude, "buffers": buffers}
 
@@ -87,7 +88,7 @@ def diagnose(
             rank = found.suggested_rank
             space = Subspace.from_checkpoints(base, files.files, rank, **choice, **options)
 
-    if not (checked and isinstance(base, nn.Module) and loss_fn):
+    if not (checked and isinstance(base, nn.Module)):
         return found
     settings = loss_fn, max_steps, statistic
     return replace(

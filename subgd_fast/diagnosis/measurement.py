@@ -1,19 +1,24 @@
 """Tuned SubGD against its plain rivals, on episodes that none of them was tuned on."""
 
-from collections.abc import Iterable
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from ..engines.choice import trainable_on
+from ..engines.loop import LoopEngine
+from ..engines.losses import LossFn
 from ..errors import InputError
 from ..fleet.adaptation import adapt
-from ..fleet.engines import one_number
-from ..fleet.flat_model import FlatModel
-from ..fleet.tasks import Episode, LossFn, check_episodes
+from ..fleet.coverage import covered_by
+from ..fleet.objective import Objective
 from ..fleet.tuning import tune
 from ..subspace.subspace import Subspace
+from ..tasks.form import Tasks
+from ..tasks.names import named
+from ..tasks.reading import dtype_for, read_episodes
 
 _LEAST_EPISODES = 4
 _WORST = 1e30  # stands for a loss that is not finite
@@ -31,8 +36,10 @@ class Measurement:
         return (self.losses[rival] - self.losses["SubGD"]) / max(abs(self.losses[rival]), 1e-30)
 
 
-def checked_episodes(episodes: Iterable[Episode]) -> list[Episode]:
-    checked = list(zip(*check_episodes(episodes), strict=True))
+def checked_episodes(episodes: Tasks, model: object, loss_fn: LossFn | None) -> dict[str, Any]:
+    names, pairs = named(episodes, "episode")
+    checked = dict(zip(map(str, names), pairs, strict=True))
+    read_episodes(checked, dtype_for(model), own_loss=loss_fn is None)
     if len(checked) < _LEAST_EPISODES:
         raise InputError(
             f"There are {len(checked)} episodes. Half tune and half test, so pass at least "
@@ -44,31 +51,38 @@ def checked_episodes(episodes: Iterable[Episode]) -> list[Episode]:
 def measure(
     model: nn.Module,
     space: Subspace,
-    episodes: list[Episode],
-    loss_fn: LossFn,
+    episodes: dict[str, Any],
+    loss_fn: LossFn | None,
     max_steps: int,
     statistic: str,
     **options: Any,
 ) -> Measurement:
     from scipy.stats import wilcoxon  # takes a while to import
 
-    tuning, test = episodes[: len(episodes) // 2], episodes[len(episodes) // 2 :]
+    named_episodes, half = list(episodes.items()), len(episodes) // 2
+    tuning, test = dict(named_episodes[:half]), dict(named_episodes[half:])
+    supports = {name: support for name, (support, _) in test.items()}
+    # The rivals too move only what the subspace covers.
+    flat = covered_by(space, model, options["device"])[0]
+    queries = read_episodes(test, dtype_for(model), own_loss=loss_fn is None)[1]
+    queries = trainable_on(flat, loss_fn, queries, None)
 
-    def scores(start: nn.Module, directions: Subspace | None, lr: float, steps: int) -> Tensor:
-        fleet = adapt(start, directions, [s for s, _ in test], loss_fn, lr, steps, **options)
-        outputs = fleet.predict(x for _, (x, _) in test)
-        targets = (y.to(flat.device) for _, (_, y) in test)
-        losses = [one_number(loss_fn(*pair)) for pair in zip(outputs, targets, strict=True)]
-        return torch.stack(losses).detach().cpu().double().nan_to_num(_WORST, _WORST)
+    def scores(delta_of: Callable[[int], Tensor]) -> Tensor:
+        def score(task: int) -> Tensor:
+            own = Objective(
+                LoopEngine(flat, loss_fn), queries.subset([task]), [task], 0, None, False
+            )
+            return own.losses((flat.base + delta_of(task))[None])
 
-    flat = FlatModel(model, options["device"])
-    shifted = flat.with_weights(flat.base + space.for_model(model).mean_delta.to(flat.base))
-    found = {"unadapted": scores(model, None, 0, 0), "mean difference": scores(shifted, None, 0, 0)}
+        return torch.cat([*map(score, range(len(test)))]).cpu().double().nan_to_num(_WORST, _WORST)
+
+    mean = space.for_model(flat.module).mean_delta.to(flat.base)
+    found = {"unadapted": scores(lambda _: 0 * mean), "mean difference": scores(lambda _: mean)}
     for name, directions in (("SGD", None), ("SubGD", space)):
-        best = tune(
-            model, directions, tuning, loss_fn, max_steps=max_steps, statistic=statistic, **options
-        )
-        found[name] = scores(model, directions, best.lr, best.steps)
+        settings = {"max_steps": max_steps, "statistic": statistic, **options}
+        best = tune(flat.module, directions, tuning, loss_fn, **settings)
+        fleet = adapt(flat.module, directions, supports, loss_fn, best.lr, best.steps, **options)
+        found[name] = scores(fleet.deltas.__getitem__)
 
     losses = {
         name: float(each.mean() if statistic == "mean" else each.quantile(0.5))

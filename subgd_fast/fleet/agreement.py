@@ -1,46 +1,48 @@
 """Noticing ranks that were handed different work, whose results must not be joined."""
 
 import hashlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 
 import torch
 from torch import Tensor
 
+from ..engines.choice import Work
+from ..engines.engine import Engine
+from ..preconditioners.base import Preconditioner
 from ..ranks import Ranks
-from .engine_choice import Work
-from .engines import Engine
-from .schedule import Schedule
-from .stretches import Task, stretches_of
-from .updates import PreconditionedUpdate, SubgdUpdate, Update
+from ..subspace.subspace import Subspace
+from ..tasks.task_set import TaskSet
+from .options import Options
 
 
 def check_same_work(
-    ranks: Ranks, engine: Engine, update: Update, work: Work, schedule: Schedule
+    ranks: Ranks, engine: Engine, space: Subspace | Preconditioner | None, work: Work, o: Options
 ) -> None:
-    step: object = update.rule
-    if isinstance(update, SubgdUpdate):
-        step = update.space.identity
-    elif isinstance(update, PreconditionedUpdate):
-        step = _fingerprint(update.preconditioner.state_dict().values())
+    step = space.identity if isinstance(space, Subspace) else o.optimizer
+    if isinstance(space, Preconditioner):
+        step = _fingerprint(space.state_dict().values())
     state = engine.model.module.state_dict().values()
     ranks.check_same(
         {
             "the model": _fingerprint(value for value in state if isinstance(value, Tensor)),
             "the subspace or the optimizer": step,
-            "the settings": schedule,
+            "the settings": (o.lr, o.seed, o.loop_settings(held_out=True, stopping=True)),
             "the tasks": _fingerprint_of_tasks(work.tasks),
-            "the validation sets": _fingerprint_of_tasks(work.held_out),
+            "the validation sets": work.held_out and _fingerprint_of_tasks(work.held_out),
             "the engine": engine.name,
         }
     )
 
 
-def _fingerprint_of_tasks(tasks: Sequence[Task]) -> tuple[list[object], str]:
-    """Of their shapes and first samples. Reading all the data could take longer than training."""
-    stretches, firsts = list(stretches_of(tasks)), list[Tensor]()
-    for start, stop, stacked in stretches:
-        firsts += stacked or [part[:1] for task in tasks[start:stop] for part in task]
-    return [(stop, len(tasks[start][0])) for start, stop, _ in stretches], _fingerprint(firsts)
+def _fingerprint_of_tasks(tasks: TaskSet) -> str:
+    """By their names, lengths and first samples. To read all could take longer than training.
+
+    A Dataset may change its samples at random, so only its length counts.
+    """
+    in_memory = (fields for task, fields in enumerate(tasks.tasks) if task not in tasks.datasets)
+    firsts = tasks.stacked or [part[:1] for fields in in_memory for part in fields]
+    listing = hashlib.sha256(repr((tasks.names, tasks.lengths)).encode())
+    return listing.hexdigest() + _fingerprint(firsts)
 
 
 def _fingerprint(tensors: Iterable[Tensor]) -> str:

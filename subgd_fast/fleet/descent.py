@@ -1,43 +1,65 @@
 """Gradient descent on one chunk of tasks, each of which may stop or diverge on its own."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from ..backends.networks import LoopSettings, Results
-from .batching import Objective
-from .engines import Engine
-from .native_engine import NativeEngine
-from .schedule import DIVERGENCE_FACTOR
-from .tasks import LossFn, Runs
+from ..backends.networks import Job, LoopSettings, Results
+from ..engines.engine import Engine
+from ..engines.native import NativeEngine
+from ..tasks.sampling import generator_words, task_keys
+from ..tasks.task_set import TaskSet
+from .objective import Objective
+from .options import DIVERGENCE_FACTOR
 from .updates import Update
 
 # Stopped tasks are taken out of the batches once they make up this share of them.
 _IDLE_SHARE = 0.2
 
 
+class Runs(NamedTuple):
+    """A run is a task at a rate. `ids` number the tasks as the caller does, and seed them."""
+
+    tasks: TaskSet
+    held_out: TaskSet | None
+    ids: Sequence[int]
+    rates: Sequence[float]
+    seed: int
+    start: Tensor | None  # [runs, n], if it is not the base
+
+
 def descend(
     engine: Engine,
     update: Update,
-    loss_fn: LossFn,
     runs: Runs,
     settings: LoopSettings,
     report: Callable[[int], object],
 ) -> Results:
     """In one native call if the engine has one, which does what the rest of this file does."""
-    if isinstance(engine, NativeEngine) and engine.loss is not None and update.rule:
-        results = engine.descend(update, runs, settings, report)
+    base, count, size = engine.model.base, len(runs.ids), settings.batch_size or None
+    rates = base.new_tensor(runs.rates)
+    stepwise = update.preconditioner is not None or runs.start is not None
+    if isinstance(engine, NativeEngine) and engine.loss is not None and not stepwise:
+        sampled = size and max(runs.tasks.lengths) > size
+        job = Job(
+            *(engine.loss, base, update.rule, settings),
+            *engine.blocks_of(runs.tasks),
+            *engine.blocks_of(runs.held_out),
+            rates=rates,
+            keys=task_keys(runs.seed, runs.ids, base.device),
+            shuffles=generator_words(runs.seed, runs.ids).to(base.device) if sampled else None,
+        )
+        results = engine.plan.fleet_descent(job, update.plan, report)
         return results._replace(diverged=results.diverged.bool())
 
-    base, count = engine.model.base, len(runs.ids)
-    objective = Objective(
-        engine, loss_fn, runs.tasks, runs.ids, runs.seed, settings.batch_size or None
-    )
-    descent = Descent(base, objective, update, base.new_tensor(runs.rates))
+    objective = Objective(engine, runs.tasks, runs.ids, runs.seed, size, sampled=True)
+    start = base.expand(count, -1) if runs.start is None else runs.start
+    descent = Descent(start, objective, update, rates)
     watcher: EarlyStopping | Scoring | None = None
     if runs.held_out:
-        held_out = Objective(engine, loss_fn, runs.held_out, runs.ids, runs.seed)
+        held_out = Objective(engine, runs.held_out, runs.ids, runs.seed, size, sampled=False)
         watch = EarlyStopping if settings.patience else Scoring
         watcher = watch(descent, held_out, settings)
     path = base.new_empty((count, settings.intervals(settings.record_every), len(base)))
@@ -65,16 +87,15 @@ def descend(
 
 
 class Descent:
-    def __init__(self, base: Tensor, objective: Objective, update: Update, rates: Tensor) -> None:
-        self._base = base
-        self.theta = base.repeat(len(rates), 1)
-        self.coefficients = update.start(self.theta)
-        self.running = torch.ones(len(rates), dtype=torch.bool, device=base.device)
+    def __init__(self, start: Tensor, objective: Objective, update: Update, rates: Tensor) -> None:
+        self._start, self.theta = start, start.clone(memory_format=torch.contiguous_format)
+        self._update, self.coefficients = update.start(self.theta)
+        self.running = torch.ones(len(rates), dtype=torch.bool, device=start.device)
         self.diverged = ~self.running
         self.steps = 0
         self.sound_steps = torch.zeros_like(self.running, dtype=torch.int64)  # weights found sound
-        self._objective, self._update, self._rates = objective, update, rates.to(base)
-        self._limits = torch.full_like(self._rates, torch.finfo(base.dtype).max)
+        self._objective, self._rates = objective, rates
+        self._limits = torch.full_like(self._rates, torch.finfo(start.dtype).max)
         self._in_batches = len(rates)
 
     def step(self) -> None:
@@ -82,7 +103,7 @@ class Descent:
         if self.steps == 0:
             self._limits = self._limits.fmin(DIVERGENCE_FACTOR * (1 + losses.abs()))
         self._stop_diverged(losses.abs() <= self._limits)
-        self._update(self._rates * self.running, grads, self.theta)
+        self._update(self._rates * self.running, grads)
         self.steps += 1
 
     def check_last_step(self) -> None:
@@ -101,7 +122,7 @@ class Descent:
         self.diverged |= failed
         self.running &= sound
         self.sound_steps += self.running
-        self.theta[failed] = self._base  # it stays in the batches, where it must do no harm
+        self.theta[failed] = self._start[failed]  # it stays in the batches, and must do no harm
 
 
 class EarlyStopping:

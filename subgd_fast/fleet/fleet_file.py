@@ -1,120 +1,128 @@
-"""Fleet files: r numbers a task, tied to a basis and a base. docs/file-format.md specifies them."""
+"""Fleet files: each task's coefficients, tied to a basis and a base. See docs/file-format.md."""
 
-import json
-from dataclasses import dataclass
-from pathlib import Path
+from typing import Any
 
 import torch
-from safetensors import SafetensorError, safe_open
-from safetensors.torch import save
-from torch import Tensor
+from torch import Tensor, nn
 
-from ..backends.basis import Basis
+from ..backends.selection import select
+from ..backends.self_checks import FleetSteps
+from ..engines.flat_model import FlatModel
 from ..errors import InputError, warn
-from ..files import PathLike, atomic_write
-from ..subspace.layout import digest_blocks
-from .flat_model import FlatModel
+from ..files import PathLike
+from ..storage import container
+from ..storage.container import StoredFile
+from ..subspace.bases import Basis, Coordinates, JoinedBasis, TiledBasis
+from ..subspace.layout import digest_blocks, trainable
+from ..subspace.subspace import Subspace
+from ..tasks.names import Name
+from .coverage import covered_by
+from .predictor import Predictor
+from .table import Columns
 
-FORMAT = "subgd_fast.fleet"
-VERSION = 1
-
-
-def _base_digest(model: FlatModel) -> str:
-    return digest_blocks(t.detach().to_dense() for t in (model.base, *model.constants.values()))
-
-
-def _basis_fields(basis: Basis) -> dict[str, object]:
-    rows = (basis.rows(*block) for block in basis.blocks())
-    return {
-        "size": basis.size,
-        "rank": basis.rank,
-        "storage": str(basis.values.dtype).removeprefix("torch."),
-        "basis_digest": digest_blocks(rows),
-    }
+FORMAT = container.Format("fleet", 2, "TaskModels.save")
 
 
 def write(
-    path: PathLike, model: FlatModel, basis: Basis, engine: str, tensors: dict[str, Tensor]
+    path: PathLike,
+    predictor: Predictor,
+    basis: Basis,
+    names: list[Name],
+    fields: dict[str, Any],
+    tensors: dict[str, Tensor],
 ) -> None:
-    fields = {**_basis_fields(basis), "base_digest": _base_digest(model), "engine": engine}
-    metadata = {"format": FORMAT, "format_version": str(VERSION), "fleet": json.dumps(fields)}
-    content = save({name: tensor.cpu().contiguous() for name, tensor in tensors.items()}, metadata)
-    with atomic_write(path) as temporary:
-        temporary.write_bytes(content)
+    model = predictor.model
+    fields = {
+        **basis.stored_form(),
+        "base_digest": _digest(model),
+        "engine": predictor.name,
+        **fields,
+    }
+    if any(isinstance(name, str) for name in names):
+        fields["names"] = [name if isinstance(name, str) else None for name in names]
+    if not isinstance(basis, TiledBasis):  # a subspace knows these itself
+        fields["parameters"] = dict(zip(model.layout.names, model.layout.shapes, strict=True))
+    container.write(path, FORMAT, fields, tensors)
 
 
-@dataclass(frozen=True)
-class FleetFile:
-    path: PathLike
-    fields: dict[str, object]
-    tensors: dict[str, Tensor]
-
-    @classmethod
-    def read(cls, path: PathLike) -> "FleetFile":
-        if not Path(path).is_file():
-            raise InputError(f"There is no file {path}. Give the path of a saved fleet.")
-        try:
-            with safe_open(path, framework="pt") as file:
-                metadata = file.metadata() or {}
-                _check_format(path, metadata)
-                tensors = {name: file.get_tensor(name).clone() for name in list(file.keys())}
-            return cls(path, dict(json.loads(metadata["fleet"])), tensors)
-        except InputError:
-            raise
-        except (SafetensorError, LookupError, TypeError, ValueError, RecursionError) as error:
-            raise _damaged(path, error) from error
-
-    def tensor(self, name: str, *shape: int | None, dtype: torch.dtype | None = None) -> Tensor:
-        """Checked. None stands for any length above 0, and for any floating-point type."""
-        found = self.tensors.get(name)
-        fits = (
-            found is not None
-            and found.ndim == len(shape)
-            and all(
-                n == wanted or (n and not wanted)
-                for n, wanted in zip(found.shape, shape, strict=True)
-            )
-            and found.dtype in ((dtype,) if dtype else (torch.float32, torch.float64))
+def read_base(
+    file: StoredFile,
+    model: nn.Module,
+    space: Subspace | None,
+    memory: str | int | None,
+    backend: str,
+    device: torch.device | str | None,
+) -> tuple[Predictor, Basis]:
+    """Refuses a subspace or a model that the coefficients were not made for."""
+    with file.refusing_damage():
+        shapes = {
+            name: tuple(shape) for name, shape in dict(file.fields.get("parameters", {})).items()
+        }
+        spans = tuple((int(start), int(stop)) for start, stop in file.fields.get("spans", ()))
+        stored_size, stored_digest = file.fields["size"], file.fields["base_digest"]
+    own = trainable(model)
+    if odd := [name for name in shapes if name not in own or own[name].shape != shapes[name]]:
+        raise InputError(
+            f"{file.path} changes {odd[0]!r} of shape {list(shapes[odd[0]])}, and the model has no "
+            "such trainable parameter. Pass the base model that the fleet was made from."
         )
-        if found is None or not fits or not found.isfinite().all():
-            raise _damaged(self.path, f"invalid {name}")
-        return found
+    basis: Basis
+    if spans and "basis_digest" not in file.fields:
+        flat = FlatModel(model, device, only=shapes, evaluating=True)
+        basis, check = Coordinates(flat.layout.size, spans), FleetSteps()
+    elif space is None:
+        raise InputError(f"The tasks in {file.path} lie in a subspace. Pass it as `space`.")
+    else:
+        flat, subspace = covered_by(space, model, device, also=shapes, evaluating=True)
+        _check_same_subspace(file, subspace)
+        basis = JoinedBasis(Coordinates(subspace.size, spans), subspace) if spans else subspace
+        check = FleetSteps(space.dtype)
+    if shapes and tuple(shapes) != flat.layout.names:
+        raise InputError(
+            f"The model's parameters are in another order than those of {file.path}. Pass the base "
+            "model that the fleet was made from."
+        )
+    if stored_size != basis.size or not all(0 <= a <= b <= basis.size for a, b in spans):
+        raise file.damaged("invalid size")
+    if stored_digest != _digest(flat):
+        warn(
+            f"The model's weights are not those that {file.path} was adapted from. That is "
+            "expected after a cast; otherwise load those weights first."
+        )
+    chosen, saved = select(backend, flat.device, flat.dtype, check), file.fields.get("engine")
+    name = str(saved) if saved == "loop" or (saved, chosen.name) == ("native", "cpu") else "vmap"
+    reason = "the fleet was loaded, and the first prediction will choose"
+    return Predictor(flat, memory, chosen, name, reason), basis
 
-    def choice(self, name: str, choices: list[str]) -> str:
-        if not 0 <= (place := int(self.tensor(name, dtype=torch.int64))) < len(choices):
-            raise _damaged(self.path, f"invalid {name}")
-        return choices[place]
 
-    def check_made_with(self, model: FlatModel, basis: Basis) -> None:
-        ours = _basis_fields(basis)
-        if missing := [key for key in (*ours, "base_digest") if key not in self.fields]:
-            raise _damaged(self.path, f"no {missing[0]}")
-        if differing := [key for key, value in ours.items() if self.fields[key] != value]:
-            key = differing[0]
-            cause = f"its {key} was {self.fields[key]}, and this one's is {ours[key]}"
+def read_tasks(file: StoredFile, base: Tensor, basis: Basis) -> tuple[list[Name], Columns]:
+    rows = file.tensor("coefficients", None, basis.rank).to(base)
+    columns = {
+        "coefficients": rows,
+        "steps": file.tensor("steps", len(rows), dtype=torch.int64),
+        "diverged": file.tensor("diverged", len(rows), dtype=torch.bool),
+    }
+    if "increments" in file.names:
+        columns["increments"] = file.tensor("increments", len(rows), None, basis.size).to(base)
+    names = file.fields.get("names", [None] * len(rows))
+    given = [name for name in names if name is not None] if isinstance(names, list) else [0]
+    if {*map(type, given)} - {str} or len(set(given)) < len(given) or len(names) != len(rows):
+        raise file.damaged("invalid names")
+    return [place if name is None else name for place, name in enumerate(names)], columns
+
+
+def _digest(model: FlatModel) -> str:
+    return digest_blocks(t.detach().to_dense() for t in (model.base, *model.constants.values()))
+
+
+def _check_same_subspace(file: StoredFile, subspace: TiledBasis) -> None:
+    for key, ours in subspace.stored_form().items():
+        if key not in file.fields:
+            raise file.damaged(f"no {key}")
+        if file.fields[key] != ours:
+            cause = f"its {key} was {file.fields[key]}, and this one's is {ours}"
             raise InputError(
-                f"{self.path} was made with another subspace: "
+                f"{file.path} was made with another subspace: "
                 f"{'its directions differ' if key == 'basis_digest' else cause}. Coefficients mean "
                 "nothing in another basis. Pass the subspace as it was then, or adapt again."
             )
-        if self.fields["base_digest"] != _base_digest(model):
-            warn(
-                f"The model's weights are not those that {self.path} was adapted from. That is "
-                "expected after a cast; otherwise load those weights first."
-            )
-
-
-def _check_format(path: PathLike, metadata: dict[str, str]) -> None:
-    if metadata.get("format") != FORMAT:
-        raise InputError(f"{path} holds no fleet. Give a file that TaskModels.save wrote.")
-    if (version := int(metadata["format_version"])) > VERSION:
-        raise InputError(
-            f"{path} has format version {version}, newer than this release reads ({VERSION}). "
-            "Upgrade subgd_fast."
-        )
-
-
-def _damaged(path: PathLike, cause: object) -> InputError:
-    return InputError(
-        f"{path} is cut off, damaged or not a fleet file ({cause}). Copy it again, or adapt anew."
-    )

@@ -1,27 +1,27 @@
 """Fine-tuning that streams into the decomposition."""
 
-from collections.abc import Iterable
+from typing import Any
 
 import torch
 from torch import nn
 
+from ..engines.losses import LossFn
 from ..errors import InputError
 from ..ranks import Distributed, Ranks
+from ..subspace.layout import Layout, common_device, trainable
 from ..subspace.sketch import Sketch
 from ..subspace.sources import PIECE_VALUES
 from ..subspace.subspace import Subspace
-from .finetuning import finetuning_update
-from .flat_model import FlatModel
-from .schedule import Schedule
-from .tasks import LossFn, Task
-from .training import Training
+from ..tasks.form import Tasks
+from .options import Options
+from .training import Training, read_training_data
 
 
 @torch.inference_mode(False)
 def learn_subspace(
     model: nn.Module,
-    tasks: Iterable[Task],
-    loss_fn: LossFn,
+    tasks: Tasks,
+    loss_fn: LossFn | None,
     steps: int = 300,
     lr: float = 1e-3,
     batch_size: int | None = None,
@@ -29,7 +29,9 @@ def learn_subspace(
     rank: int,
     memory: str | int | None = None,
     optimizer: str = "adam",
-    validation: Iterable[Task] | None = None,
+    weights: Any = None,
+    validation: Tasks | None = None,
+    validation_weights: Any = None,
     patience: int = 10,
     validate_every: int = 10,
     record_every: int | None = None,
@@ -51,47 +53,26 @@ def learn_subspace(
     The result's `engine` and `engine_reason` say what fine-tuned them. With `distributed`, the
     ranks divide the sketch as well as the tasks.
     """
-    ranks = Ranks.of(distributed)
-    with ranks.together():
-        schedule = Schedule(steps, lr, batch_size, patience, validate_every, seed, record_every)
-        flat = FlatModel(model, device)
-        update = finetuning_update(optimizer, flat, backend)
-        options = {"weighting": weighting, "scaling": scaling, "dtype": dtype, "backend": backend}
+    with Ranks.of(distributed).together():
+        options = Options.among(locals())
+        data = read_training_data(model, loss_fn, tasks, weights, validation, validation_weights)
+        stored = {"weighting": weighting, "scaling": scaling, "dtype": dtype, "backend": backend}
+        where = common_device(trainable(model).values()) if device is None else device
         sketch = Sketch(
-            model,
-            rank,
-            oversampling=oversampling,
-            device=flat.device,
-            distributed=distributed,
-            **options,
+            model, rank, oversampling=oversampling, device=where, distributed=distributed, **stored
         )
         # The sketch, its temporaries, and the basis and mean that come out of it.
-        reserved = (
-            sketch.nbytes
-            + 8 * min(sketch.nbytes // 4, PIECE_VALUES)
-            + 4 * flat.layout.size * (rank + 2)
-        )
-        training = Training(
-            model,
-            flat,
-            update,
-            tasks,
-            validation,
-            loss_fn,
-            schedule,
-            engine,
-            memory,
-            reserved,
-            ranks,
-        )
-        differences = training.count * (len(schedule.recorded_steps) or 1)
+        size = Layout.of(trainable(model)).size
+        reserved = sketch.nbytes + 8 * min(sketch.nbytes // 4, PIECE_VALUES) + 4 * size * (rank + 2)
+        training = Training(model, None, *data, loss_fn, options, reserved_bytes=reserved)
+        differences = len(data[0]) * (len(options.recorded_steps) or 1)
         if rank > differences:
             raise InputError(
                 f"rank={rank} is above the number of tasks, {differences}. Ask for at most that."
             )
 
-        for _, outcome in training.run("fine-tuning", progress, fate="are left out"):
-            rows = outcome.deltas if record_every is None else outcome.increments
+        for _, outcome in training.run("fine-tuning", fate="are left out"):
+            rows = outcome.rows if record_every is None else outcome.increments
             sketch.update(rows[~outcome.diverged] if outcome.diverged.any() else rows)
             del outcome, rows
         space = sketch.subspace()

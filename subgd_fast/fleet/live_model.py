@@ -6,16 +6,17 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..backends.basis import Basis
 from ..backends.checks import check_targets
 from ..backends.interface import HALF_TYPES, Slot, Tensors
 from ..backends.selection import select
 from ..backends.self_checks import OptimizerSteps
 from ..checkpoints.names import plain_name
+from ..engines.flat_model import FlatModel
 from ..errors import InputError, warn
+from ..subspace.bases import Basis, TiledBasis
 from ..subspace.layout import common_device
 from ..subspace.matching import match_named
-from .flat_model import FlatModel
+from ..tasks.names import Name
 
 
 class LiveModel:
@@ -25,22 +26,24 @@ class LiveModel:
     when it was attached are kept, and copied back.
 
     Attributes:
-        task: the index of the task that is in the module, or None.
+        task: the task that is in the module, as `put` was given it, or None.
     """
 
     def __init__(
         self,
         module: nn.Module,
         model: FlatModel,
-        basis: Basis | None,
-        row_of: Callable[[int], Tensor],
+        basis: Basis,
+        row_of: Callable[[Name], Tensor],
         backend: str,
     ) -> None:
         if not isinstance(module, nn.Module):
             raise InputError(f"The model must be a torch.nn.Module, not a {type(module).__name__}.")
         self.module, self._layout, self._row_of = module, model.layout, row_of
-        self.task: int | None = None
-        self._params = match_named(model.layout, module.named_parameters(remove_duplicate=False))
+        self._basis = basis
+        self.task: Name | None = None
+        named = module.named_parameters(remove_duplicate=False)
+        self._params = match_named(model.layout, named, partial=True)
         self._device = common_device(self._params)
         base = list(model.layout.unflatten(model.base).values())
         self._original = [b.to(p) for b, p in zip(base, self._params, strict=True)]
@@ -62,22 +65,26 @@ class LiveModel:
             for p in self._params
         ]
         self._plan = None
-        if basis is not None:
-            chosen = select(backend, self._device, check=OptimizerSteps(basis.values.dtype))
-            self._plan = chosen.plan(basis.to(self._device), torch.ones(basis.rank), self._slots)
+        if isinstance(basis, TiledBasis):
+            chosen = select(backend, self._device, check=OptimizerSteps(basis.tiles.values.dtype))
+            self._plan = chosen.plan(
+                basis.tiles.to(self._device), torch.ones(basis.rank), self._slots
+            )
 
     @torch.no_grad()
-    def put(self, index: int) -> nn.Module:
+    def put(self, index: Name) -> nn.Module:
         """Gives the module the weights of task `index`, in place of any other task's."""
-        row = self._row_of(index).to(self._device)
+        row = self._row_of(index)
         if not set(self.module.parameters()).issuperset(self._params):
             raise InputError("The module's parameters have been replaced. Attach it again.")
         check_targets(self._slots, list(self._params), self._residuals, self._device)
         self.remove()
         if self._plan is None:
-            torch._foreach_add_(self._params, list(self._layout.unflatten(row).values()))
+            delta = self._basis.expand(row)[0].to(self._device)
+            torch._foreach_add_(self._params, list(self._layout.unflatten(delta).values()))
         else:
-            self._plan.back_project(row[None].float(), list(self._params), self._residuals)
+            steps = row.to(self._device, torch.float32)
+            self._plan.back_project(steps, list(self._params), self._residuals)
         self.task = index
         torch.clear_autocast_cache()  # which holds casts of the weights as they were
         return self.module

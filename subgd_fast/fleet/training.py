@@ -1,134 +1,214 @@
-"""The loop that `finetune` and `adapt` share: all tasks, a chunk at a time."""
+"""The one loop under `finetune`, `adapt`, `tune`, `learn_subspace` and `refine`."""
 
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
-from typing import Any
+import copy
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+from ..backends.interface import Slot
+from ..backends.networks import Results
+from ..backends.selection import select
+from ..backends.self_checks import FleetSteps
+from ..engines.budget import Budget
+from ..engines.choice import Work, choose_engine, trainable_on
+from ..engines.flat_model import FlatModel
+from ..engines.losses import LossFn
 from ..errors import InputError, some_of, warn
+from ..preconditioners.base import Preconditioner
 from ..progress import progress_bar
-from ..ranks import ALONE, Ranks
+from ..ranks import Ranks
+from ..subspace.bases import Basis, Coordinates, JoinedBasis, TiledBasis
+from ..subspace.subspace import Subspace
+from ..tasks.buckets import even_chunks
+from ..tasks.form import Tasks
+from ..tasks.names import aligned
+from ..tasks.reading import dtype_for, read_tasks
+from ..tasks.task_set import TaskSet
 from .agreement import check_same_work
-from .budget import Budget, even_chunks
-from .descent import descend
-from .engine_choice import Work, choose_engine
-from .flat_model import FlatModel
-from .schedule import Schedule
-from .stretches import CheckedTasks
-from .tasks import LossFn, Runs, Task, check_tasks
-from .updates import SubgdUpdate, Update
+from .coverage import covered_by
+from .descent import Runs, descend
+from .options import Options
+from .predictor import Predictor
+from .table import TaskTable
+from .updates import Update
 
 
-@dataclass(frozen=True)
-class Outcome:
-    """Of B tasks."""
+class Start(NamedTuple):
+    """Each task begins with changes of its own to some of the base's parameters."""
 
-    deltas: Tensor  # [B, n]
-    coefficients: Tensor  # [B, r]
+    parameters: Sequence[str]
+    changes: Tensor  # [T, the entries of those parameters]
+
+
+class Outcome(NamedTuple):
+    """What B tasks have come to."""
+
+    rows: Tensor  # [B, r] in a subspace, and otherwise the differences [B, n] from their start
     increments: Tensor  # [B, recorded steps, n]
     steps: Tensor  # [B]
     diverged: Tensor  # [B]
 
 
-class Training:
-    """Checks everything, then yields each chunk's outcome in the order of the tasks.
+def read_training_data(
+    model: nn.Module,
+    loss_fn: LossFn | None,
+    tasks: Tasks,
+    weights: Any,
+    validation: Tasks | None,
+    validation_weights: Any,
+) -> tuple[TaskSet, TaskSet | None]:
+    dtype, own_loss = dtype_for(model), loss_fn is None
+    read = read_tasks(tasks, dtype, weights, own_loss=own_loss)
+    if validation is None:
+        if validation_weights is not None:
+            raise InputError("validation_weights need validation sets. Pass validation= too.")
+        return read, None
+    sets = aligned(validation, read.names, "validation sets")
+    if validation_weights is not None:
+        validation_weights = aligned(validation_weights, read.names, "validation weights")
+    return read, read_tasks(
+        sets, dtype, validation_weights, own_loss=own_loss, what="validation set", names=read.names
+    )
 
-    Ranks train a chunk each and then pass the outcomes round, so every rank yields them all.
-    """
+
+class Training:
+    """Checks everything and chooses an engine. Then it runs the tasks, a chunk at a time."""
 
     def __init__(
         self,
-        original: nn.Module,
-        model: FlatModel,
-        update: Update,
-        tasks: Iterable[Task],
-        validation: Iterable[Task] | None,
-        loss_fn: LossFn,
-        schedule: Schedule,
-        engine: str,
-        memory: str | int | None,
+        model: nn.Module,
+        space: Subspace | Preconditioner | None,
+        tasks: TaskSet,
+        held_out: TaskSet | None,
+        loss_fn: LossFn | None,
+        options: Options,
+        start: Start | None = None,
+        runs_per_task: int = 1,
         reserved_bytes: int = 0,
-        ranks: Ranks = ALONE,
     ) -> None:
-        self._update, self._loss_fn, self.schedule = update, loss_fn, schedule
-        self._ranks, self._tasks = ranks, check_tasks(tasks)
-        self.count = len(self._tasks)
-        self._validation = CheckedTasks()
-        if validation is not None:
-            self._validation = check_tasks(validation, "validation set")
-        if self._validation and len(self._validation) != self.count:
-            raise InputError(
-                f"There are {self.count} tasks and {len(self._validation)} validation sets. Give "
-                "one for each task."
-            )
-        work = Work(
-            loss_fn,
-            self._tasks,
-            schedule.batch_size,
-            self._validation,
-            self.count,
-            stepwise=not update.rule,
-        )
-        self.engine = choose_engine(engine, original, model, update.backend, work)
-        if ranks.count > 1:
-            check_same_work(ranks, self.engine, update, work, schedule)
-        recorded = len(schedule.recorded_steps) * min(ranks.count, 2)  # and another rank's
-        self.budget = Budget(self.engine, memory, reserved_bytes, recorded)
-        most = self.budget.tasks_in_training(self._tasks, schedule.batch_size, self._validation)
-        self._chunk = min(map(int, ranks.texts(str(most))))
+        self.options, self._ranks = options, Ranks.of(options.distributed)
+        flat, self._subspace, self._update = _set_up(model, space, options, start)
+        self._start = start and (Coordinates.of(flat.layout, start[0]), start[1].to(flat.base))
+        self.tasks = trainable_on(flat, loss_fn, tasks, options.batch_size)
+        self._held_out = held_out and trainable_on(flat, loss_fn, held_out, options.batch_size)
+        stepwise = self._update.preconditioner is not None or start is not None
+        runs = len(tasks) * runs_per_task
+        work = Work(loss_fn, self.tasks, runs, options.batch_size, self._held_out, stepwise)
+        self.engine = choose_engine(options.engine, model, flat, self._update.backend, work)
+        if self._ranks.count > 1:
+            check_same_work(self._ranks, self.engine, space, work, options)
+        recorded = len(options.recorded_steps) * min(self._ranks.count, 2)  # and another rank's
+        budget = Budget(self.engine, options.memory, reserved_bytes, recorded + 2 * bool(start))
+        self.most = min(map(int, self._ranks.texts(str(budget.tasks_in_training(work)))))
 
-    def run(
-        self, description: str, progress: bool | None, fate: str = ""
-    ) -> Iterator[tuple[slice, Outcome]]:
-        ranks, diverged = self._ranks, []
-        rounds = even_chunks(self.count, self._chunk * ranks.count)
-        total = sum(len(ranks.part(ids)) for ids in rounds) * self.schedule.steps
-        with progress_bar(description, total, " task-steps", ranks.shows(progress)) as bar:
+    def descend(
+        self,
+        ids: Sequence[int],
+        rates: Sequence[float],
+        report: Callable[[int], object],
+        stopping: bool = True,
+    ) -> Results:
+        """One chunk of runs, each of which is a task at a rate."""
+        held_out = self._held_out and self._held_out.subset(ids)
+        runs = Runs(self.tasks.subset(ids), held_out, ids, rates, self.options.seed, self._at(ids))
+        settings = self.options.loop_settings(held_out is not None, stopping)
+        return descend(self.engine, self._update, runs, settings, report)
+
+    def run(self, description: str, fate: str = "") -> Iterator[tuple[slice, Outcome]]:
+        """Each chunk's outcome, in the order of the tasks. Ranks train a chunk each and then pass
+        the outcomes round, so every rank yields them all."""
+        ranks, count, diverged = self._ranks, len(self.tasks), []
+        rounds = even_chunks(range(count), self.most * ranks.count)
+        total = sum(len(ranks.part(ids)) for ids in rounds) * self.options.steps
+        shown = ranks.shows(self.options.progress)
+        with progress_bar(description, total, " task-steps", shown) as bar:
             for all_ids in rounds:
                 own = self._train(mine, bar) if (mine := ranks.part(all_ids)) else None
                 for index in range(ranks.count):
                     if ids := ranks.part(all_ids, index):
-                        outcome = self._passed_on(own if ids == mine else None, index, len(ids))
-                        diverged += [ids[i] for i in outcome.diverged.nonzero().flatten().tolist()]
+                        outcome = own if own and ids == mine else self._empty(len(ids))
+                        for tensor in outcome:
+                            ranks.spread(tensor, index)
+                        diverged += [ids[i] for i in outcome.diverged.nonzero()[:, 0].tolist()]
                         yield slice(ids.start, ids.stop), outcome
                         del outcome  # before the next chunk needs the memory
                 del own
         if diverged:
-            fallback = "their best validated weights" if self._validation else "the base's weights"
+            kept = "their best validated weights" if self._held_out else "the base's weights"
             warn(
-                f"{len(diverged)} of {self.count} tasks diverged ({some_of(diverged)}), and "
-                f"{fate or 'keep ' + fallback}. Lower the learning rate, or check their data."
+                f"{len(diverged)} of {count} tasks diverged "
+                f"({some_of([self.tasks.names[task] for task in diverged])}), and "
+                f"{fate or 'keep ' + kept}. Lower the learning rate, or check their data."
             )
 
-    def _passed_on(self, own: Outcome | None, source: int, count: int) -> Outcome:
-        """The outcome of rank `source`. In a subspace, the coefficients stand for the deltas."""
-        base, update = self.engine.model.base, self._update
-        rank = update.basis.rank if isinstance(update, SubgdUpdate) else 0
-        outcome = own or Outcome(
-            base.new_empty((count, 0 if rank else len(base))),
-            base.new_empty((count, rank)),
-            base.new_empty((count, len(self.schedule.recorded_steps), len(base))),
+    def result(self, description: str) -> tuple[Predictor, Basis, TaskTable]:
+        """Runs all tasks, and gives the parts of a `TaskModels`."""
+        whole = self._empty(len(self.tasks))
+        for some, outcome in self.run(description):
+            for column, values in zip(whole, outcome, strict=True):
+                column[some] = values
+        rows, basis = whole.rows, self._subspace or Coordinates.of(self.engine.model.layout)
+        joined: Basis = basis
+        if self._start and isinstance(basis, TiledBasis):
+            rows, joined = torch.cat([self._start[1], rows], 1), JoinedBasis(self._start[0], basis)
+        elif self._start:
+            rows += self._start[0].expand(self._start[1])
+        columns = {
+            "coefficients": rows,
+            "steps": whole.steps.cpu(),
+            "diverged": whole.diverged.cpu(),
+        }
+        if self.options.record_every is not None:
+            columns["increments"] = whole.increments
+        predictor = Predictor.of(self.engine, self.options.memory, self._update.backend)
+        return predictor, joined, TaskTable(self.tasks.names, columns)
+
+    def _at(self, ids: Sequence[int]) -> Tensor | None:
+        """The weights that these tasks start from, unless they are the base's."""
+        if self._start is None:
+            return None
+        basis, changes = self._start
+        return self.engine.model.base + basis.expand(changes[list(ids)])
+
+    def _empty(self, count: int) -> Outcome:
+        base = self.engine.model.base
+        return Outcome(
+            base.new_empty((count, self._update.rank or len(base))),
+            base.new_empty((count, len(self.options.recorded_steps), len(base))),
             base.new_empty(count, dtype=torch.int64),
             base.new_empty(count, dtype=torch.bool),
         )
-        for name, tensor in vars(outcome).items():
-            if name != "deltas" or not rank:
-                self._ranks.spread(tensor, source)
-        return outcome
 
     def _train(self, ids: range, bar: Any) -> Outcome:
-        schedule, base = self.schedule, self.engine.model.base
-        tasks, held_out = (t.part(ids.start, ids.stop) for t in (self._tasks, self._validation))
-        runs = Runs(tasks, held_out, ids, [float(schedule.lr)] * len(ids), schedule.seed)
-        settings = schedule.settings(validating=bool(self._validation))
-        done = descend(self.engine, self._update, self._loss_fn, runs, settings, bar.update)
-
-        deltas, path = done.theta.sub_(base), done.path.sub_(base)
+        done, base = (
+            self.descend(ids, [float(self.options.lr)] * len(ids), bar.update),
+            self._at(ids),
+        )
+        if self._subspace:
+            return Outcome(done.coefficients, done.path, done.steps, done.diverged)
+        base = self.engine.model.base if base is None else base
+        deltas, path = done.theta.sub_(base), done.path.sub_(base.unsqueeze(-2))
         # A task's path ends at the weights that it keeps, so its increments add up to its delta.
-        for place, step in reversed(list(enumerate(schedule.recorded_steps))):
+        for place, step in reversed(list(enumerate(self.options.recorded_steps))):
             path[:, place] = torch.where(done.steps[:, None] <= step, deltas, path[:, place])
             if place + 1 < path.shape[1]:
                 path[:, place + 1] -= path[:, place]
-        return Outcome(deltas, done.coefficients, path, done.steps, done.diverged)
+        return Outcome(deltas, path, done.steps, done.diverged)
+
+
+def _set_up(
+    model: nn.Module, space: Subspace | Preconditioner | None, options: Options, start: Start | None
+) -> tuple[FlatModel, TiledBasis | None, Update]:
+    if space is None or isinstance(space, Preconditioner):
+        flat = FlatModel(model, options.device)
+        backend = select(options.backend, flat.device, flat.dtype, FleetSteps())
+        if space is not None:
+            space.check_fits(model)
+            space = copy.deepcopy(space).to(flat.base).eval()
+        return flat, None, Update(backend, options.optimizer, preconditioner=space)
+    flat, basis = covered_by(space, model, options.device, also=start.parameters if start else ())
+    backend = select(options.backend, flat.device, flat.dtype, FleetSteps(space.dtype))
+    plan = backend.plan(basis.tiles, space.weights, [Slot("theta", (basis.size,))])
+    return flat, basis, Update(backend, "subgd", plan, basis.rank)

@@ -2,21 +2,21 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from ..errors import InputError, check_choice, check_count, check_number, check_seed, warn
+from ..engines.losses import LossFn
+from ..errors import InputError, check_choice, check_count, check_number, warn
 from ..preconditioners.base import Preconditioner
 from ..progress import progress_bar
 from ..subspace.subspace import Subspace
-from .adaptation import adaptation_update
-from .budget import Budget, even_chunks
-from .descent import descend
-from .engine_choice import Work, choose_engine
-from .flat_model import FlatModel
-from .schedule import loop_settings
-from .tasks import Episode, LossFn, Runs, check_episodes
+from ..tasks.buckets import even_chunks
+from ..tasks.form import Tasks
+from ..tasks.reading import dtype_for, read_episodes
+from .options import Options
+from .training import Start, Training
 
 _SPACING = 10 ** (1 / 3)
 _FIRST_RATES = 8
@@ -44,9 +44,10 @@ class Tuning:
 def tune(
     model: nn.Module,
     space: Subspace | Preconditioner | None,
-    episodes: Iterable[Episode],
-    loss_fn: LossFn,
+    episodes: Tasks,
+    loss_fn: LossFn | None,
     *,
+    weights: Any = None,
     rates: Iterable[float] | None = None,
     max_steps: int = 200,
     score_every: int = 1,
@@ -68,7 +69,8 @@ def tune(
 
     Args:
         space: as in `adapt`. None tunes plain gradient descent, or `optimizer`.
-        episodes: pairs (support, query), each an (inputs, targets).
+        episodes: pairs (support, query) of tasks, as `make_episodes` makes them.
+        weights: for each episode, a pair (support's, query's) of weights as in `finetune`.
         rates: the first grid. By default eight rates, three to a decade.
         score_every: scores only every so many steps, and the last. It saves time on long queries.
         statistic: "mean" or "median" of the episodes' query losses.
@@ -76,41 +78,45 @@ def tune(
 
     The other arguments are those of `finetune`.
     """
+    return tune_from(None, **locals())
+
+
+def tune_from(
+    start: Start | None,
+    model: nn.Module,
+    space: Subspace | Preconditioner | None,
+    episodes: Tasks,
+    loss_fn: LossFn | None,
+    *,
+    weights: Any,
+    rates: Iterable[float] | None,
+    max_steps: int,
+    score_every: int,
+    statistic: str,
+    widen: bool,
+    **others: Any,
+) -> Tuning:
     check_choice("statistic", statistic, ("mean", "median"))
     check_count("max_steps", max_steps, 1)
     check_count("score_every", score_every, 1)
-    check_seed(seed)
-    if batch_size is not None:
-        check_count("batch_size", batch_size, 1)
-    supports, queries = check_episodes(episodes)
-    flat = FlatModel(model, device)
-    update = adaptation_update(model, flat, space, optimizer, backend)
-    grid = _default_rates(space) if rates is None else _checked_rates(rates)
-    work = Work(
-        loss_fn,
-        supports,
-        batch_size,
-        queries,
-        len(supports) * len(grid),
-        "episode",
-        not update.rule,
-    )
-    chosen = choose_engine(engine, model, flat, update.backend, work)
-    most = Budget(chosen, memory).tasks_in_training(supports, batch_size, queries)
-    settings = loop_settings(max_steps, batch_size, score_every, 0, None)
+    options = Options.among({**others, "space": space}, steps=max_steps, validate_every=score_every)
+    supports, queries = read_episodes(episodes, dtype_for(model), weights, own_loss=loss_fn is None)
+    grid = None if rates is None else _checked_rates(rates)
+    count, runs_per_task = len(supports), len(grid) if grid else _FIRST_RATES
+    training = Training(model, space, supports, queries, loss_fn, options, start, runs_per_task)
+    grid = grid or _default_rates(space)
     scored = [*range(0, max_steps, score_every), max_steps]
 
     def score(rates: list[float]) -> Tensor:
-        runs = [(rate, index) for rate in rates for index in range(len(supports))]
-        losses = flat.base.new_empty((len(runs), len(scored)))
-        with progress_bar("tuning", len(runs) * max_steps, " task-steps", progress) as bar:
-            for chunk in even_chunks(len(runs), most):
-                rows = slice(chunk.start, chunk.stop)
-                run_rates, ids = zip(*runs[rows], strict=True)
-                data = [supports[i] for i in ids], [queries[i] for i in ids]
-                some = Runs(*data, ids, run_rates, seed)
-                losses[rows] = descend(chosen, update, loss_fn, some, settings, bar.update).scores
-        by_rate = losses.cpu().double().view(len(rates), len(supports), -1)
+        losses, total = [], len(rates) * count
+        with progress_bar("tuning", total * max_steps, " task-steps", options.progress) as bar:
+            for chunk in even_chunks(range(total), training.most):
+                ids, run_rates = (
+                    [run % count for run in chunk],
+                    [rates[run // count] for run in chunk],
+                )
+                losses.append(training.descend(ids, run_rates, bar.update, stopping=False).scores)
+        by_rate = torch.cat(losses).cpu().double().view(len(rates), count, -1)
         return by_rate.mean(dim=1) if statistic == "mean" else _median(by_rate)
 
     scores = score(grid)
@@ -132,8 +138,8 @@ def tune(
         scores = torch.cat([score(more), scores] if side < 0 else [scores, score(more)])
 
     row, column = _best(scores)
-    loss = float(scores[row, column])
-    return Tuning(grid[row], scored[column], loss, grid, scores, chosen.name, chosen.reason)
+    loss, engine = float(scores[row, column]), training.engine
+    return Tuning(grid[row], scored[column], loss, grid, scores, engine.name, engine.reason)
 
 
 def _default_rates(space: Subspace | Preconditioner | None) -> list[float]:

@@ -1,20 +1,20 @@
 """MAML (Finn, Abbeel and Levine, 2017)."""
 
-from collections.abc import Iterable
 from typing import Any
 
 import torch
 from torch import nn
 
-from ..fleet.tasks import LossFn, Task
+from ..engines.losses import LossFn
+from ..tasks.form import Tasks
 from .training import MetaLearned, MetaTraining, Settings, learn_through_steps
 
 
 @torch.inference_mode(False)
 def maml(
     model: nn.Module,
-    tasks: Iterable[Task],
-    loss_fn: LossFn,
+    tasks: Tasks,
+    loss_fn: LossFn | None,
     *,
     first_order: bool = False,
     **options: Any,
@@ -22,7 +22,7 @@ def maml(
     """Learns the start from which a few gradient steps do best on a task. `model` is not changed.
 
     Args:
-        tasks: pairs (inputs, targets) whose samples have one shape. Episodes are drawn from them.
+        tasks: as in `finetune`, with samples of one shape. Episodes are drawn from them.
         first_order: leaves out the Hessians. On a native model it is then far faster.
 
     Options:

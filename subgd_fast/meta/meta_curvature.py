@@ -1,13 +1,13 @@
 """Meta-Curvature (Park and Oliva, 2019)."""
 
 import math
-from collections.abc import Iterable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from ..fleet.tasks import LossFn, Task
+from ..engines.losses import LossFn
+from ..tasks.form import Tasks
 from .training import LearnedStep, MetaLearned, MetaTraining, Settings, learn_through_steps
 
 
@@ -35,8 +35,8 @@ class Curvature(LearnedStep):
 @torch.inference_mode(False)
 def meta_curvature(
     model: nn.Module,
-    tasks: Iterable[Task],
-    loss_fn: LossFn,
+    tasks: Tasks,
+    loss_fn: LossFn | None,
     *,
     first_order: bool = False,
     **options: Any,

@@ -1,12 +1,12 @@
 """Meta-SGD (Li, Zhou, Chen and Li, 2017)."""
 
-from collections.abc import Iterable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from ..fleet.tasks import LossFn, Task
+from ..engines.losses import LossFn
+from ..tasks.form import Tasks
 from .training import LearnedStep, MetaLearned, MetaTraining, Settings, learn_through_steps
 
 
@@ -25,8 +25,8 @@ class LearnedRates(LearnedStep):
 @torch.inference_mode(False)
 def meta_sgd(
     model: nn.Module,
-    tasks: Iterable[Task],
-    loss_fn: LossFn,
+    tasks: Tasks,
+    loss_fn: LossFn | None,
     *,
     first_order: bool = False,
     **options: Any,

@@ -4,13 +4,13 @@ Its layers are T (W x + b). A task adapts only the rows of W and b that a mask M
 product A = T W, that step is ΔA = −lr · T M Tᵀ ∇A. So it runs here on the module as it is.
 """
 
-from collections.abc import Iterable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from ..fleet.tasks import LossFn, Task
+from ..engines.losses import LossFn
+from ..tasks.form import Tasks
 from .training import LearnedStep, MetaLearned, MetaTraining, Settings, learn_through_steps
 
 
@@ -55,8 +55,8 @@ class MaskedTransforms(LearnedStep):
 @torch.inference_mode(False)
 def mt_net(
     model: nn.Module,
-    tasks: Iterable[Task],
-    loss_fn: LossFn,
+    tasks: Tasks,
+    loss_fn: LossFn | None,
     *,
     first_order: bool = False,
     **options: Any,

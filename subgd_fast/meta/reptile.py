@@ -1,19 +1,19 @@
 """Reptile (Nichol, Achiam and Schulman, 2018)."""
 
-from collections.abc import Iterable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from ..fleet.engines import Batch
-from ..fleet.tasks import LossFn, Task
+from ..engines.losses import LossFn
+from ..tasks.batch import Batch
+from ..tasks.form import Tasks
 from .training import MetaLearned, MetaTraining, Settings
 
 
 @torch.inference_mode(False)
 def reptile(
-    model: nn.Module, tasks: Iterable[Task], loss_fn: LossFn, *, anneal: bool = True, **options: Any
+    model: nn.Module, tasks: Tasks, loss_fn: LossFn | None, *, anneal: bool = True, **options: Any
 ) -> MetaLearned:
     """Moves the start toward where gradient descent takes the tasks: θ ← θ + lr · mean(θₜ − θ).
 
@@ -26,7 +26,7 @@ def reptile(
     def iterate(index: int, support: Batch, _: Batch) -> Tensor:
         theta = training.theta.repeat(s.tasks_per_batch, 1)
         for inner in range(s.inner_steps):
-            g, losses = training.engine.gradients(loss_fn, theta, support, inner)
+            g, losses = training.engine.gradients(theta, support, inner)
             theta.add_(g, alpha=-s.inner_lr)
         if (change := training.clipped([theta.mean(dim=0) - training.theta])) is None:
             return torch.tensor(torch.nan)

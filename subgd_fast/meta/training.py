@@ -9,15 +9,18 @@ from torch import Tensor, nn
 
 from ..backends.selection import select
 from ..backends.self_checks import FleetSteps
+from ..engines.choice import Work, choose_engine, trainable_on
+from ..engines.engine import Engine
+from ..engines.flat_model import FlatModel
+from ..engines.losses import LossFn
 from ..errors import InputError, check_count, check_number, check_options, check_seed, warn
-from ..fleet.engine_choice import Work, choose_engine
-from ..fleet.engines import Batch
-from ..fleet.flat_model import FlatModel
-from ..fleet.tasks import LossFn, Task, check_tasks
 from ..preconditioners.base import Preconditioner
 from ..progress import progress_bar
-from .dense_hessian import dense_hessian_products, has_dense_hessian
-from .episodes import Episodes
+from ..tasks.batch import Batch
+from ..tasks.form import Tasks
+from ..tasks.reading import dtype_for, read_tasks
+from ..tasks.sampling import Episodes
+from ..tasks.task_set import TaskSet
 
 
 @dataclass(frozen=True)
@@ -81,22 +84,26 @@ class LearnedStep(Preconditioner):
 
 class MetaTraining:
     def __init__(
-        self, model: nn.Module, tasks: Iterable[Task], loss_fn: LossFn, settings: Settings
+        self, model: nn.Module, tasks: Tasks, loss_fn: LossFn | None, settings: Settings
     ) -> None:
-        self.settings, self.loss_fn, s = settings, loss_fn, settings
+        self.settings = s = settings
         self.model = FlatModel(model, s.device)
         if any(getattr(part, "num_batches_tracked", None) == 0 for part in model.modules()):
             warn(
                 "A BatchNorm layer has seen no data, and buffers are frozen here, so it will not "
                 "normalize. Run the model on some data first, or set track_running_stats=False."
             )
-        pool, device = check_tasks(tasks), self.model.device
+        pool = read_tasks(tasks, dtype_for(model), own_loss=loss_fn is None)
+        pool, device = trainable_on(self.model, loss_fn, pool, s.shots), self.model.device
         self._episodes = Episodes(pool, s.tasks_per_batch, s.shots, s.queries, s.seed, device)
-        queries = [(x[: s.queries], y[: s.queries]) for x, y in pool[:1] if s.queries]
-        work = Work(loss_fn, pool, s.shots, queries, s.tasks_per_batch, "task", stepwise=True)
+        query = (
+            TaskSet(pool.form, [pool.read(0, slice(s.queries))], pool.names[:1])
+            if s.queries
+            else None
+        )
+        work = Work(loss_fn, pool, s.tasks_per_batch, s.shots, query)
         backend = select(s.backend, device, self.model.dtype, FleetSteps())
         self.engine = choose_engine(s.engine, model, self.model, backend, work)
-        self.has_dense_hessian = has_dense_hessian(self.engine)
         self.theta = self.model.base.clone()
 
     def run(self, name: str, iterate: Callable[[int, Batch, Batch], Tensor]) -> Tensor:
@@ -135,19 +142,14 @@ class _TaskGradients(torch.autograd.Function):
     """An engine's gradients, whose own derivative is the Hessian."""
 
     @staticmethod
-    def forward(ctx: Any, theta: Tensor, training: MetaTraining, batch: Batch, step: int) -> Tensor:
-        ctx.arguments = training, theta.detach().contiguous(), batch, step
-        return training.engine.gradients(training.loss_fn, *ctx.arguments[1:])[0]
+    def forward(ctx: Any, theta: Tensor, engine: Engine, batch: Batch, step: int) -> Tensor:
+        ctx.engine, ctx.arguments = engine, (theta.detach().contiguous(), batch, step)
+        return engine.gradients(*ctx.arguments)[0]
 
     @staticmethod
     def backward(ctx: Any, vectors: Tensor) -> tuple[Tensor, None, None, None]:
-        training, theta, batch, step = ctx.arguments
-        if training.has_dense_hessian:
-            return dense_hessian_products(training.engine, theta, batch, vectors), None, None, None
         try:
-            products = training.engine.hessian_products(
-                training.loss_fn, theta, batch, step, vectors
-            )
+            products = ctx.engine.hessian_products(*ctx.arguments, vectors)
         except torch.OutOfMemoryError:
             raise
         except RuntimeError as error:
@@ -176,12 +178,10 @@ def learn_through_steps(
         theta = theta.expand(s.tasks_per_batch, -1)
         for inner in range(s.inner_steps):
             g = _TaskGradients.apply(
-                theta.detach() if first_order else theta, training, support, inner
+                theta.detach() if first_order else theta, training.engine, support, inner
             )
             theta = theta.add(g if step is None else step(g), alpha=-s.inner_lr)
-        slopes, losses = training.engine.gradients(
-            training.loss_fn, theta.detach(), query, s.inner_steps
-        )
+        slopes, losses = training.engine.gradients(theta.detach(), query, s.inner_steps)
         grads = torch.autograd.grad(
             theta, learned, slopes / s.tasks_per_batch, materialize_grads=True
         )

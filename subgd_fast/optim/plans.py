@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..backends.basis import Basis, take_rows
+from ..backends.basis import Tiles, take_rows
 from ..backends.interface import Backend, Slot, StepPlan
 from ..backends.torch_ops import TracedPlan
 from ..ranks import Ranks
@@ -33,7 +33,7 @@ class OwnRows:
         self.space = space
         self._rows: list[range] | None = None
 
-    def take(self, sharding: Sharding, device: torch.device) -> tuple[Basis, list[int]]:
+    def take(self, sharding: Sharding, device: torch.device) -> tuple[Tiles, list[int]]:
         """Returns those rows as a basis, and where in it each parameter's rows start."""
         space, layout = self.space, self.space.contents.layout
         pairs = zip(accumulate(layout.sizes, initial=0), sharding.held, strict=False)

@@ -5,6 +5,7 @@ from statistics import NormalDist
 
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
 from ..errors import InputError
 from .gauss_newton import GaussNewton
@@ -14,19 +15,19 @@ from .observations import Observations
 
 def factor(fit: GaussNewton, queries: Sequence[Observations], level: float) -> float:
     """`queries` are those of the tasks in `fit`."""
-    contractions, kind = fit.contractions(), fit.likelihood.name
+    contractions, kind = pad_sequence(fit.contractions(), batch_first=True), fit.likelihood.name
     distances, logits = [], []
     for batch in queries:
         batch = batch[(~fit.diverged[batch.tasks]).nonzero()[:, 0]]
         if not len(tasks := batch.tasks):
             continue
-        moments = fit.model.moments(
-            fit.z[tasks], contractions[tasks], batch.inputs, centered=kind == "cross_entropy"
-        )
-        f, variances = (part.flatten(1).gather(1, batch.picks).double() for part in moments)
+        z, several = fit.z[tasks], kind == "cross_entropy"
+        f = fit.model.outputs(z, batch.inputs)
+        moments = f, fit.model.variances(z, contractions[tasks], batch.inputs, f.shape, several)
+        f, variances = (x.flatten(1).gather(1, batch.output_indices).double() for x in moments)
         logits.append((averaged_logits(f, variances), batch))
         noise = fit.noise.predictive[tasks]
-        variances += noise.gather(1, batch.picks % noise.shape[1]) ** 2 / batch.weights
+        variances += noise.gather(1, batch.output_indices % noise.shape[1]) ** 2 / batch.weights
         distances.append(((batch.targets - f) / variances.sqrt())[batch.weights > 0])
     if not distances:
         raise InputError("The model diverged on every episode's support. Check their inputs.")

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from .gauss_newton import GaussNewton
-from .noise import EstimatedNoise, NoNoise
+from .noise import EstimatedNoise, NoisePrior, NoNoise
 from .observations import Observations
 
 # Real tasks have heavier tails than the prior, so only gross surprises count.
@@ -23,12 +23,9 @@ _LARGE, _PATTERN, _CHANCE = 0.25, 0.6, 3.3
 _COMPARED_SAMPLES = 64
 
 
-def unexplained(fit: GaussNewton, typical_noise: Tensor | None) -> Tensor:
-    """[T]: whether a task lies far out in the prior, or is still far from its data.
-
-    `typical_noise` [channels] is that of tasks that are known to be sound. By default it is the
-    median of these.
-    """
+def misfit_of(fit: GaussNewton) -> Tensor:
+    """[T, 4]: what `unexplained` needs, which is whether a task is flagged at any noise, its
+    squared residuals, their number, and the spread of its outputs under the prior."""
     counts, costs, by_chance = fit.z.new_zeros((3, len(fit.z)))
     for batch in fit.batches:
         f, given = fit.outputs(batch), (batch.targets, fit.noise.precisions(batch), batch.channels)
@@ -38,20 +35,25 @@ def unexplained(fit: GaussNewton, typical_noise: Tensor | None) -> Tensor:
     length = (fit.z**2).sum(dim=1)
     flagged = _surprising(length, counts.clamp_max(fit.model.rank))
 
-    noise, allowed = fit.noise, fit.noise.levels
-    if isinstance(noise, NoNoise):  # labels that are a thousand times as probable under guessing
+    if isinstance(fit.noise, NoNoise):  # labels that are 1,000 times as probable under guessing
         flagged |= costs + length / 2 + fit.narrowing > by_chance + math.log(1000)
-        return flagged & ~fit.diverged
-    if isinstance(noise, EstimatedNoise):
-        typical = noise.levels.median()
-        if typical_noise is not None:
-            typical = (typical_noise.log().mean() - noise.scales[0].log().mean()).exp()
-        allowed = (_PEERS * typical).clamp(_ALWAYS * fit.spreads, _NEVER * fit.spreads)
+    if isinstance(fit.noise, EstimatedNoise):
         large = 2 * costs > counts * (_LARGE * fit.spreads) ** 2
         for batch in fit.chunks(large & (counts > _CHANCE**2)):
             flagged[batch.tasks] |= _leaves_a_pattern(fit, batch)
-    flagged |= _surprising(2 * costs / allowed**2, counts)
-    return flagged & ~fit.diverged
+    misfit = torch.stack([flagged.double(), 2 * costs, counts, fit.spreads], dim=1)
+    return misfit.masked_fill_(fit.diverged[:, None], 0).nan_to_num_()
+
+
+def unexplained(misfit: Tensor, noise: NoisePrior) -> Tensor:
+    """[T]: whether a task lies far out in the prior, or is still far from its data."""
+    flagged, squares, counts, spreads = misfit.unbind(dim=1)
+    if noise.kind == "estimated":
+        squares = (
+            squares
+            / (_ALWAYS * spreads).clamp_min(_PEERS * noise.yardstick).minimum(_NEVER * spreads) ** 2
+        )
+    return ((flagged > 0) | (_surprising(squares, counts) & (noise.kind != "none"))).cpu()
 
 
 def _surprising(squares: Tensor, freedom: Tensor) -> Tensor:
@@ -60,15 +62,17 @@ def _surprising(squares: Tensor, freedom: Tensor) -> Tensor:
 
 
 def _leaves_a_pattern(fit: GaussNewton, batch: Observations) -> Tensor:
-    """[B]. This takes no other tasks to compare with."""
-    count, samples = batch.inputs.shape[:2]
-    if samples <= _CHANCE**2 or batch.shape[0] != samples or not batch.inputs.is_floating_point():
+    """[B]: whether neighbouring inputs have like residuals. This needs no other tasks."""
+    count, samples = batch.inputs.fields[0].shape[:2]
+    inputs = [x.reshape(count, samples, -1) for x in batch.inputs.fields if x.is_floating_point()]
+    if samples <= _CHANCE**2 or batch.shape[0] != samples or not inputs:
         return torch.zeros_like(batch.tasks, dtype=torch.bool)
     errors = batch.targets - fit.outputs(batch)
     residuals = errors.new_zeros((count, batch.shape.numel()))
-    residuals.scatter_(1, batch.picks, errors * fit.noise.precisions(batch).sqrt())
+    residuals.scatter_(1, batch.output_indices, errors * fit.noise.precisions(batch).sqrt())
     some = slice(None, None, -(-samples // _COMPARED_SAMPLES))
-    r, x = (part.reshape(count, samples, -1)[:, some] for part in (residuals, batch.inputs))
+    r, x = residuals.view(count, samples, -1)[:, some], torch.cat([x[:, some] for x in inputs], 2)
+    x = x.nan_to_num(0, 0, 0)  # which a model may take as missing
 
     observed = r.any(dim=2)
     distances = torch.cdist(x.double(), x.double()).masked_fill_(~observed[:, None], torch.inf)

@@ -54,12 +54,12 @@ class GaussNewton:
         self.moving = ~self.diverged
         self.spreads, self.narrowing = z.new_zeros((2, len(z)))
         self._gains, self._damping, self._drifts, self._sensitivities = z.new_zeros((4, len(z)))
-        self._chunk_sizes = [model.tasks_at_a_time(b.inputs[0], b.shape.numel()) for b in batches]
+        self._chunk_sizes = [model.tasks_at_a_time(b.inputs, b.shape.numel()) for b in batches]
 
         # All tasks' observed outputs at z lie in one row.
         widths = torch.zeros_like(self.steps)
         for batch in batches:
-            widths[batch.tasks] = batch.picks.shape[1]
+            widths[batch.tasks] = batch.output_indices.shape[1]
         self._first_outputs, self._outputs = (
             widths.cumsum(0) - widths,
             z.new_empty(int(widths.sum())),
@@ -81,15 +81,15 @@ class GaussNewton:
             if not self.moving.any():
                 break
 
-    def contractions(self) -> Tensor:
-        """[T, k, r]: the Laplace posteriors at `z`. See `LinearSystem.contraction`."""
-        rank, most = self.model.rank, max(batch.picks.shape[1] for batch in self.batches)
-        contractions = self.model.directions.new_zeros((len(self.z), min(rank, most), rank))
+    def contractions(self) -> list[Tensor]:
+        """For each task [k, r]: its Laplace posterior at `z`. See `LinearSystem.contraction`."""
+        found = list(self.model.directions.new_zeros((len(self.z), 1, self.model.rank)))
         for batch in self.chunks(~self.diverged):
             system = self._linearize(batch, self.outputs(batch), self.noise.precisions(batch))
             K = system.contraction(self.noise.variances[batch.tasks]).nan_to_num_(0, 0, 0)
-            contractions[batch.tasks, : K.shape[1]] = K.to(contractions)
-        return contractions
+            for task, own in zip(batch.tasks.tolist(), K.to(found[0]), strict=True):
+                found[task] = own
+        return found
 
     def _pool_noise(self, tolerance: float) -> None:
         """A task that had stopped is taken up again if its new noise would move it."""
@@ -98,7 +98,7 @@ class GaussNewton:
         self._drifts += (noise.levels / levels).log()
         self.moving |= self._drifts**2 * self._sensitivities > tolerance / 10
         self.moving |= (noise.scales[0] / scales).log().abs().max() > _SCALE_DRIFT
-        least = (_DOUBTFUL_SHARE * self.spreads).maximum(_DOUBTFUL_NOISE * noise.levels.median())
+        least = (_DOUBTFUL_SHARE * self.spreads).clamp_min(_DOUBTFUL_NOISE * noise.typical)
         self.moving |= (noise.levels > least) & (self._gains > tolerance / 100)
         self.moving &= ~self.diverged
 
@@ -128,12 +128,12 @@ class GaussNewton:
         return self._outputs[self._places(batch)]
 
     def _places(self, batch: Observations) -> Tensor:
-        offsets = torch.arange(batch.picks.shape[1], device=batch.picks.device)
+        offsets = torch.arange(batch.output_indices.shape[1], device=batch.output_indices.device)
         return self._first_outputs[batch.tasks, None] + offsets
 
     def _linearize(self, batch: Observations, f: Tensor, w: Tensor) -> LinearSystem:
         z = self.z[batch.tasks]
-        J = self.model.jacobians(z, batch.inputs, batch.picks, batch.shape.numel())
+        J = self.model.jacobians(z, batch.inputs, batch.output_indices, batch.shape.numel())
         if batch.has_gaps:  # those rows may be anything, even NaN
             J[batch.weights == 0] = 0
         J = self.likelihood.whiten(J, f, w, batch.channels)

@@ -6,14 +6,16 @@ integrated out on a grid. A lone task falls back on a wide prior, and an odd one
 where it hardly moves the others.
 """
 
-import copy
 import math
 from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from ..errors import InputError
 from .correlation import correlation_lengths
+from .likelihoods import Likelihood
 from .linear_system import LinearSystem, dot
 from .observations import Observations
 
@@ -44,16 +46,43 @@ def _exp(logs: Tensor) -> Tensor:
 
 def _sum_by_channel(batch: Observations, values: Tensor, channels: int) -> Tensor:
     sums = values.new_zeros((len(values), channels), dtype=torch.float64)
-    return sums.scatter_add_(1, batch.picks % channels, values.double())
+    return sums.scatter_add_(1, batch.output_indices % channels, values.double())
+
+
+class NoisePrior(NamedTuple):
+    """What a fleet's first tasks have shown about the noise of their family."""
+
+    kind: str  # "none", "given", "given by task" or "estimated"
+    scales: Tensor  # [channels]
+    log_prior: Tensor  # [levels]: of a new task's level, if that is estimated
+    typical: float  # the median task's level
+    yardstick: float  # the level of a task that is known to be sound
+
+    def for_others(self, count: int) -> "GivenNoise":
+        """For other tasks of the same family, which do not learn from each other."""
+        if self.kind == "estimated":
+            return EstimatedNoise(self.scales, self.log_prior.repeat(count, 1))
+        return (NoNoise if self.kind == "none" else GivenNoise)(self.scales.expand(count, -1))
+
+    def measured_by(self, deviations: Tensor) -> "NoisePrior":
+        """With these deviations [channels] of sound tasks as the yardstick."""
+        level = (deviations.log().mean() - self.scales.log().mean()).exp()
+        return self._replace(yardstick=float(level))
 
 
 class GivenNoise:
     """The standard deviation of an output of task t is levels[t] · scales[t, its channel]."""
 
-    def __init__(self, scales: Tensor) -> None:
+    def __init__(self, scales: Tensor, lengths: Tensor | None = None) -> None:
         self.scales, self.levels = scales, scales.new_ones(len(scales))
-        self.lengths = torch.ones_like(self.levels)  # see `correlation_lengths`
+        # See `correlation_lengths`.
+        self.lengths = torch.ones_like(self.levels) if lengths is None else lengths
         self.raised = torch.zeros_like(self.levels, dtype=torch.bool)
+        self.log_priors = scales.new_zeros((len(scales), 0), dtype=torch.float32)
+
+    @property
+    def typical(self) -> Tensor | float:
+        return self.levels.median()
 
     @property
     def deviations(self) -> Tensor:
@@ -70,15 +99,19 @@ class GivenNoise:
         """[T]: what the fit divides its squares by, after weighting them with `precisions`."""
         return self.levels**2 * self.lengths
 
-    def for_others(self, count: int) -> "GivenNoise":
-        """For other tasks of the same family: the median of these."""
-        return type(self)(self.scales.median(dim=0).values.expand(count, -1))
+    def prior(self, kind: str) -> NoisePrior:
+        # torch's median of an expanded tensor is garbage, hence the copy.
+        scales, level = self.scales.contiguous().median(dim=0).values, float(self.typical)
+        return NoisePrior(kind, scales, self._for_new(), level, level)
+
+    def _for_new(self) -> Tensor:
+        return self.log_priors[0]
 
     def precisions(self, batch: Observations) -> Tensor:
         """[B, m]"""
         by_channel = self.scales[batch.tasks] ** -2
         if (channels := by_channel.shape[1]) > 1:
-            by_channel = by_channel.gather(1, batch.picks % channels)
+            by_channel = by_channel.gather(1, batch.output_indices % channels)
         return batch.weights * by_channel
 
     def observe(self, batch: Observations, system: LinearSystem) -> None:
@@ -87,13 +120,7 @@ class GivenNoise:
     def pool(self) -> None:
         """Lets the tasks learn from each other, after each has been observed."""
 
-    def raise_to_resolution(self, batches: Sequence[Observations]) -> None:
-        for batch in batches:
-            factors = self._resolution(batch).clamp_min(1)
-            self.scales[batch.tasks] *= factors[:, None]
-            self.raised[batch.tasks] = factors > 1
-
-    def _resolution(self, batch: Observations) -> Tensor:
+    def resolution(self, batch: Observations) -> Tensor:
         """[B]: the level of the outputs' own rounding. Below it, a system would be singular."""
         squares = dot(self.precisions(batch) * batch.targets, batch.targets)
         return batch.precision / 2 * (squares / batch.counts.clamp_min(1)).sqrt()
@@ -101,6 +128,46 @@ class GivenNoise:
 
 class NoNoise(GivenNoise):
     """Of labels, whose likelihood has no scale."""
+
+
+def checked_noise(noise: Any, likelihood: Likelihood) -> Tensor | None:
+    if noise is None:
+        return None
+    if likelihood.name != "squared":
+        raise InputError("Labels have no noise= to set. Leave it out, or pass weights=.")
+    try:
+        deviations = torch.as_tensor(noise, dtype=torch.float64).detach().clone()
+    except (TypeError, ValueError, RuntimeError):
+        deviations = torch.tensor(torch.nan)
+    if not (deviations.numel() and ((deviations > 1e-100) & (deviations < 1e100)).all()):
+        raise InputError(
+            f"noise must be standard deviations above 0, not {noise!r}: without noise the system "
+            "is singular. Leave it out to have it estimated."
+        )
+    return deviations
+
+
+def given_noise(deviations: Tensor, batches: Sequence[Observations], channels: int) -> GivenNoise:
+    """Raised where it is below the rounding of the outputs."""
+    count = sum(len(batch.tasks) for batch in batches)
+    try:
+        noise = GivenNoise(deviations.to(batches[0].targets).expand(count, channels).clone())
+    except RuntimeError as error:
+        raise InputError(
+            f"noise has the shape {list(deviations.shape)}. Pass one number, one for each of the "
+            f"{channels} outputs, or [{count}, 1] or {[count, channels]} for each task."
+        ) from error
+    for batch in batches:
+        factors = noise.resolution(batch).clamp_min(1)
+        noise.scales[batch.tasks] *= factors[:, None]
+        noise.raised[batch.tasks] = factors > 1
+    return noise
+
+
+def _grid(device: torch.device) -> tuple[Tensor, Tensor]:
+    """The levels of log σ, and their powers 0 to 2."""
+    grid = torch.arange(_LOWEST, _HIGHEST, _SPACING, dtype=torch.float64, device=device)
+    return grid, torch.linalg.vander(grid, N=3)
 
 
 def _errors_of_the_base(batches: Sequence[Observations], channels: int) -> Tensor:
@@ -119,33 +186,21 @@ def _errors_of_the_base(batches: Sequence[Observations], channels: int) -> Tenso
 
 
 class EstimatedNoise(GivenNoise):
-    """Levels lie on a grid of log σ. The channels' scales are common to all tasks."""
+    """Each task's level, on a grid of log σ, under its own prior. The channels' scales are common.
 
-    # Log probabilities, in float32.
-    _priors: Tensor  # [T, levels]: of each level, by the other tasks
-    _evidence: Tensor  # [T, levels]: of each task's data
-    _marginals: Tensor  # [T, families]: the same
+    `log_priors` [T, levels] are log probabilities in float32. `typical` is by default the median.
+    """
 
-    def __init__(self, batches: Sequence[Observations]) -> None:
-        self._guess = self._channel_scales = _errors_of_the_base(batches, channels_of(batches))
-        self._grid = torch.arange(_LOWEST, _HIGHEST, _SPACING).to(self._guess)
-        self._powers = torch.linalg.vander(self._grid, N=3)
-        centers = torch.arange(_LOWEST, _HIGHEST, _SPACING / 2).to(self._guess)
-        centers, widths = torch.cartesian_prod(centers, centers.new_tensor(_WIDTHS)).T
-        distances = (self._grid - centers[:, None]) / widths[:, None]
-        # Each row is one possible family: its distribution over the grid.
-        densities = -(_FREEDOM + 1) / 2 * (distances**2 / _FREEDOM).log1p()
-        self._families = densities.softmax(dim=1).float()
-        self._belief = -(((centers - _PRIOR_CENTER) / _PRIOR_WIDTH) ** 2) / 2
-        self._learning = True
-        self._start(sum(len(batch.tasks) for batch in batches), self._belief)
+    def __init__(self, scales: Tensor, log_priors: Tensor, typical: float | None = None) -> None:
+        super().__init__(scales.expand(len(log_priors), -1))
+        self.log_priors, self._typical = log_priors, typical
+        self._grid, self._powers = _grid(scales.device)
+        self._evidence = torch.zeros_like(log_priors)  # of each task's data
+        self._floors, self._doubts = torch.zeros_like(self.levels), torch.ones_like(self.levels)
 
-    def for_others(self, count: int) -> "EstimatedNoise":
-        """For tasks that learn from these, and not from each other."""
-        others = copy.copy(self)
-        others._learning = False
-        others._start(count, self._belief + self._marginals.sum(dim=0))
-        return others
+    @property
+    def typical(self) -> Tensor | float:
+        return super().typical if self._typical is None else self._typical
 
     @property
     def predictive(self) -> Tensor:
@@ -155,41 +210,13 @@ class EstimatedNoise(GivenNoise):
     def observe(self, batch: Observations, system: LinearSystem) -> None:
         tasks, channels = batch.tasks, self.scales.shape[1]
         evidence = system.log_evidence(batch.counts, (2 * self._grid).exp())
-        self._evidence[tasks] = evidence = _from_the_top(evidence)
-        self._marginals[tasks] = (_exp(evidence) @ self._families.T).log_()
-        self._floors[tasks] = self._resolution(batch)
+        self._evidence[tasks], self._floors[tasks] = _from_the_top(evidence), self.resolution(batch)
         self._estimate(tasks)
-
         variance = self.levels[tasks] ** 2
         self.lengths[tasks] = correlation_lengths(system, variance, batch.counts, channels)
-        if channels > 1:
-            freedom = (batch.weights > 0) * (1 - system.leverages(variance)).clamp_min(0)
-            squares = system.left_over(variance) ** 2 / variance[:, None]
-            self._squares[tasks] = _sum_by_channel(batch, squares, channels)
-            self._freedom[tasks] = _sum_by_channel(batch, freedom, channels)
-
-    def pool(self) -> None:
-        if not self._learning:
-            return
-        belief = self._belief + self._marginals.sum(dim=0)
-        belief = _from_the_top(belief[None])
-        likely = (belief[0] > -2 * _NEGLIGIBLE).nonzero()[:, 0]
-        from_the_others = belief[:, likely] - self._marginals.index_select(1, likely)
-        self._priors = (_exp(_from_the_top(from_the_others)) @ self._families[likely]).log_()
-        self._estimate(slice(None))
-        if self.scales.shape[1] > 1:
-            self._rescale_channels()
-
-    def _start(self, count: int, belief: Tensor) -> None:
-        super().__init__(self._channel_scales.expand(count, -1))
-        self._priors = (_exp(_from_the_top(belief[None])) @ self._families).log_().repeat(count, 1)
-        self._evidence = torch.zeros_like(self._priors)
-        self._marginals = self._priors.new_zeros((count, len(belief)))
-        self._squares, self._freedom = self.scales.new_zeros((2, *self.scales.shape))
-        self._floors, self._doubts = torch.zeros_like(self.levels), torch.ones_like(self.levels)
 
     def _estimate(self, tasks: Tensor | slice) -> None:
-        log_posterior = self._evidence[tasks] + self._priors[tasks]
+        log_posterior = self._evidence[tasks] + self.log_priors[tasks]
         top, peak = log_posterior.max(dim=1, keepdim=True)
         total, first, second = (_exp(log_posterior - top).double() @ self._powers).unbind(1)
         mean = first / total
@@ -203,6 +230,50 @@ class EstimatedNoise(GivenNoise):
         mean = mean.where(variance > (_SPACING / 2) ** 2, at_peak)
         self.levels[tasks] = mean.exp().maximum(self._floors[tasks])
         self._doubts[tasks] = variance.clamp_max(math.log(3)).exp()  # as for a log-normal σ
+
+
+class PooledNoise(EstimatedNoise):
+    """Each task's prior is what all the others show, and they share the channels' scales."""
+
+    def __init__(self, batches: Sequence[Observations]) -> None:
+        self._guess = self._channel_scales = _errors_of_the_base(batches, channels_of(batches))
+        centers = torch.arange(_LOWEST, _HIGHEST, _SPACING / 2).to(self._guess)
+        centers, widths = torch.cartesian_prod(centers, centers.new_tensor(_WIDTHS)).T
+        distances = (_grid(centers.device)[0] - centers[:, None]) / widths[:, None]
+        # Each row is one possible family: its distribution over the grid.
+        densities = -(_FREEDOM + 1) / 2 * (distances**2 / _FREEDOM).log1p()
+        self._families = densities.softmax(dim=1).float()
+        self._belief = -(((centers - _PRIOR_CENTER) / _PRIOR_WIDTH) ** 2) / 2
+        count = sum(len(batch.tasks) for batch in batches)
+        super().__init__(self._guess, self._log_prior(self._belief).repeat(count, 1))
+        self._marginals = self.log_priors.new_zeros((count, len(centers)))  # of the data, by family
+        self._squares, self._freedom = self.scales.new_zeros((2, *self.scales.shape))
+
+    def observe(self, batch: Observations, system: LinearSystem) -> None:
+        super().observe(batch, system)
+        tasks, channels = batch.tasks, self.scales.shape[1]
+        self._marginals[tasks] = (_exp(self._evidence[tasks]) @ self._families.T).log_()
+        if channels > 1:
+            variance = self.levels[tasks] ** 2
+            freedom = (batch.weights > 0) * (1 - system.leverages(variance)).clamp_min(0)
+            squares = system.left_over(variance) ** 2 / variance[:, None]
+            self._squares[tasks] = _sum_by_channel(batch, squares, channels)
+            self._freedom[tasks] = _sum_by_channel(batch, freedom, channels)
+
+    def pool(self) -> None:
+        belief = _from_the_top((self._belief + self._marginals.sum(dim=0))[None])
+        likely = (belief[0] > -2 * _NEGLIGIBLE).nonzero()[:, 0]
+        from_the_others = belief[:, likely] - self._marginals.index_select(1, likely)
+        self.log_priors = (_exp(_from_the_top(from_the_others)) @ self._families[likely]).log_()
+        self._estimate(slice(None))
+        if self.scales.shape[1] > 1:
+            self._rescale_channels()
+
+    def _for_new(self) -> Tensor:
+        return self._log_prior(self._belief + self._marginals.sum(dim=0))
+
+    def _log_prior(self, belief: Tensor) -> Tensor:
+        return (_exp(_from_the_top(belief[None])) @ self._families).log_()[0]
 
     def _rescale_channels(self) -> None:
         """MacKay's rule: a channel's squared residuals over the freedom that the fit left it."""

@@ -1,28 +1,29 @@
 """Tasks of any lengths, stacked into rectangular batches of the outputs that were observed."""
 
-from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
-from ..errors import InputError, some_of
-from ..fleet.budget import even_chunks
-from ..fleet.tasks import Task, blaming, check_finite, check_samples, group_by
+from ..errors import InputError
+from ..tasks.batch import Batch
+from ..tasks.buckets import even_chunks
+from ..tasks.form import IGNORED
+from ..tasks.task_set import TaskSet
+from ..tasks.weights import along
 from .likelihoods import Likelihood
 from .subspace_model import SubspaceModel
-
-Weights = Sequence[Tensor] | None
 
 
 @dataclass(frozen=True)
 class Observations:
-    """Of B tasks, with m observed outputs each. Those with fewer are filled up at weight 0."""
+    """B tasks with m observed outputs each. Those with fewer are filled up at weight 0."""
 
     tasks: Tensor  # [B]
-    inputs: Tensor  # [B, samples, ...]
-    picks: Tensor  # [B, m]: places among a task's flattened outputs
+    inputs: Batch
+    output_indices: Tensor  # [B, m]: places among a task's flattened outputs
     targets: Tensor  # [B, m]
     weights: Tensor  # [B, m]
     at_base: Tensor  # [B, m]: the base model's outputs, and 0 at weight 0
@@ -40,91 +41,56 @@ class Observations:
         """By indices. A mask would be searched again for each field."""
         fields = vars(self).values()
         some: list[Any] = [x.index_select(0, rows) if isinstance(x, Tensor) else x for x in fields]
+        some[1] = self.inputs.map(lambda x: x.index_select(0, rows))
         return Observations(*some)
 
     def outputs_at(self, model: SubspaceModel, z: Tensor) -> Tensor:
         """[B, m], and 0 at weight 0."""
-        f = model.trial_outputs(z, self.inputs, self.picks)
+        f = model.trial_outputs(z, self.inputs, self.output_indices)
         return f.where(self.weights > 0, 0) if self.has_gaps else f
 
 
-def check_weights(weights: Iterable[Tensor] | None, tasks: Sequence[Task]) -> list[Tensor] | None:
-    """Returns them in the shapes of the targets."""
-    if weights is None:
-        return None
-    given = list(weights) if isinstance(weights, Iterable) else []
-    if len(given) != len(tasks):
-        raise InputError(f"There are {len(tasks)} tasks and {len(given)} weights. Pass one each.")
-    given = [check_samples(w, f"The weights of task {i}").double() for i, w in enumerate(given)]
-    check_finite(given, "The weights of task {}".format)
-    for index, (w, (_, y)) in enumerate(zip(given, tasks, strict=True)):
-        if w.shape != y.shape[: w.ndim] or (w < 0).any():
-            raise InputError(
-                f"The weights of task {index} must be at least 0, with the shape {list(y.shape)} "
-                f"of its targets or its first axes. They are {list(w.shape)}."
-            )
-        given[index] = w[(..., *[None] * (y.ndim - w.ndim))].expand_as(y)
-    return given
-
-
-def observe(
-    model: SubspaceModel, likelihood: Likelihood, tasks: Sequence[Task], weights: Weights
-) -> list[Observations]:
-    lengths = [x.shape[0] for x, _ in tasks]
-
-    def kind(task: int) -> Hashable:
-        # Lengths within a factor of two are padded to a common one, where that changes nothing.
-        band = (lengths[task] - 1).bit_length() if model.separable else lengths[task]
-        x, y = tasks[task]
-        return band, x.shape[1:], x.dtype, x.device, y.shape[1:], y.dtype, y.device
-
+def observe(model: SubspaceModel, likelihood: Likelihood, tasks: TaskSet) -> list[Observations]:
     batches = []
-    for alike in group_by(kind, range(len(tasks))):
-        most = model.budget.tasks_in_prediction([tasks[max(alike, key=lengths.__getitem__)][0]])
-        for chunk in even_chunks(len(alike), most):
-            some = alike[chunk.start : chunk.stop]
-            batches.append(_stacked(model, likelihood, tasks, weights, some))
+    for alike in tasks.buckets(padded=model.separable):
+        longest = Batch(tasks.form, tasks.tasks[max(alike, key=tasks.lengths.__getitem__)])[None]
+        for some in even_chunks(alike, model.budget.tasks_in_prediction(longest)):
+            batches.append(_stacked(model, likelihood, tasks, some))
     return batches
 
 
 def _stacked(
-    model: SubspaceModel,
-    likelihood: Likelihood,
-    tasks: Sequence[Task],
-    weights: Weights,
-    ids: list[int],
+    model: SubspaceModel, likelihood: Likelihood, tasks: TaskSet, ids: list[int]
 ) -> Observations:
-    device = model.directions.device
-    lengths = torch.tensor([tasks[i][0].shape[0] for i in ids])[:, None]
-    places = torch.arange(int(lengths.max()))
-    samples = lengths.cumsum(0) - lengths + places.minimum(lengths - 1)  # the last one repeats
-    inputs, targets = (torch.cat([tasks[i][k] for i in ids])[samples].to(device) for k in (0, 1))
-    with blaming(*ids):
-        outputs = model.outputs(model.directions.new_zeros((len(ids), model.rank)), inputs)
+    batch, real = tasks.batch(ids, model.directions.device)
+    inputs, targets = batch.only_inputs(), batch.fields[batch.form.input_count]
+    outputs = model.outputs(
+        model.directions.new_zeros((len(ids), model.rank)), inputs, (tasks, ids)
+    )
+    w = torch.ones_like(targets, dtype=torch.float64)
+    for factors in (real, batch.weights):
+        w = w if factors is None else w.mul_(along(factors, w))
+    if likelihood.shifted:
+        targets, w = pad(targets[..., 1:], (0, 1), value=IGNORED), pad(w[..., 1:], (0, 1))
     try:
-        y, present = likelihood.encode(targets, outputs.shape)
+        y, w = likelihood.encode(targets, w, outputs.shape)
     except ValueError as error:
         if len(ids) > 1:  # to name the task at fault
             for task in ids:
-                _stacked(model, likelihood, tasks, weights, [task])
+                _stacked(model, likelihood, tasks, [task])
+        problem, *rows = error.args
+        where = "".join(f", in row {tasks.origin(ids[0], row)}" for row in rows)
         raise InputError(
-            f"The targets of task {some_of(ids)} do not fit the model's outputs: {error}."
+            f"The targets of {tasks.label(*ids)} do not fit the model's outputs: {problem}{where}."
         ) from error
-
-    w = (places < lengths).to(y).view(*samples.shape, *[1] * (targets.ndim - 2)).expand_as(targets)
-    if weights is not None:
-        w = w * torch.cat([weights[i].to(device) for i in ids])[samples]
-    w = w.reshape(*y.shape[:-1], -1).expand_as(y) * (1 if present is None else present)
-    if likelihood.name == "cross_entropy" and (w != w[..., :1]).any():
-        raise InputError("The classes of one sample must have one weight. Leave out that axis.")
 
     w, y, channels = w.flatten(1), y.flatten(1), y.shape[-1] if y.ndim > 2 else 1
     counts = (w > 0).sum(dim=1)
     count = max(int(counts.max()), channels)
-    picks = (w == 0).to(torch.uint8).argsort(dim=1, stable=True)[:, :count].contiguous()
-    w, y, f = (part.gather(1, picks) for part in (w, y, outputs.flatten(1).double()))
+    indices = (w == 0).to(torch.uint8).argsort(dim=1, stable=True)[:, :count].contiguous()
+    w, y, f = (part.gather(1, indices) for part in (w, y, outputs.flatten(1).double()))
     return Observations(
-        *(torch.tensor(ids, device=device), inputs, picks, y, w, f.where(w > 0, 0), counts),
+        *(counts.new_tensor(ids), inputs, indices, y, w, f.where(w > 0, 0), counts),
         has_gaps=bool(counts.min() < count),
         shape=outputs.shape[1:],
         precision=torch.finfo(outputs.dtype).eps,

@@ -1,7 +1,8 @@
 """The result of `solve`: one model per task, and how sure each is."""
 
-from collections.abc import Iterable, Mapping, Sequence
-from functools import cached_property
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,106 +10,107 @@ from torch import Tensor
 
 from ..errors import InputError, check_number, some_of, warn
 from ..files import PathLike
-from ..fleet.fleet_file import FleetFile
-from ..fleet.task_models import TaskModels
-from ..fleet.tasks import Episode, Task, blaming, check_episodes
-from . import calibration
+from ..fleet.fleet import Contents, all_finite
+from ..fleet.predictor import Predictor
+from ..fleet.table import Columns, TaskTable
+from ..fleet.task_models import TaskModels, positions_where
+from ..storage.container import StoredFile
+from ..subspace.bases import Basis, TiledBasis
+from ..tasks.buckets import group_by
+from ..tasks.form import Form, Tasks
+from ..tasks.names import Name
+from ..tasks.reading import read_episodes
+from ..tasks.task_set import TaskSet
+from . import calibration, solved_file
 from .fit_checks import unexplained
-from .gauss_newton import GaussNewton
-from .likelihoods import NAMES
-from .noise import EstimatedNoise
-from .observations import Weights, check_weights, observe
-from .samples import Samples
-from .solver import Solver, report_trouble
-from .subspace_model import SubspaceModel, exactly
+from .noise import NoisePrior, PooledNoise
+from .problem import solvable
+from .solver import Solver
+from .subspace_model import exactly
+from .updating import solved_again
 
-
-def _indices(chosen: Tensor) -> list[int]:
-    return chosen.nonzero().flatten().tolist()
+_Finish = Callable[[Tensor, Tensor, Tensor], Tensor]  # of outputs, their variances and the noise
 
 
 class SolvedModels(TaskModels):
     """`TaskModels` with a Laplace posterior for each task.
 
     Attributes:
-        noise: [T, outputs], the targets' standard deviations, given or estimated. None for labels.
-        unexplained: the indices of the tasks whose data the subspace cannot explain.
-        unconverged: the indices of those that still moved after `max_steps`.
         calibration: the factor that `calibrate` found; at first 1.
     """
 
-    _solver: Solver | None = None  # a loaded fleet has none, and no samples
+    def __init__(self, solver: Solver, table: TaskTable, calibration: float = 1.0) -> None:
+        super().__init__(solver.predictor, solver.basis, table)
+        self._solver, self.calibration = solver, calibration
 
-    def __init__(self, solver: Solver, tasks: Sequence[Task], weights: Weights) -> None:
-        self._solver, self._model, self._kind = solver, solver.model, solver.likelihood.name
-        self._run_on(solver.model.budget)
-        self._basis, self._scales, self.increments = solver.model.basis, solver.model.scales, None
-        self.calibration = 1.0
-        self._typical_noise: Tensor | None = None
-        self._adopt(Samples.of(tasks, weights), solver.fit(tasks, weights))
+    @property
+    def noise(self) -> Tensor | None:
+        """[T, outputs]: the targets' standard deviations, given or estimated. None for labels."""
+        return self._table.column("noise") if self._kind == "squared" else None
 
-    def predict(self, inputs: Iterable[Tensor]) -> list[Any]:
-        outputs = super().predict(inputs)
-        _report_divergence("predictions", outputs)
-        return outputs
+    @property
+    def unexplained(self) -> list[int]:
+        """The positions of the tasks whose data the subspace cannot explain."""
+        return positions_where(self._table.column("unexplained"))
 
-    def predict_std(self, inputs: Iterable[Tensor], *, noise: bool = True) -> list[Tensor]:
+    @property
+    def unconverged(self) -> list[int]:
+        """The positions of the tasks that still moved after `max_steps`."""
+        return positions_where(self._table.column("unconverged"))
+
+    def predict(self, inputs: Any) -> Any:
+        return _reporting_divergence("predictions", super().predict(inputs))
+
+    def predict_std(self, inputs: Any, *, noise: bool = True) -> Any:
         """The standard deviation of a new target at each of `predict`'s outputs.
 
         With `noise=False`, that of the function alone. For labels, that of the logits.
         """
-        deviations: dict[int, Tensor] = {}
-        for rows, _, variances in self._moments(inputs, centered=False):
-            if self._kind == "squared":
-                by_output = self._predictive[rows].to(variances) ** 2 * noise
-                if variances.ndim < 3 or by_output.shape[1] != variances.shape[-1]:
-                    by_output = by_output.mean(dim=1, keepdim=True)
-                by_output = by_output.view(len(rows), *[1] * (variances.ndim - 2), -1)
-                variances = self.calibration**2 * (variances + by_output)
-            deviations.update(zip(rows, variances.sqrt(), strict=True))
-        ordered = [deviations[row] for row in range(len(self))]
-        _report_divergence("error bars", ordered, self.diverged)
-        return ordered
 
-    def predict_proba(self, inputs: Iterable[Tensor]) -> list[Tensor]:
+        def deviations(_: Tensor, variances: Tensor, predictive: Tensor) -> Tensor:
+            if self._kind != "squared":
+                return variances.sqrt()
+            by_output = predictive.to(variances) ** 2 * noise
+            if variances.ndim < 3 or by_output.shape[1] != variances.shape[-1]:
+                by_output = by_output.mean(dim=1, keepdim=True)
+            by_output = by_output.view(len(variances), *[1] * (variances.ndim - 2), -1)
+            return (self.calibration**2 * (variances + by_output)).sqrt()
+
+        return self._from_moments("error bars", inputs, deviations, centered=False)
+
+    def predict_proba(self, inputs: Any) -> Any:
         """The classes' probabilities, averaged over the posterior."""
         if self._kind == "squared":
             raise InputError("predict_proba is for labels. Use predict and predict_std.")
-        found: dict[int, Tensor] = {}
         several = self._kind == "cross_entropy"
-        for rows, logits, variances in self._moments(inputs, centered=several):
+
+        def probabilities(logits: Tensor, variances: Tensor, _: Tensor) -> Tensor:
             logits = calibration.averaged_logits(logits, variances) / self.calibration
-            found.update(
-                zip(rows, logits.softmax(-1) if several else logits.sigmoid(), strict=True)
-            )
-        ordered = [found[row] for row in range(len(self))]
-        _report_divergence("probabilities", ordered)
-        return ordered
+            return logits.softmax(-1) if several else logits.sigmoid()
+
+        return self._from_moments("probabilities", inputs, probabilities, centered=several)
 
     def update(
-        self,
-        samples: Iterable[Task | None] | Mapping[int, Task],
-        *,
-        weights: Iterable[Tensor | None] | Mapping[int, Tensor] | None = None,
+        self, samples: Tasks, *, weights: Any = None, noise: float | Tensor | None = None
     ) -> "SolvedModels":
-        """Adds samples, and solves again from where the tasks are. Returns this fleet.
+        """Adds samples to tasks, or new tasks, and solves only those. Returns this fleet.
+
+        The calibration stays, and so does what the first tasks have shown about the noise.
 
         Args:
-            samples: for each task its new (inputs, targets) or None; or a dict of those by index.
+            samples: a mapping from names or positions to samples, in which an unknown name is a
+                new task. Or a sequence with samples, or None, for every task.
             weights: as in `solve`, in the same form as `samples`.
+            noise: for these tasks, if `solve` was given the noise. By default it stays.
         """
-        solver = self._checked_solver("update")
-        with exactly(self._scales.device):
-            joined = self._samples.plus(samples, weights)
-            self._adopt(joined, solver.fit(joined.tasks, joined.weights, self._fit.z))
+        with self._table.changing, exactly(self._predictor.model.device):
+            self._checked_problem("update")
+            if changed := solved_again(self._solver, self._table, samples, weights, noise):
+                self._table.write(*changed)
         return self
 
     def calibrate(
-        self,
-        episodes: Iterable[Episode],
-        level: float = 0.9,
-        *,
-        weights: Iterable[tuple[Tensor, Tensor]] | None = None,
+        self, episodes: Tasks, level: float = 0.9, *, weights: Any = None
     ) -> "SolvedModels":
         """Scales `predict_std`, so that Gaussian intervals of this level cover that share of the
         episodes' queries. For labels it finds a temperature for `predict_proba`.
@@ -120,110 +122,108 @@ class SolvedModels(TaskModels):
             episodes: pairs (support, query), as for `tune`.
             weights: as in `solve`, in a pair (support's, query's) for each episode.
         """
-        solver = self._checked_solver("calibrate")
+        (form, prior), model = self._checked_problem("calibrate"), self._predictor.model
         check_number("level", level, below=1)
         if not level:
             raise InputError("level must be above 0: it is the share that the intervals cover.")
-        supports, queries = check_episodes(episodes)
-        pairs = None if weights is None else list(weights)
-        if pairs and not all(isinstance(pair, tuple | list) and len(pair) == 2 for pair in pairs):
-            raise InputError("weights must hold a pair (support's, query's) for each episode.")
-        support_weights, query_weights = (
-            check_weights(None if pairs is None else [pair[i] for pair in pairs], tasks)
-            for i, tasks in enumerate((supports, queries))
-        )
-        with exactly(self._scales.device):
+        with self._table.changing, exactly(model.device):
+            solver, sets = self._solver, read_episodes(episodes, self._predictor.dtype, weights)
+            for tasks in sets:
+                form.check_same(tasks.form, tasks.label(0), "the fleet")
+            supports, queries = (solvable(tasks, model) for tasks in sets)
             # They are given the fleet's belief about the noise, so that their errors are like its.
-            ours = self._fit.noise
-            fit = solver.fit(supports, support_weights, noise=ours.for_others(len(supports)))
-            batches = observe(solver.model, solver.likelihood, queries, query_weights)
-            self.calibration = calibration.factor(fit, batches, level)
-            if isinstance(ours, EstimatedNoise):
-                alone = solver.fit(supports, support_weights, fit.z).noise
-                self._typical_noise = alone.deviations.median(dim=0).values
-                self.unexplained = _indices(unexplained(self._fit, self._typical_noise))
+            batches = solver.observe(supports)
+            fit = solver.fit(supports, batches, prior.for_others(len(supports)))
+            self.calibration = calibration.factor(fit, solver.observe(queries), level)
+            if prior.kind == "estimated":
+                alone = solver.fit(supports, batches, PooledNoise(batches), fit.z).noise
+                prior = prior.measured_by(alone.deviations.median(dim=0).values)
+                self._solver = replace(solver, problem=replace(solver.problem, noise=prior))
+                flags = unexplained(self._table.column("misfit"), prior)
+                self._table.write(range(len(self)), {"unexplained": flags})
         return self
 
-    def save(self, path: PathLike, *, error_bars: bool = False) -> None:
+    def save(self, path: PathLike, *, error_bars: bool = False, samples: bool = False) -> None:
         """Writes r numbers a task, for `TaskModels.load`.
 
-        With `error_bars`, up to r² more, for `SolvedModels.load`. No samples are saved.
+        `error_bars` adds up to r² more, for `SolvedModels.load`. `samples` adds those and the
+        tasks' samples, so that `update` can extend a task after loading.
         """
-        if not error_bars:
-            return self._save(path, {})
-        flags = torch.zeros((2, len(self)), dtype=torch.bool, device="cpu")
-        flags[0, self.unexplained], flags[1, self.unconverged] = True, True
-        posterior = {
-            "contractions": self._contractions,
-            "prior_deviations": self._scales,
-            "noise": self._predictive.clone() if self.noise is None else self.noise,
-            "predictive_noise": self._predictive,
-            "calibration": torch.tensor(self.calibration, dtype=torch.float64),
-            "likelihood": torch.tensor(NAMES.index(self._kind)),
-            "unexplained": flags[0].clone(),
-            "unconverged": flags[1].clone(),
-        }
-        return self._save(path, posterior)
 
-    def _restore(self, file: FleetFile) -> None:
-        if "contractions" not in file.tensors:
+        def stored(names: list[Name], columns: Columns) -> Contents:
+            if not error_bars and not samples:
+                return {}, {name: columns[name] for name in solved_file.PLAIN_COLUMNS}
+            if samples and any(record.samples is None for record in columns["records"]):
+                raise InputError(
+                    "This fleet came from a file that holds no samples. Save it with "
+                    "error_bars=True."
+                )
+            with exactly(self._predictor.model.device):
+                self._solver.complete(names, columns)
+            return solved_file.stored(self._solver.problem, columns, self.calibration, samples)
+
+        self._save(path, stored)
+
+    @classmethod
+    def _restored(
+        cls,
+        file: StoredFile,
+        predictor: Predictor,
+        basis: Basis,
+        names: list[Name],
+        columns: Columns,
+    ) -> "SolvedModels":
+        problem, more, factor = solved_file.restored(file, columns["coefficients"])
+        if not isinstance(basis, TiledBasis):
+            raise file.damaged("error bars without a subspace")
+        return cls(Solver(problem, predictor, basis), TaskTable(names, columns | more), factor)
+
+    @property
+    def _kind(self) -> str:
+        return self._solver.problem.likelihood.name
+
+    def _checked_problem(self, method: str) -> tuple[Form, NoisePrior]:
+        problem = self._solver.problem
+        if problem.form is None or problem.noise is None:
             raise InputError(
-                f"{file.path} holds no error bars. Open it with TaskModels.load, or save it with "
-                "error_bars=True."
+                f"A fleet file of version 1 holds no samples and no settings, which {method} "
+                "needs. Solve again, and save with samples=True."
             )
-        super()._restore(file)
-        count, rank = self._rows.shape
-        self._contractions = file.tensor("contractions", count, None, rank).to(self._rows)
-        self._scales = file.tensor("prior_deviations", rank).to(self._rows)
-        self._predictive = file.tensor("predictive_noise", count, None).to(self._rows.device)
-        self._kind = file.choice("likelihood", NAMES)
-        noise = file.tensor("noise", *self._predictive.shape).to(self._predictive)
-        self.noise = noise if self._kind == "squared" else None
-        self.calibration = float(file.tensor("calibration"))
-        self.unexplained = _indices(file.tensor("unexplained", count, dtype=torch.bool))
-        self.unconverged = _indices(file.tensor("unconverged", count, dtype=torch.bool))
+        return problem.form, problem.noise
 
-    def _adopt(self, samples: Samples, fit: GaussNewton) -> None:
-        report_trouble(fit)
-        self._samples, self._fit, self._predictive = samples, fit, fit.noise.predictive
-        self.coefficients = self._rows = (fit.z * self._scales).to(self._scales)
-        self.noise = fit.noise.deviations if self._kind == "squared" else None
-        self.steps, self.diverged = fit.steps.cpu(), _indices(fit.diverged)
-        self.unexplained = _indices(unexplained(fit, self._typical_noise))
-        self.unconverged = _indices(fit.moving)
-        for stale in ("deltas", "_contractions"):
-            vars(self).pop(stale, None)
-
-    def _checked_solver(self, method: str) -> Solver:
-        if self._solver is None:
-            raise InputError(f"A fleet file holds no samples, which {method} needs. Solve again.")
-        return self._solver
-
-    @cached_property
-    def _contractions(self) -> Tensor:
-        with exactly(self._scales.device):
-            return self._fit.contractions()
-
-    @cached_property
-    def _model(self) -> SubspaceModel:
-        assert self._basis is not None
-        return SubspaceModel(self._engine, self._basis, self._scales, self._budget.memory)
+    def _from_moments(self, what: str, inputs: Any, finish: _Finish, centered: bool) -> Any:
+        needed = ["coefficients", "diverged", "noise", "predictive_noise", "records"]
+        needed += ["correlation_lengths"] * ("correlation_lengths" in self._table)
+        known: list[int] = []  # to have diverged, which `solve` has reported
+        with exactly(self._predictor.model.device):
+            results = self._answer(inputs, partial(self._moments, finish, centered, known), *needed)
+        return _reporting_divergence(what, results, known)
 
     def _moments(
-        self, inputs: Iterable[Tensor], centered: bool
-    ) -> list[tuple[list[int], Tensor, Tensor]]:
-        """Batches of tasks, with their outputs and those outputs' posterior variances."""
-        xs, moments = self._checked(inputs), []
-        contractions, z = self._contractions, self._rows / self._scales
-        with exactly(z.device):
-            for rows, stacked in self._batches(xs, self._budget.tasks_in_prediction(xs)):
-                with blaming(*rows):
-                    f, variances = self._model.moments(
-                        z[rows], contractions[rows], stacked, centered
-                    )
-                variances[[row in self.diverged for row in rows]] = torch.inf
-                moments.append((rows, f, variances))
-        return moments
+        self,
+        finish: _Finish,
+        centered: bool,
+        diverged: list[int],
+        inputs: TaskSet,
+        columns: Columns,
+    ) -> Mapping[int, Tensor]:
+        solver, records, results = self._solver, columns["records"], dict[int, Tensor]()
+        solver.complete(list(inputs.names), columns)
+        diverged += positions_where(columns["diverged"])
+        model, z = solver.model(inputs), columns["coefficients"] / solver.problem.scales
+        for tasks, whole in self._predictor.batches(inputs):
+            # Padding to another task's size would change the rounding.
+            sizes = [len(records[task].contraction) for task in tasks]
+            for rows in group_by(sizes.__getitem__, range(len(tasks))):
+                some = [tasks[row] for row in rows]
+                batch = whole if len(some) == len(tasks) else whole[torch.tensor(rows)]
+                K = torch.stack([records[task].contraction for task in some])
+                f = model.outputs(z[some], batch, (inputs, some)).to(z)
+                variances = model.variances(z[some], K, batch, f.shape, centered)
+                variances[columns["diverged"][some]] = torch.inf
+                found = finish(f, variances, columns["predictive_noise"][some])
+                results.update(zip(some, found, strict=True))
+        return results
 
     def __repr__(self) -> str:
         return (
@@ -232,12 +232,18 @@ class SolvedModels(TaskModels):
         )
 
 
-def _report_divergence(what: str, results: Sequence[Tensor], known: Sequence[int] = ()) -> None:
-    if torch.cat([result.flatten() for result in results]).isfinite().all():
-        return
-    broken = [i for i, result in enumerate(results) if not result.isfinite().all()]
-    if broken := [task for task in broken if task not in known]:
+def _reporting_divergence(what: str, results: Any, known: Sequence[int] = ()) -> Any:
+    by_name = results if isinstance(results, dict) else dict(enumerate(results))
+    if set(map(type, by_name.values())) == {Tensor} and all_finite(
+        torch.cat([result.flatten() for result in by_name.values()])
+    ):
+        return results
+    places = set(range(len(by_name))).difference(known)
+    if broken := [
+        n for i, (n, x) in enumerate(by_name.items()) if i in places and not all_finite(x)
+    ]:
         warn(
             f"The {what} of tasks {some_of(broken)} are not finite: their models diverge on these "
             "inputs. Give them more samples, or inputs closer to those that they were fitted on."
         )
+    return results

@@ -1,101 +1,124 @@
-"""The settings of one call of `solve`, which later samples and validation tasks share."""
+"""From tasks to each one's most probable weights, its noise and its posterior."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..backends.interface import LeastSquaresOps
-from ..errors import InputError, some_of, warn
-from ..fleet.tasks import Task
+from ..backends.reference import least_squares_ops
+from ..errors import some_of, warn
+from ..fleet.predictor import Predictor
+from ..fleet.table import Columns
 from ..progress import progress_bar
+from ..subspace.bases import TiledBasis
+from ..tasks.task_set import TaskSet
+from .fit_checks import misfit_of
 from .gauss_newton import GaussNewton
-from .likelihoods import Likelihood
-from .noise import EstimatedNoise, GivenNoise, NoNoise, channels_of
-from .observations import Observations, Weights, observe
+from .noise import GivenNoise
+from .observations import Observations, observe
+from .problem import Problem
+from .records import records_of
 from .subspace_model import SubspaceModel
 
 
-def checked_noise(noise: Any, likelihood: Likelihood) -> Tensor | None:
-    if noise is None:
-        return None
-    if likelihood.name != "squared":
-        raise InputError("Labels have no noise= to set. Leave it out, or pass weights=.")
-    try:
-        deviations = torch.as_tensor(noise, dtype=torch.float64).detach().clone()
-    except (TypeError, ValueError, RuntimeError):
-        deviations = torch.tensor(torch.nan)
-    if not (deviations.numel() and ((deviations > 1e-100) & (deviations < 1e100)).all()):
-        raise InputError(
-            f"noise must be standard deviations above 0, not {noise!r}: without noise the system "
-            "is singular. Leave it out to have it estimated."
-        )
-    return deviations
-
-
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Solver:
-    ops: LeastSquaresOps
-    model: SubspaceModel
-    likelihood: Likelihood
-    given_noise: Tensor | None
-    max_steps: int
-    tolerance: float
-    progress: bool | None
+    problem: Problem
+    predictor: Predictor
+    basis: TiledBasis
+    progress: bool | None = None
+    _models: list[SubspaceModel] = field(default_factory=list)  # once there is an engine
+
+    def model(self, tasks: TaskSet) -> SubspaceModel:
+        if not self._models:
+            scales, form = self.problem.scales, self.problem.form
+            directions = self.basis.tiles.dense().to(scales).mul_(scales)
+            budget, key = self.predictor.budget(tasks), form.output_key if form else None
+            self._models.append(SubspaceModel(budget, directions, key))
+        return self._models[0]
+
+    def observe(self, tasks: TaskSet) -> list[Observations]:
+        return observe(self.model(tasks), self.problem.likelihood, tasks)
+
+    def start(
+        self,
+        tasks: TaskSet,
+        batches: list[Observations],
+        noise: GivenNoise,
+        z: Tensor | None = None,
+    ) -> GaussNewton:
+        z = batches[0].targets.new_zeros((len(tasks), self.basis.rank)) if z is None else z
+        ops: Any = least_squares_ops(self.predictor.backend)
+        return GaussNewton(ops, self.model(tasks), self.problem.likelihood, batches, noise, z)
 
     def fit(
         self,
-        tasks: Sequence[Task],
-        weights: Weights,
-        start: Tensor | None = None,
-        noise: GivenNoise | None = None,
+        tasks: TaskSet,
+        batches: list[Observations],
+        noise: GivenNoise,
+        z: Tensor | None = None,
     ) -> GaussNewton:
-        batches = observe(self.model, self.likelihood, tasks, weights)
-        noise = noise or self._noise_for(batches, len(tasks))
-        if start is None:
-            start = batches[0].targets.new_zeros((len(tasks), self.model.rank))
-        fit = GaussNewton(self.ops, self.model, self.likelihood, batches, noise, start)
-        with progress_bar("solving", self.max_steps, " steps", self.progress) as bar:
-            fit.run(self.max_steps, self.tolerance, bar.update)
+        fit, problem = self.start(tasks, batches, noise, z), self.problem
+        with progress_bar("solving", problem.max_steps, " steps", self.progress) as bar:
+            fit.run(problem.max_steps, problem.tolerance, bar.update)
         return fit
 
-    def _noise_for(self, batches: Sequence[Observations], count: int) -> GivenNoise:
-        ones = batches[0].targets.new_ones((count, 1))
-        if self.likelihood.name != "squared":
-            return NoNoise(ones)
-        if self.given_noise is None:
-            return EstimatedNoise(batches)
-        shape = count, channels_of(batches)
-        try:
-            noise = GivenNoise(self.given_noise.to(ones).expand(shape).clone())
-        except RuntimeError as error:
-            raise InputError(
-                f"noise has the shape {list(self.given_noise.shape)}. Pass one number, one for "
-                f"each of the {shape[1]} outputs, or [{count}, 1] or {list(shape)} for each task."
-            ) from error
-        noise.raise_to_resolution(batches)
-        return noise
+    def z_of(self, coefficients: Tensor) -> Tensor:
+        return coefficients.double() / self.problem.scales.double()
+
+    def columns(self, tasks: TaskSet, fit: GaussNewton) -> Columns:
+        """All that a fleet keeps of these tasks, but for `unexplained`."""
+        _report_trouble(tasks, fit)
+        noise, scales = fit.noise, self.problem.scales
+        return {
+            "coefficients": (fit.z * scales).to(scales),
+            "steps": fit.steps.cpu(),
+            "diverged": fit.diverged.cpu(),
+            "unconverged": fit.moving.cpu(),
+            "misfit": misfit_of(fit),
+            "noise": noise.deviations,
+            "predictive_noise": noise.predictive,
+            "correlation_lengths": noise.lengths,
+            "noise_priors": noise.log_priors,
+            "records": records_of(tasks),
+        }
+
+    def complete(self, names: list[Any], columns: Columns) -> None:
+        """Gives each of these records its contraction."""
+        records = columns["records"]
+        if not (rows := [row for row, record in enumerate(records) if record.contraction is None]):
+            return
+        assert self.problem.form is not None
+        samples, names = [records[row].samples for row in rows], [names[row] for row in rows]
+        tasks = TaskSet(self.problem.form, samples, names)
+        noise = GivenNoise(columns["noise"][rows], columns["correlation_lengths"][rows])
+        fit = self.start(
+            tasks, self.observe(tasks), noise, self.z_of(columns["coefficients"][rows])
+        )
+        fit.diverged |= columns["diverged"][rows].to(fit.diverged)
+        for row, contraction in zip(rows, fit.contractions(), strict=True):
+            if records[row].contraction is None:  # another thread may have been quicker
+                records[row].contraction = contraction
 
 
-def report_trouble(fit: GaussNewton) -> None:
+def _report_trouble(tasks: TaskSet, fit: GaussNewton) -> None:
     def listed(chosen: Tensor) -> str:
-        tasks = chosen.nonzero().flatten().tolist()
-        return f"{len(tasks)} of {len(chosen)} tasks ({some_of(tasks)})" if tasks else ""
+        names = [tasks.names[task] for task in torch.nonzero(chosen)[:, 0].tolist()]
+        return f"{len(names)} of {len(chosen)} tasks ({some_of(names)})" if names else ""
 
-    if tasks := listed(fit.diverged):
+    if some := listed(fit.diverged):
         warn(
-            f"The model diverged on {tasks}: its outputs or their derivatives are not finite. "
+            f"The model diverged on {some}: its outputs or their derivatives are not finite. "
             "They keep the base's weights, with infinite error bars. Check their inputs."
         )
-    if tasks := listed((fit.spreads == 0) & ~fit.diverged):
+    if some := listed((fit.spreads == 0) & ~fit.diverged):
         warn(
-            f"The system of {tasks} is singular: no direction of the subspace moves an observed "
+            f"The system of {some} is singular: no direction of the subspace moves an observed "
             "output. They keep the base's weights. Check their inputs and weights."
         )
-    if tasks := listed(fit.noise.raised):
+    if some := listed(fit.noise.raised):
         warn(
-            f"The system of {tasks} is singular at that noise, which is below the rounding of the "
+            f"The system of {some} is singular at that noise, which is below the rounding of the "
             "model's outputs. That rounding is used instead; see the result's `noise`."
         )

@@ -1,24 +1,29 @@
 """Adapting with nothing to tune."""
 
-from collections.abc import Iterable
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from ..backends.reference import least_squares_ops
 from ..backends.selection import select
 from ..backends.self_checks import FleetSteps
+from ..engines.choice import evaluation_engine
 from ..errors import InputError, check_count, check_number
-from ..fleet.evaluation import evaluation_engine
-from ..fleet.flat_model import FlatModel
-from ..fleet.tasks import Task, check_tasks
+from ..fleet.coverage import covered_by
+from ..fleet.predictor import Predictor
+from ..fleet.table import TaskTable
 from ..subspace.subspace import Subspace
+from ..tasks.form import Tasks
+from ..tasks.reading import dtype_for, read_tasks
+from .fit_checks import unexplained
 from .likelihoods import likelihood_for
-from .observations import check_weights
+from .noise import GivenNoise, NoNoise, PooledNoise, channels_of, checked_noise, given_noise
+from .observations import Observations
+from .problem import Problem, solvable
 from .solved import SolvedModels
-from .solver import Solver, checked_noise
-from .subspace_model import SubspaceModel, exactly
+from .solver import Solver
+from .subspace_model import exactly
 
 
 class _Stop(NamedTuple):
@@ -32,11 +37,11 @@ _ROUGH, _FINE = _Stop(15, 1.0), _Stop(40, 1e-3)
 def solve(
     model: nn.Module,
     space: Subspace,
-    supports: Iterable[Task],
+    supports: Tasks,
     loss_fn: Any = None,
     *,
     noise: float | Tensor | None = None,
-    weights: Iterable[Tensor] | None = None,
+    weights: Any = None,
     prior_scale: float | None = None,
     max_steps: int | None = None,
     tolerance: float | None = None,
@@ -48,14 +53,15 @@ def solve(
 ) -> SolvedModels:
     """Finds each task's most probable weights θ = θ₀ + V · diag(√λ) · z, with z ~ N(0, I).
 
-    All tasks take damped Gauss-Newton steps at once. `model` runs in eval mode, must return one
-    tensor, and is not changed.
+    All tasks take damped Gauss-Newton steps at once. `model` runs in eval mode and is not changed.
+    It returns one tensor, or a mapping that holds one. What the subspace leaves out stays as it is.
 
     Args:
-        supports: pairs (inputs, targets) of any lengths, with samples on axis 0.
+        supports: tasks as in `finetune`, with one tensor of targets. The result keeps a copy.
         loss_fn: torch's mse_loss, cross_entropy or binary_cross_entropy_with_logits, or "squared",
             "cross_entropy" or "binary_cross_entropy". By default the first for floating-point
-            targets, and the second for labels. Classes lie on the outputs' last axis.
+            targets, the second for labels, and the model's own for a collator's batch. Classes lie
+            on the outputs' last axis.
         noise: the targets' standard deviation: one number, one for each output, or [T, outputs].
             By default it is estimated for each task, with the help of all the others.
         weights: for each task, a tensor with the shape of its targets or of their first axes. It
@@ -84,22 +90,38 @@ def solve(
     if not prior_scale:
         raise InputError("prior_scale must be above 0. At 1 the prior is the known tasks' spread.")
     with torch.inference_mode(False):
-        tasks = check_tasks(supports)
-        weights = check_weights(weights, tasks)
-        likelihood = likelihood_for(loss_fn, [y for _, y in tasks])
-        given_noise = checked_noise(noise, likelihood)
+        flat, basis = covered_by(space, model, device, evaluating=True)
+    with exactly(flat.device):
+        tasks = solvable(read_tasks(supports, dtype_for(model), weights), flat)
+        likelihood = likelihood_for(loss_fn, tasks, flat)
+        deviations = checked_noise(noise, likelihood)
         usual = _ROUGH if likelihood.name == "squared" and noise is None else _FINE
         max_steps = usual.max_steps if max_steps is None else max_steps
         tolerance = usual.tolerance if tolerance is None else tolerance
         check_count("max_steps", max_steps, 1)
         check_number("tolerance", tolerance)
-        flat = FlatModel(model, device)
-        basis = space.for_model(model).storage.to(flat.device)
         chosen = select(backend, flat.device, flat.dtype, FleetSteps(space.dtype))
+        runner = evaluation_engine(engine, model, flat, chosen, tasks, len(tasks))
         scales = (float(prior_scale) * space.spectrum[: space.rank].sqrt()).to(flat.base)
-    with exactly(flat.device):
-        runner = evaluation_engine(engine, model, flat, chosen, [x for x, _ in tasks])
-        in_subspace = SubspaceModel(runner, basis, scales, memory)
-        ops = least_squares_ops(chosen)
-        solver = Solver(ops, in_subspace, likelihood, given_noise, max_steps, tolerance, progress)
-        return SolvedModels(solver, tasks, weights)
+        problem = Problem(likelihood, scales, tasks.form, max_steps, tolerance)
+        solver = Solver(problem, Predictor.of(runner, memory, chosen), basis, progress)
+
+        batches = solver.observe(tasks)
+        kind, first_noise = _noise_for(likelihood.name, deviations, batches, len(tasks))
+        columns = solver.columns(tasks, solver.fit(tasks, batches, first_noise))
+        prior = first_noise.prior(kind)
+        columns["unexplained"] = unexplained(columns["misfit"], prior)
+        solver = replace(solver, problem=replace(problem, noise=prior))
+        return SolvedModels(solver, TaskTable(tasks.names, columns))
+
+
+def _noise_for(
+    likelihood: str, deviations: Tensor | None, batches: list[Observations], count: int
+) -> tuple[str, GivenNoise]:
+    if likelihood != "squared":
+        return "none", NoNoise(batches[0].targets.new_ones((count, 1)))
+    if deviations is None:
+        return "estimated", PooledNoise(batches)
+    noise = given_noise(deviations, batches, channels_of(batches))
+    by_task = deviations.ndim == 2 and bool((deviations != deviations[0]).any())
+    return "given by task" if by_task else "given", noise

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from ..errors import check_count
 from ..subspace import exact
+from ..subspace.bases import MatrixBasis
 from ..subspace.layout import Layout, trainable
 from ..subspace.sources import MatrixSource, Reader, checked_deltas
 from ..subspace.spectrum import check_moved
@@ -26,7 +27,8 @@ class LowRank(nn.Module):
         self.register_buffer("w", w.to(V))
 
     def forward(self, g: Tensor) -> Tensor:
-        return (g @ self.V * self.w) @ self.V.T
+        basis = MatrixBasis(self.V)
+        return basis.expand(self.w * basis.project(g))
 
 
 class PerTensorSubspace(Preconditioner):

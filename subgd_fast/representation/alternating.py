@@ -4,7 +4,6 @@ Each round solves for all heads exactly, and takes one step of preconditioned co
 on B's own least-squares problem. A round reads the inputs twice.
 """
 
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -12,12 +11,12 @@ from torch import Tensor, nn
 
 from ..backends.interface import LeastSquaresOps
 from ..errors import InputError, warn
-from ..fleet.tasks import Task
 from ..progress import progress_bar
+from ..tasks.ragged import Ragged
+from ..tasks.task_set import TaskSet
 from .joint import Settings, Trained
 from .least_squares import SAFE_RIDGE, by_cholesky
 from .linear_inputs import LinearInputs, Whitening
-from .ragged import Ragged
 
 _POWER_ITERATIONS = 4
 _SPARE_DIRECTIONS = 6
@@ -186,14 +185,14 @@ def _minimize(
 @torch.no_grad()
 def train_linear(
     layer: nn.Linear,
-    tasks: Sequence[Task],
+    task_set: TaskSet,
     outputs: int,
     ops: LeastSquaresOps,
     s: Settings,
     tolerance: float,
 ) -> tuple[Trained, Tensor]:
     """Changes `layer`. Also returns the features' moments, which saves a pass."""
-    device, d = layer.weight.device, layer.in_features
+    device, d, tasks = layer.weight.device, layer.in_features, task_set.in_memory().tasks
     inputs = [x if x.ndim == 2 else x.reshape(-1, d) for x, _ in tasks]
     inputs = [x.to(device, layer.weight.dtype).resolve_neg() for x in inputs]
     # The heads' biases can do all that the layer's can. Without them, it is one more input.

@@ -1,39 +1,40 @@
-"""Running a body on many tasks' inputs, and putting a head on it."""
+"""Copying a body, and putting a head on it."""
 
 from collections import OrderedDict
-from collections.abc import Hashable, Iterator, Sequence
-from contextlib import suppress
 from itertools import chain
-from typing import NamedTuple, TypeVar, cast
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor, nn
 
 from ..backends.selection import checked_device
+from ..engines.calling import call_model, prediction_of
+from ..engines.flat_model import copy_module
+from ..engines.process_state import private_generator
 from ..errors import InputError
-from ..fleet.budget import even_chunks
-from ..fleet.flat_model import copy_module
-from ..fleet.randomness import private_generator
-from ..fleet.tasks import blaming, group_by
-from .ragged import Ragged
 
 Module = TypeVar("Module", bound=nn.Module)
 
-# A pass of the body takes whole tasks, up to this many samples and entries of their inputs.
-_PASS_SAMPLES, _PASS_VALUES = 1 << 14, 1 << 20
+
+class BodyAndHead(nn.Sequential):
+    """For a body that takes several inputs or returns a mapping, in which `key` is the features."""
+
+    key: str | None = None
+
+    def forward(self, *args: Any, **kwargs: Any) -> Tensor:
+        body, *layers = self
+        if args and kwargs:
+            values = body(*args, **kwargs)
+        else:
+            values = call_model(body, kwargs or (args[0] if len(args) == 1 else args))
+        values = features_in(values, self.key)
+        for layer in layers:
+            values = layer(values)
+        return values
 
 
-class Features(NamedTuple):
-    """Of some tasks whose samples have one shape."""
-
-    tasks: list[int]
-    values: Tensor  # [samples, ..., k]
-    ragged: Ragged  # of `rows`
-
-    @property
-    def rows(self) -> Tensor:
-        """[N, k]. Each step of a sequence is a row."""
-        return self.values.flatten(0, -2)
+def features_in(outputs: Any, key: str | None) -> Tensor:
+    return prediction_of(outputs, key, remedy="Name the features with features=")
 
 
 def copy_of(body: Module, device: torch.device | str | None = None) -> Module:
@@ -62,116 +63,20 @@ def wide(dtype: torch.dtype) -> torch.dtype:
 
 
 def head_dtype(features: Tensor) -> torch.dtype:
-    """Of a layer that takes these features, also once autocast is over."""
+    """The dtype of a layer that takes these features, also once autocast is over."""
     autocast = torch.is_autocast_enabled(features.device.type)
     return wide(features.dtype) if autocast else features.dtype
 
 
-def features_of(
-    body: nn.Module, inputs: Sequence[Tensor], device: torch.device
-) -> Iterator[Features]:
-    """Small tasks share a pass, unless the body lets one sample affect another's features."""
-    for tasks, lengths in _passes(inputs):
-        values = _run_together(body, inputs, tasks, device)
-        steps = values.shape[1:-1].numel()
-        yield Features(tasks, values, Ragged([n * steps for n in lengths], device))
-
-
-def _passes(inputs: Sequence[Tensor]) -> Iterator[tuple[list[int], list[int]]]:
-    """Tasks and their lengths. Lengths are mixed only where a pass would otherwise be small."""
-    kinds = [(x.shape, x.dtype, x.device) for x in inputs]
-    groups = sorted(group_by(kinds.__getitem__, range(len(inputs))), key=lambda g: kinds[g[0]][0])
-    waiting: dict[Hashable, tuple[list[int], list[int]]] = {}
-    for group in groups:
-        shape, *rest = kinds[group[0]]
-        most = min(_PASS_SAMPLES, _PASS_VALUES // max(shape[1:].numel(), 1))
-        for chunk in even_chunks(len(group), max(most // max(shape[0], 1), 1)):
-            some = group[chunk.start : chunk.stop], [shape[0]] * len(chunk)
-            if sum(some[1]) >= most // 16:
-                yield some
-                continue
-            tasks, lengths = waiting.setdefault(kind := (shape[1:], *rest), ([], []))
-            tasks += some[0]
-            lengths += some[1]
-            if sum(lengths) >= most // 2:
-                yield waiting.pop(kind)
-    yield from waiting.values()
-
-
-def _run_together(
-    body: nn.Module, inputs: Sequence[Tensor], tasks: list[int], device: torch.device
-) -> Tensor:
-    """What the tasks would give one by one. In one pass, if that suits the last task."""
-    last = _run(body, inputs, tasks[-1:], device)
-    if len(tasks) > 1 and len(last):
-        with suppress(InputError):  # one by one, the message names the task
-            values = _run(body, inputs, tasks, device)
-            tolerance = max(1e-5, 4 * torch.finfo(last.dtype).eps)
-            if (values[-len(last) :] - last).float().norm() <= tolerance * last.float().norm():
-                return values
-    return torch.cat([*(_run(body, inputs, [task], device) for task in tasks[:-1]), last])
-
-
-@torch.no_grad()
-def _run(
-    body: nn.Module, inputs: Sequence[Tensor], tasks: list[int], device: torch.device
-) -> Tensor:
-    joined = torch.cat([inputs[task] for task in tasks]).to(device)  # a copy, for in-place layers
-    with private_generator(device) as seed, blaming(*tasks):
-        seed(0)
-        values = body(joined)
-    if not isinstance(values, Tensor) or not values.is_floating_point():
-        raise InputError(
-            f"The body must return one floating-point tensor of features, not a "
-            f"{getattr(values, 'dtype', type(values).__name__)}. Wrap it in a module that does."
-        )
-    if values.ndim < 2 or len(values) != len(joined) or not values.shape[-1]:
-        raise InputError(
-            f"The body turns inputs {list(joined.shape)} into {list(values.shape)}. It must give "
-            "[samples, features], or [samples, steps, features]."
-        )
-    if not values.sum().isfinite() and not values.isfinite().all():
-        raise InputError(
-            f"The body's features of task {tasks[0]} are not finite. Check its weights, and the "
-            "scale of the inputs."
-        )
-    return values
-
-
-class TargetForm(NamedTuple):
-    outputs: int
-    scalar: bool  # whether the targets lack the axis of outputs
-
-
-def target_form(
-    features: Tensor, targets: Tensor, task: int, expected: TargetForm | None = None
-) -> TargetForm:
-    """Of regression targets [samples, ...] or [samples, ..., outputs]."""
-    if not targets.is_floating_point():
-        raise InputError(
-            f"The targets of task {task} are {targets.dtype}, and regression needs floating-point "
-            "ones. For classes, pass one-hot rows."
-        )
-    steps, shape = features.shape[1:-1], targets.shape[1:]
-    scalar = shape == steps
-    if not scalar and (shape[:-1] != steps or not shape or not shape[-1]):
-        raise InputError(
-            f"A sample of task {task} has features {list(features.shape[1:])} and targets "
-            f"{list(shape)}. Only their last axes may differ: flatten them, or pick a step."
-        )
-    form = TargetForm(1 if scalar else shape[-1], scalar)
-    if expected is not None and form != expected:
-        raise InputError(
-            f"The targets of task {task} are {list(targets.shape)}, unlike those of task 0. "
-            "Give all tasks the same outputs."
-        )
-    return form
-
-
 def with_head(
-    body: nn.Module, weight: Tensor, bias: Tensor | None, scalar: bool, dtype: torch.dtype
+    body: nn.Module,
+    weight: Tensor,
+    bias: Tensor | None,
+    scalar: bool,
+    dtype: torch.dtype,
+    calling: dict[str, Any] | None,
 ) -> nn.Sequential:
-    """The body itself and then a new linear layer, in eval mode."""
+    """The body itself and then a new linear layer, in eval mode. See `calling_of`."""
     with private_generator(torch.device("cpu")):  # its first weights must not use up the caller's
         head = nn.Linear(weight.shape[1], weight.shape[0], bias is not None, device="cpu")
     head.weight = nn.Parameter(weight.to(dtype, copy=True))
@@ -180,7 +85,16 @@ def with_head(
     layers: OrderedDict[str, nn.Module] = OrderedDict(body=body, head=head)
     if scalar:
         layers["squeeze"] = nn.Flatten(-2)
-    return nn.Sequential(layers).eval()
+    if calling is None:
+        return nn.Sequential(layers).eval()
+    network = BodyAndHead(layers).eval()
+    network.key = calling.get("key")
+    return network
+
+
+def calling_of(network: nn.Sequential) -> dict[str, Any] | None:
+    """None for a body from one tensor to another. Otherwise what a `BodyAndHead` needs."""
+    return {"key": network.key} if isinstance(network, BodyAndHead) else None
 
 
 def split(network: nn.Sequential) -> tuple[nn.Module, nn.Linear, bool]:

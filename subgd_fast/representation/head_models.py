@@ -1,63 +1,88 @@
-"""The result of `fit_heads`: one body, and a head for each task."""
+"""The results of `fit_heads` and `refine`: one body, and a head for each task."""
 
-from collections.abc import Iterable
-from functools import cached_property
-from typing import Any, NoReturn
+from collections.abc import Mapping, Sequence
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
 
+from ..backends.reference import ReferenceBackend
+from ..engines.flat_model import FlatModel
 from ..errors import InputError
-from ..files import PathLike
+from ..fleet.fleet import Contents
+from ..fleet.predictor import Predictor
+from ..fleet.table import Columns, TaskTable
 from ..fleet.task_models import TaskModels
-from ..subspace.layout import Layout, trainable
-from .bodies import copy_of, features_of, split
+from ..fleet.training import Start
+from ..storage.container import StoredFile
+from ..subspace.bases import Basis, Coordinates
+from ..tasks.names import Name
+from ..tasks.task_set import TaskSet
+from .bodies import calling_of, copy_of, device_of, split, with_head
+from .features import Body, check_width
 
 
 class ModelsWithHeads(TaskModels):
-    """Each task has a head of its own, so it is more than a fleet's row of coefficients."""
+    """Their file holds the base's head, so `load` takes the body or the `Representation` too."""
 
-    def save(self, path: PathLike) -> NoReturn:
-        raise InputError("A fleet file cannot hold fitted heads. Save state_dict(i) of each task.")
+    @property
+    def base(self) -> nn.Sequential:
+        """The body with the head from which `deltas` are measured. Do not change it."""
+        return cast(nn.Sequential, self._predictor.model.module)
 
-    def attach(self, model: nn.Module, *, backend: str = "auto") -> NoReturn:
-        raise InputError(
-            "Tasks with fitted heads cannot be attached. Use model.load_state_dict(state_dict(i))."
-        )
+    def _stored(self, names: list[Name], columns: Columns) -> Contents:
+        _, head, scalar = split(self.base)
+        tensors = {f"base_{name}": param for name, param in head.named_parameters()}
+        return {"head": {"scalar": scalar, "calling": calling_of(self.base)}}, columns | tensors
+
+    @classmethod
+    def _base_for(cls, file: StoredFile, model: Any) -> nn.Module:
+        if "head" not in file.fields:
+            raise InputError(f"{file.path} holds no fitted heads. Open it with TaskModels.load.")
+        learned = not isinstance(model, nn.Module) and hasattr(model, "source_models")
+        network = model.model() if learned else model
+        with file.refusing_damage():
+            shapes, stored = dict(file.fields["parameters"]), file.fields["head"]
+            scalar, calling = bool(stored["scalar"]), stored["calling"] and dict(stored["calling"])
+            if isinstance(network, nn.Sequential):
+                own = {name: list(param.shape) for name, param in network.named_parameters()}
+                if all(own.get(name) == shape for name, shape in shapes.items()):
+                    return network
+            body = copy_of(model.body if learned else model)
+            weight = file.unchecked("base_weight").to(device_of(body, torch.device("cpu")))
+            bias = file.unchecked("base_bias").to(weight) if "base_bias" in file.names else None
+            return with_head(body, weight, bias, scalar, weight.dtype, calling)
+
+    @classmethod
+    def _restored(
+        cls,
+        file: StoredFile,
+        predictor: Predictor,
+        basis: Basis,
+        names: list[Name],
+        columns: Columns,
+    ) -> Any:
+        if "heads" not in file.names:
+            return ModelsWithHeads(predictor, basis, TaskTable(names, columns))
+        base = cast(nn.Sequential, predictor.model.module)
+        head, device = split(base)[1], predictor.model.device
+        heads = file.tensor("heads", len(names), *head.weight.shape).to(device)
+        biases = None if head.bias is None else file.tensor("biases", *heads.shape[:2]).to(device)
+        return head_models(base, heads, biases, names, "the heads were loaded")
 
 
 class HeadModels(ModelsWithHeads):
-    """`TaskModels` that differ only in their last layer, and store no more than that.
+    """`TaskModels` that differ only in their last layer, and store no more than that."""
 
-    Attributes:
-        heads: [T, outputs, features].
-        biases: [T, outputs], or None.
-        base: the body with the head from which `deltas` are measured. Do not change it.
-    """
+    @property
+    def heads(self) -> Tensor:
+        """[T, outputs, features]"""
+        return self._table.column("heads")
 
-    def __init__(
-        self, base: nn.Sequential, heads: Tensor, biases: Tensor | None, reason: str
-    ) -> None:
-        self.base, self.heads, self.biases = base, heads, biases
-        self.engine, self.engine_reason = "heads", reason
-        self.coefficients = self.increments = None
-        self.steps = torch.zeros(len(heads), dtype=torch.int64, device="cpu")
-        self.diverged = []
-
-    def __len__(self) -> int:
-        return len(self.heads)
-
-    @cached_property
-    def deltas(self) -> Tensor:
-        """[T, n], in the order of the trainable `base.named_parameters()`: zero in the body."""
-        params, head = trainable(self.base), split(self.base)[1]
-        layout = Layout.of(params)
-        deltas = self.heads.new_zeros((len(self), layout.size))
-        pieces = dict(zip(params.values(), layout.unflatten(deltas).values(), strict=True))
-        for param, change in zip((head.weight, head.bias), self.head_changes(), strict=True):
-            if change is not None:
-                pieces[param].copy_(change)
-        return deltas
+    @property
+    def biases(self) -> Tensor | None:
+        """[T, outputs], or None."""
+        return self._table.column("biases") if "biases" in self._table else None
 
     @torch.no_grad()
     def head_changes(self) -> tuple[Tensor, Tensor | None]:
@@ -65,42 +90,61 @@ class HeadModels(ModelsWithHeads):
         head = split(self.base)[1]
         return self.heads - head.weight, None if self.biases is None else self.biases - head.bias
 
-    def predict(self, inputs: Iterable[Tensor]) -> list[Any]:
-        """Each task's model, in eval mode, on that task's tensor of inputs."""
-        xs = self._checked(inputs)
-        body, head, scalar = split(self.base)
-        outputs: dict[int, Tensor] = {}
-        for features in features_of(body, xs, self.heads.device):
-            tasks, values, ragged = features
-            check_width(values, head.in_features, tasks[0])
-            rows = ragged.times(features.rows.to(self.heads.dtype), self.heads[tasks])
-            if self.biases is not None:
-                rows = rows + ragged.spread(self.biases[tasks])
-            shape = values.shape[:-1] if scalar else (*values.shape[:-1], head.out_features)
-            pieces = rows.to(values.dtype).reshape(shape).split([xs[t].shape[0] for t in tasks])
-            outputs.update(zip(tasks, pieces, strict=True))
-        return [outputs[task] for task in range(len(self))]
-
     @torch.inference_mode(False)
     @torch.no_grad()
-    def model(self, index: int) -> nn.Module:
-        """Task `index` as an ordinary module of its own, in eval mode."""
-        self._check_index(index)
-        network = copy_of(self.base)
-        head = split(network)[1]
-        head.weight.copy_(self.heads[index])
-        if self.biases is not None:
-            head.bias.copy_(self.biases[index])
+    def model(self, index: Name) -> nn.Module:
+        """One task as an ordinary module of its own, in eval mode."""
+        own, network = self._table.read([index])[1], copy_of(self.base)
+        for param, column in zip(split(network)[1].parameters(), ("heads", "biases"), strict=False):
+            param.copy_(own[column][0])
         return network
+
+    def predict(self, inputs: Any) -> Any:
+        columns = ["heads", "biases"] if "biases" in self._table else ["heads"]
+        return self._answer(inputs, self._outputs, *columns)
+
+    def _start(self, tasks: Sequence[Name] | None) -> Start:
+        """For refining these tasks, or all."""
+        changes = self._table.read(tasks, "coefficients")[1]["coefficients"]
+        return Start(_head_parameters(self.base), changes)
+
+    def _outputs(self, inputs: TaskSet, columns: Columns) -> Mapping[int, Any]:
+        (module, head, scalar), heads = split(self.base), columns["heads"]
+        outputs: dict[int, Tensor] = {}
+        for features in Body(module, heads.device, getattr(self.base, "key", None)).features(
+            inputs
+        ):
+            some, values, ragged, _ = features
+            check_width(values, head.in_features, inputs.label(some[0]))
+            rows = ragged.times(features.rows.to(heads.dtype), heads[some])
+            if "biases" in columns:
+                rows = rows + ragged.spread(columns["biases"][some])
+            shape = values.shape[:-1] if scalar else (*values.shape[:-1], head.out_features)
+            pieces = rows.to(values.dtype).reshape(shape).split([inputs.lengths[t] for t in some])
+            outputs.update(zip(some, pieces, strict=True))
+        return outputs
 
     def __repr__(self) -> str:
         tasks, outputs, features = self.heads.shape
         return f"HeadModels(tasks={tasks}, outputs={outputs}, features={features})"
 
 
-def check_width(features: Tensor, expected: int, task: int) -> None:
-    if features.shape[-1] != expected:
-        raise InputError(
-            f"The body gives {features.shape[-1]} features on task {task}, and the heads take "
-            f"{expected}. Give all tasks inputs of one form."
-        )
+@torch.no_grad()
+def head_models(
+    base: nn.Sequential, heads: Tensor, biases: Tensor | None, names: Sequence[Name], reason: str
+) -> HeadModels:
+    """They keep `base` itself."""
+    model, head = FlatModel(base, copied=False), split(base)[1]
+    columns = {"heads": heads} if biases is None else {"heads": heads, "biases": biases}
+    changes = [
+        (own - p).flatten(1) for own, p in zip(columns.values(), head.parameters(), strict=True)
+    ]
+    columns["coefficients"] = torch.cat(changes, dim=1)
+    predictor = Predictor(model, None, ReferenceBackend(), "heads", reason)
+    basis = Coordinates.of(model.layout, _head_parameters(base))
+    return HeadModels(predictor, basis, TaskTable.untrained(names, columns))
+
+
+def _head_parameters(network: nn.Sequential) -> list[str]:
+    names = {param: name for name, param in network.named_parameters()}
+    return [names[param] for param in split(network)[1].parameters()]

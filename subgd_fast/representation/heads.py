@@ -1,41 +1,37 @@
 """Fitting a linear head for each of many tasks, in closed form."""
 
-from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
 
 from ..backends.selection import checked_device, select
-from ..errors import InputError, check_choice, check_number, some_of
-from ..fleet.tasks import Task, check_tasks
+from ..errors import InputError, check_choice, check_number
+from ..tasks.form import Tasks
+from ..tasks.ragged import Ragged
+from ..tasks.reading import dtype_for, read_tasks, without_zero_weights
+from ..tasks.task_set import TaskSet
+from ..tasks.weights import along
 from . import least_squares
-from .bodies import (
-    TargetForm,
-    copy_of,
-    device_of,
-    features_of,
-    head_dtype,
-    split,
-    target_form,
-    wide,
-    with_head,
-)
-from .head_models import HeadModels, check_width
+from .bodies import calling_of, copy_of, device_of, head_dtype, split, wide, with_head
+from .features import Body, TargetForm, check_width, target_form
+from .head_models import HeadModels, head_models
 from .learned import Representation
-from .ragged import Ragged
 
 
 @torch.inference_mode(False)
 @torch.no_grad()
 def fit_heads(
     representation: Representation | nn.Module,
-    supports: Iterable[Task],
+    supports: Tasks,
     ridge: float = 0.0,
     *,
+    weights: Any = None,
     radius: float | None = None,
     prior: str = "zero",
     bias: bool | None = None,
+    features: str | None = None,
     backend: str = "auto",
     device: torch.device | str | None = None,
 ) -> HeadModels:
@@ -47,12 +43,14 @@ def fit_heads(
     Args:
         representation: from `learn_representation`, or any module φ that gives features. It runs
             in eval mode, and is not changed.
-        supports: pairs (inputs, targets) of any lengths, with floating-point targets.
+        supports: tasks as in `finetune`, with one tensor of floating-point targets.
         ridge: weighs against the sum of squared errors, as scikit-learn's alpha does.
+        weights: as in `finetune`. They multiply the squared errors, as its sample_weight does.
         prior: from where ‖w‖ is measured. "zero"; "mean", the mean source head; or "sources",
             from that mean and in units of the source heads' covariance. Only "sources" shrinks b
             too, and its best ridge is near the variance of the noise.
         bias: whether to fit b. By default as the representation was trained, and True for a module.
+        features: their name, if the body returns a mapping with several candidates.
         backend: is checked as elsewhere. On each of them this is torch's linear algebra in float64.
         device: where to compute and to keep the heads. By default the body's.
     """
@@ -62,55 +60,62 @@ def fit_heads(
         if not radius:
             raise InputError("radius must be above 0. Pass None for no constraint.")
     check_choice("prior", prior, ("zero", "mean", "sources"))
-    tasks = check_tasks(supports)
-    (x, y), base = tasks[0], None
+    learned = representation if isinstance(representation, Representation) else None
     if isinstance(representation, Representation):
-        learned, base = representation, representation.source_models.base
-        base = base if device is None else copy_of(base, device)
-        body, where = split(base)[0], device_of(base, x.device)
+        base: nn.Sequential | None = copy_of(representation._network, device)
+        module, features = (
+            split(cast(nn.Sequential, base))[0],
+            features or getattr(base, "key", None),
+        )
     else:
-        learned, body = None, copy_of(representation, device).eval()
-        where = device_of(body, x.device if device is None else checked_device(device))
+        base, module = None, copy_of(representation, device).eval()
+    tasks = without_zero_weights(read_tasks(supports, dtype_for(base or module), weights))
+    where = tasks.tasks[0][0].device if device is None else checked_device(device)
+    body = Body(module, device_of(base or module, where), features)
     bias = (learned is None or learned.biases is not None) if bias is None else bool(bias)
-    example = next(features_of(body, [x], where)).values
-    form = target_form(example, y, 0)
-    select(backend, where, wide(example.dtype))
+    tasks = body.admitting(tasks)
+    example, y, calling = body.example(tasks)
+    form = target_form(example, y, tasks.label(0))
+    select(backend, body.device, wide(example.dtype))
     if base is not None:
         _, head, scalar = split(base)
-        check_width(example, head.in_features, 0)
-        if (head.out_features, scalar, head.bias is not None) != (*form, bias):
+        check_width(example, head.in_features, tasks.label(0))
+        same_call = calling in (None, calling_of(base))
+        if (head.out_features, scalar, head.bias is not None) != (*form, bias) or not same_call:
             base = None  # the new heads are of another kind than the sources'
 
-    problem = _Problem(float(ridge), radius, bias, *_prior(prior, learned, bias, where))
+    problem = _Problem(float(ridge), radius, bias, *_prior(prior, learned, bias, body.device))
     solved = _solve_all(problem, body, tasks, example, form)
     heads, biases = solved[..., :-1].contiguous(), solved[..., -1].clone() if bias else None
     if base is None:
         zero = torch.zeros_like(solved[0])
         start = zero[:, :-1], zero[:, -1] if bias else None
-        base = with_head(body, *start, form.scalar, head_dtype(example))
-    return HeadModels(base, heads, biases, "only the heads were fitted, in closed form")
+        base = with_head(module, *start, form.scalar, head_dtype(example), calling)
+    return head_models(
+        base, heads, biases, tasks.names, "only the heads were fitted, in closed form"
+    )
 
 
 def _solve_all(
-    problem: "_Problem", body: nn.Module, tasks: list[Task], example: Tensor, form: TargetForm
+    problem: "_Problem", body: Body, tasks: TaskSet, example: Tensor, form: TargetForm
 ) -> Tensor:
     """A pass of the body at a time, so that memory stays bounded."""
-    device, width = example.device, example.shape[-1]
+    width = example.shape[-1]
     solved = example.new_empty((len(tasks), form.outputs, width + 1), dtype=wide(example.dtype))
-    for features in features_of(body, [x for x, _ in tasks], device):
-        some, values, ragged = features
-        check_width(values, width, some[0])
-        ys = [tasks[task][1] for task in some]
-        kinds = {(y.shape, y.dtype, y.device): task for y, task in zip(ys, some, strict=True)}
-        for task in kinds.values():
-            target_form(values, tasks[task][1], task, form)
-        Y = torch.cat(ys if len(kinds) == 1 else [y.to(device) for y in ys]).to(device)
-        with torch.autocast(device.type, enabled=False):
-            found = problem.solve(features.rows, Y.reshape(-1, form.outputs), ragged)
+    for features in body.features(tasks):
+        some, values, ragged, (Y, *weights) = features
+        check_width(values, width, tasks.label(some[0]))
+        target_form(values, Y, tasks.label(some[0]), form)
+        W = None
+        for w in weights:  # one column, unless the outputs have weights of their own
+            rows = Y if form.scalar or w.ndim == Y.ndim else Y[..., 0]
+            W = along(w, rows).expand_as(rows).reshape(len(features.rows), -1)
+        with torch.autocast(body.device.type, enabled=False):
+            found = problem.solve(features.rows, Y.reshape(-1, form.outputs), W, ragged)
         solved[some] = found.to(solved.dtype)
     if overflowed := (~solved.isfinite()).flatten(1).any(dim=1).nonzero().flatten().tolist():
         raise InputError(
-            f"The head of task {some_of(overflowed)} is too large for {solved.dtype}. Scale the "
+            f"The head of {tasks.label(*overflowed)} is too large for {solved.dtype}. Scale the "
             "features and targets to about 1, or set ridge."
         )
     return solved
@@ -146,36 +151,57 @@ class _Problem:
     mean: Tensor | None
     roots: Tensor | None  # [outputs, rank, k + 1]
 
-    def solve(self, features: Tensor, Y: Tensor, ragged: Ragged) -> Tensor:
-        """[T, outputs, k + 1]: w, and then b."""
+    def solve(self, features: Tensor, Y: Tensor, W: Tensor | None, ragged: Ragged) -> Tensor:
+        """[T, outputs, k + 1]: w, and then b. The weights W are [N, 1] or [N, outputs]."""
         Phi, Y, dtype = features.double(), Y.double(), features.dtype
-        if self.mean is None:
-            return self._with_free_bias(Phi, Y, ragged, dtype)
-        if len(self.mean) != Y.shape[1]:
+        if self.mean is not None and len(self.mean) != Y.shape[1]:
             raise InputError(
                 f"The targets have {Y.shape[1]} outputs, and the source heads {len(self.mean)}. "
                 "Use prior='zero'."
             )
+        if W is not None and W.shape[1] > 1:
+            each = (slice(output, output + 1) for output in range(W.shape[1]))
+            return torch.cat(
+                [self._of(o).solve(features, Y[:, o], W[:, o], ragged) for o in each], 1
+            )
+        if self.mean is None:
+            return self._with_free_bias(Phi, Y, W, ragged, dtype)
         extended = nn.functional.pad(Phi, (0, 1), value=1.0)
         Y = Y - extended @ self.mean.T
         if self.roots is None:
-            return self.mean + self._with_free_bias(Phi, Y, ragged, dtype)
-        changes = []
-        for root, y in zip(self.roots, Y.T, strict=True):
+            return self.mean + self._with_free_bias(Phi, Y, W, ragged, dtype)
+        changes, extended = [], _weighted(extended, W)
+        for root, y in zip(self.roots, _weighted(Y, W).T, strict=True):
             mixed = extended @ root.T
             floor = self._floor(mixed, extended.abs() @ root.abs().T, dtype, ragged)
             changes.append(self._regress(mixed, y[:, None], floor, ragged) @ root)
         return self.mean + torch.cat(changes, dim=1)
 
-    def _with_free_bias(self, Phi: Tensor, Y: Tensor, ragged: Ragged, dtype: torch.dtype) -> Tensor:
+    def _of(self, outputs: slice) -> "_Problem":
+        mean, roots = (None if part is None else part[outputs] for part in (self.mean, self.roots))
+        return replace(self, mean=mean, roots=roots)
+
+    def _with_free_bias(
+        self, Phi: Tensor, Y: Tensor, W: Tensor | None, ragged: Ragged, dtype: torch.dtype
+    ) -> Tensor:
+        sizes = _weighted(Phi, W)  # centering removes no rounding
         if not self.bias:
-            w = self._regress(Phi, Y, self._floor(Phi, Phi, dtype, ragged), ragged)
+            w = self._regress(
+                sizes, _weighted(Y, W), self._floor(sizes, sizes, dtype, ragged), ragged
+            )
             return nn.functional.pad(w, (0, 1))
-        centered = ragged.centered(Phi)
-        floor = self._floor(centered, Phi, dtype, ragged)  # centering removes no rounding
-        w = self._regress(centered, ragged.centered(Y), floor, ragged)
-        b = ragged.means(Y)[..., None] - w @ ragged.means(Phi)[..., None]
-        return torch.cat([w, b], dim=2)
+        mean_phi, mean_y = (
+            ragged.means(X)
+            if W is None
+            else ragged.means(X * W) / ragged.means(W).clamp_min(1e-300)
+            for X in (Phi, Y)
+        )
+        Phi, Y = (
+            _weighted(Phi - ragged.spread(mean_phi), W),
+            _weighted(Y - ragged.spread(mean_y), W),
+        )
+        w = self._regress(Phi, Y, self._floor(Phi, sizes, dtype, ragged), ragged)
+        return torch.cat([w, mean_y[..., None] - w @ mean_phi[..., None]], dim=2)
 
     def _floor(self, Phi: Tensor, sizes: Tensor, dtype: torch.dtype, ragged: Ragged) -> Tensor:
         """[T, k]: how far Φ's columns may be off, if values of these sizes were held in `dtype`.
@@ -197,3 +223,7 @@ class _Problem:
             return least_squares.solve(Phi, Y, floor, self.ridge, self.radius)
 
         return ragged.per_task(regress, [Phi, Y], [floor])
+
+
+def _weighted(rows: Tensor, W: Tensor | None) -> Tensor:
+    return rows if W is None else rows * W.sqrt()

@@ -1,7 +1,6 @@
 """Training any body together with a head for each task, by Adam or SGD."""
 
 import math
-from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, cast
 
@@ -9,15 +8,19 @@ import torch
 from torch import Tensor, nn
 
 from ..backends.interface import Backend
+from ..engines.calling import call_model
+from ..engines.losses import LossFn, one_number
+from ..engines.process_state import private_generator
 from ..errors import InputError
-from ..fleet.engines import one_number
-from ..fleet.randomness import private_generator
-from ..fleet.schedule import DIVERGENCE_FACTOR
-from ..fleet.tasks import LossFn, Task, blaming, group_by
-from ..fleet.updates import AdamUpdate, SgdUpdate
+from ..fleet.options import DIVERGENCE_FACTOR
+from ..fleet.updates import Update
 from ..progress import progress_bar
-from .bodies import TargetForm, wide
-from .ragged import Ragged
+from ..tasks.buckets import group_by
+from ..tasks.ragged import Ragged
+from ..tasks.sampling import Mixed, mixed_batches
+from ..tasks.task_set import TaskSet
+from .bodies import features_in, wide
+from .features import TargetForm
 
 
 class Trained(NamedTuple):
@@ -40,38 +43,6 @@ class Settings:
     progress: bool | None
 
 
-class _Batch(NamedTuple):
-    tasks: Tensor
-    inputs: Tensor  # the tasks' samples, one after another
-    targets: Tensor
-    samples: Ragged
-
-
-def _batches(tasks: Sequence[Task], s: Settings, device: torch.device) -> Iterator[_Batch]:
-    """Tasks are drawn without replacement, and their samples with it."""
-    inputs, targets = (torch.cat([t.to(device) for t in part]) for part in zip(*tasks, strict=True))
-    samples = Ragged([x.shape[0] for x, _ in tasks], device)
-    whole = _Batch(torch.arange(len(tasks), device=device), inputs, targets, samples)
-    count = min(s.tasks_per_batch or len(tasks), len(tasks))
-    size = s.batch_size if s.batch_size and s.batch_size < max(samples.lengths) else None
-    drawn = Ragged([size or 1] * count, device)
-    generator = torch.Generator().manual_seed(s.seed)
-    while True:
-        if count == len(tasks) and size is None:
-            yield whole._replace(inputs=inputs.clone())  # the first layer may work in place
-            continue
-        chosen = torch.randperm(len(tasks), generator=generator, device="cpu")[:count].to(device)
-        starts, counts = samples.starts[chosen], samples.counts[chosen]
-        if size is None:
-            drawn = Ragged(counts.tolist(), device)
-            rows = drawn.spread(starts - drawn.starts)
-            rows = rows + torch.arange(len(rows), device=device)
-        else:
-            places = torch.randint(2**62, (count, size), generator=generator, device="cpu")
-            rows = (starts[:, None] + places.to(device) % counts[:, None]).flatten()
-        yield _Batch(chosen, inputs.index_select(0, rows), targets.index_select(0, rows), drawn)
-
-
 class _MeanLoss:
     """The mean of the tasks' losses.
 
@@ -83,19 +54,19 @@ class _MeanLoss:
         self._loss_fn = loss_fn
         self._shares: bool | None = None
 
-    def __call__(self, outputs: Tensor, batch: _Batch) -> Tensor:
+    def __call__(self, outputs: Tensor, batch: Mixed) -> Tensor:
         if self._loss_fn is None:
-            return batch.samples.mean(((outputs - batch.targets) ** 2).reshape(len(outputs), -1))
-        lengths = batch.samples.lengths
+            return batch.ragged.mean(((outputs - batch.targets) ** 2).reshape(len(outputs), -1))
+        lengths = batch.ragged.lengths
         if self._shares is None and len(set(lengths)) < len(lengths):
             trial = torch.randn_like(outputs)  # heads start at zero, which hides differences
             shared, apart = (self._mean(trial, batch, shares) for shares in (True, False))
             self._shares = bool((shared - apart).abs() <= 1e-5 * apart.abs())
         return self._mean(outputs, batch, bool(self._shares))
 
-    def _mean(self, outputs: Tensor, batch: _Batch, shares: bool) -> Tensor:
-        loss_fn, lengths = cast(LossFn, self._loss_fn), batch.samples.lengths
-        if shares and batch.samples.even:
+    def _mean(self, outputs: Tensor, batch: Mixed, shares: bool) -> Tensor:
+        loss_fn, lengths = cast(LossFn, self._loss_fn), batch.ragged.lengths
+        if shares and batch.ragged.even:
             return one_number(loss_fn(outputs, batch.targets))
         pieces = outputs.split(lengths), batch.targets.split(lengths)
         losses = [
@@ -108,7 +79,8 @@ class _MeanLoss:
 @torch.enable_grad()
 def train_jointly(
     body: nn.Module,
-    tasks: Sequence[Task],
+    key: str | None,
+    tasks: TaskSet,
     loss_fn: LossFn | None,
     example: Tensor,
     form: TargetForm,
@@ -121,21 +93,20 @@ def train_jointly(
     heads = example.new_zeros((len(tasks), form.outputs, example.shape[-1]), dtype=dtype)
     biases = heads.new_zeros((len(tasks), form.outputs))
     if s.bias and loss_fn is None:
-        biases = torch.stack([y.to(heads).reshape(-1, form.outputs).mean(dim=0) for _, y in tasks])
+        biases = torch.stack([_mean_target(tasks, task, heads) for task in range(len(tasks))])
     # One vector in float32 or wider holds everything, so that small steps add up.
     parts = [*params, heads.requires_grad_(), biases.requires_grad_(s.bias)]
     sizes = [part.numel() for part in parts]
     theta = torch.cat([part.detach().reshape(-1).to(dtype) for part in parts])
     gradient = torch.empty_like(theta)
     in_body, decayed = sum(sizes[:-2]), sum(sizes[:-1])
-    update = AdamUpdate(backend) if s.optimizer == "adam" else SgdUpdate(backend)
-    update.start(theta[None])
+    update, _ = Update(backend, s.optimizer).start(theta[None])
     mean_loss = _MeanLoss(loss_fn)
 
-    def objective(batch: _Batch) -> Tensor:
-        features = body(batch.inputs)
+    def objective(batch: Mixed) -> Tensor:
+        features = features_in(call_model(body, batch.samples.inputs), key)
         rows, steps = features.flatten(0, -2).to(dtype), features.shape[1:-1].numel()
-        ragged = batch.samples
+        ragged = batch.ragged
         ragged = ragged if steps == 1 else Ragged([n * steps for n in ragged.lengths], device)
         outputs = ragged.times(rows, heads.index_select(0, batch.tasks))
         if s.bias:
@@ -147,8 +118,9 @@ def train_jointly(
     bar = progress_bar("learning the representation", s.steps, " steps", s.progress)
     with bar, private_generator(device) as seed:
         seed(s.seed)
-        for step, batch in zip(range(s.steps + 1), _batches(tasks, s, device), strict=False):
-            with blaming(*batch.tasks[:6].tolist()):
+        batches = mixed_batches(tasks, s.tasks_per_batch, s.batch_size, s.seed, device)
+        for step, batch in zip(range(s.steps + 1), batches, strict=False):
+            with tasks.blaming(*batch.tasks[:6].tolist()):
                 loss = objective(batch)
                 if not loss.requires_grad:
                     raise InputError(
@@ -169,7 +141,7 @@ def train_jointly(
                 # A head sees one task's share of the mean loss. This lets one rate suit all parts.
                 gradient[in_body:] *= len(batch.tasks)
                 rate = s.lr * ((1 + math.cos(math.pi * step / s.steps)) / 2 if s.anneal else 1)
-                update(theta.new_full((1,), rate), gradient[None], theta[None])
+                update(theta.new_full((1,), rate), gradient[None])
                 for part, piece in zip(parts, theta.split(sizes), strict=True):
                     part.copy_(piece.view(part.shape)).grad = None
             torch.clear_autocast_cache()  # or it keeps the first step's weights for good
@@ -177,6 +149,12 @@ def train_jointly(
     body.zero_grad()
     history = torch.tensor(losses, device="cpu")
     return Trained(heads.detach(), biases.detach() if s.bias else None, history)
+
+
+def _mean_target(tasks: TaskSet, task: int, heads: Tensor) -> Tensor:
+    pieces = [tasks.read(task, rows)[-1] for rows in tasks.pieces(task, None)]
+    y = torch.cat(pieces) if pieces[1:] else pieces[0]
+    return y.to(heads).reshape(-1, heads.shape[1]).mean(dim=0)
 
 
 def _check_sound(losses: list[float], s: Settings) -> None:

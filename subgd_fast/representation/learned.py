@@ -11,8 +11,8 @@ from torch import Tensor, nn
 from ..errors import InputError, warn
 from ..files import PathLike
 from ..storage.container import Format, StoredFile, write
-from .bodies import copy_of, device_of, has_hooks, split, wide, with_head
-from .head_models import HeadModels
+from .bodies import calling_of, copy_of, device_of, has_hooks, split, wide, with_head
+from .head_models import HeadModels, head_models
 
 _FORMAT = Format("representation", 2, "Representation.save")
 _TENSORS = "heads", "biases", "feature_moments", "losses"
@@ -38,6 +38,7 @@ class Representation:
     losses: Tensor = field(default_factory=lambda: torch.empty(0, device="cpu"))
     optimizer: str = "none"
     optimizer_reason: str = "it was taken from a model"
+    _names: list[str] | None = None  # of the source tasks
 
     @classmethod
     @torch.inference_mode(False)
@@ -82,7 +83,8 @@ class Representation:
 
     @property
     def source_models(self) -> HeadModels:
-        return HeadModels(self._network, self.heads, self.biases, "they were trained with the body")
+        names, reason = self._names or range(len(self.heads)), "they were trained with the body"
+        return head_models(self._network, self.heads, self.biases, names, reason)
 
     def save(self, path: PathLike) -> None:
         """Writes one safetensors file, atomically."""
@@ -96,6 +98,8 @@ class Representation:
             "optimizer_reason": self.optimizer_reason,
             "names": list(self._network._modules),
             "kinds": _kinds(body),
+            "calling": calling_of(self._network),
+            "tasks": self._names,
         }
         write(path, _FORMAT, fields, tensors)
 
@@ -111,6 +115,10 @@ class Representation:
         heads, biases = file.unchecked("heads").to(device), tensors.get("biases")
         if heads.ndim != 3 or (biases is not None and biases.shape != heads.shape[:2]):
             raise file.damaged("invalid heads")
+        if (tasks := fields.get("tasks")) and (
+            len(tasks) != len(heads) or {*map(type, tasks)} != {str}
+        ):
+            raise file.damaged("invalid tasks")
         depth = len(names) - 1 - scalar if names else 1  # of the body, in layers of the network
         if isinstance(body, nn.Sequential):  # as model[:-1] is, for a model that was split
             if depth != 1:
@@ -132,15 +140,15 @@ class Representation:
                 f"{path} was saved from a body of {fields['kinds']}, and this one has {kinds}. "
                 "The weights fit, but the features may be others. Pass the body that was trained."
             )
-        network = with_mean_head(body, heads, biases, scalar, dtype)
+        network = with_mean_head(body, heads, biases, scalar, dtype, fields.get("calling"))
         if depth != 1 and isinstance(body, nn.Sequential):
             network = nn.Sequential(*body, *list(network)[1:])
-        if len(names) == len(network):  # subspaces go by them
+        if len(names) == len(network) and not calling_of(network):  # subspaces go by them
             network = nn.Sequential(OrderedDict(zip(names, network, strict=True)))
         return cls(
             network.eval(),
             *(heads, biases, tensors.get("feature_moments"), file.unchecked("losses")),
-            *(fields["optimizer"], fields["optimizer_reason"]),
+            *(fields["optimizer"], fields["optimizer_reason"], fields.get("tasks")),
         )
 
     def __repr__(self) -> str:
@@ -158,7 +166,13 @@ def _fields_of(file: StoredFile) -> dict[str, Any]:
         if file.version == 1:
             fields["scalar"] = fields["scalar"] == "True"
             fields["names"] = json.loads(fields.get("names", "[]"))
-    types = {"scalar": bool, "names": list, "optimizer": str, "optimizer_reason": str}
+    types: dict[str, Any] = {
+        "scalar": bool,
+        "names": list,
+        "optimizer": str,
+        "optimizer_reason": str,
+    }
+    types |= {"calling": dict | None, "tasks": list | None}
     if wrong := [key for key, kind in types.items() if not isinstance(fields.get(key), kind)]:
         raise file.damaged(f"invalid {wrong[0]}")
     if not all(isinstance(name, str) and name and "." not in name for name in fields["names"]):
@@ -172,6 +186,7 @@ def _kinds(body: nn.Module) -> str:
 
 
 def with_mean_head(
-    body: nn.Module, heads: Tensor, biases: Tensor | None, scalar: bool, dtype: torch.dtype
+    body: nn.Module, heads: Tensor, biases: Tensor | None, *form: Any
 ) -> nn.Sequential:
-    return with_head(body, heads.mean(0), None if biases is None else biases.mean(0), scalar, dtype)
+    """`form` is the other arguments of `with_head`."""
+    return with_head(body, heads.mean(0), None if biases is None else biases.mean(0), *form)

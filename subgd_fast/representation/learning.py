@@ -1,6 +1,7 @@
 """Learning one body from many source tasks."""
 
-from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from dataclasses import replace
 
 import torch
 from torch import Tensor, nn
@@ -9,7 +10,9 @@ from torch.nn.functional import mse_loss
 from ..backends.reference import least_squares_ops
 from ..backends.selection import checked_device, select
 from ..backends.self_checks import FleetSteps
+from ..engines.losses import LossFn
 from ..errors import (
+    MODEL_ERRORS,
     BackendError,
     InputError,
     check_choice,
@@ -18,18 +21,13 @@ from ..errors import (
     check_seed,
     warn,
 )
-from ..fleet.tasks import LossFn, Task, check_tasks
+from ..tasks.form import Tasks
+from ..tasks.reading import dtype_for, read_tasks
+from ..tasks.sampling import check_alike
+from ..tasks.task_set import TaskSet
 from .alternating import train_linear
-from .bodies import (
-    TargetForm,
-    copy_of,
-    device_of,
-    features_of,
-    has_hooks,
-    head_dtype,
-    target_form,
-    wide,
-)
+from .bodies import copy_of, device_of, has_hooks, head_dtype, wide
+from .features import Body, TargetForm, target_form
 from .joint import Settings, train_jointly
 from .learned import Representation, with_mean_head
 
@@ -37,7 +35,7 @@ from .learned import Representation, with_mean_head
 @torch.inference_mode(False)
 def learn_representation(
     body: nn.Module,
-    tasks: Iterable[Task],
+    tasks: Tasks,
     loss_fn: LossFn = mse_loss,
     steps: int = 1000,
     lr: float = 1e-2,
@@ -46,6 +44,7 @@ def learn_representation(
     weight_decay: float = 0.0,
     bias: bool = True,
     outputs: int | None = None,
+    features: str | None = None,
     optimizer: str = "auto",
     anneal: bool = True,
     tasks_per_batch: int | None = None,
@@ -63,12 +62,13 @@ def learn_representation(
     Args:
         body: maps inputs to features [samples, k], or [samples, steps, k]. Dropout and BatchNorm
             run in the mode that it has, on batches that mix the tasks.
-        tasks: pairs (inputs, targets) of any lengths, with samples on axis 0.
+        tasks: as in `finetune`, with one tensor of targets, and samples of one shape.
         loss_fn: (outputs, targets) to their mean loss.
         steps: for "als", the most rounds.
         batch_size, tasks_per_batch: samples per task, and tasks, in a step. None is all.
         bias: whether the heads have one.
         outputs: of each head, where the targets do not show it: the number of classes.
+        features: their name, if the body returns a mapping with several candidates.
         optimizer: "adam", "sgd", or "als", which is for one nn.Linear under the squared error. It
             starts from the data, not from the layer's weights, and needs neither a rate nor
             batches. "auto" takes "als" where it can run, and otherwise "adam".
@@ -88,15 +88,26 @@ def learn_representation(
             check_count(name, count, 1)
     if not callable(loss_fn):
         raise InputError(f"loss_fn must be a function such as mse_loss, not {loss_fn!r}.")
-    body, tasks = copy_of(body, device), check_tasks(tasks)
-    _check_alike(tasks)
-    (x, y), squared = tasks[0], _is_squared_error(loss_fn)
-    where = device_of(body, x.device if device is None else checked_device(device))
-    example = next(features_of(copy_of(body).eval(), [x], where)).values
+    body, squared = copy_of(body, device), _is_squared_error(loss_fn)
+    check_alike(read := read_tasks(tasks, dtype_for(body)))
+    where = device_of(body, read.tasks[0][0].device if device is None else checked_device(device))
+
+    def loss_takes(values: Tensor, y: Tensor) -> bool:
+        form = _form(values, y, outputs, squared)
+        shape = values.shape[:-1] if form.scalar else (*values.shape[:-1], form.outputs)
+        with suppress(*MODEL_ERRORS):
+            return bool(loss_fn(values.new_zeros(shape), y).isfinite())
+        return False
+
+    evaluated = Body(copy_of(body).eval(), where, features)
+    read = evaluated.admitting(read, loss_takes)
+    example, y, calling = evaluated.example(read)
     form = _form(example, y, outputs, squared)
     kernels = select(backend, where, wide(example.dtype), FleetSteps())
 
     layer, obstacle = _linear_layer(body), _obstacle_to_als(body, squared)
+    if not obstacle and (calling or (read.datasets and optimizer == "auto")):
+        obstacle = "the inputs are not one tensor in memory"
     if optimizer == "als" and obstacle:
         raise BackendError(f"optimizer='als' cannot run: {obstacle}. Use optimizer='auto'.")
     reason = "it was asked for"
@@ -111,28 +122,18 @@ def learn_representation(
         assert isinstance(layer, nn.Linear)
         ops = least_squares_ops(kernels)
         with torch.autocast(where.type, enabled=False):
-            trained, moments = train_linear(layer, tasks, form.outputs, ops, settings, tolerance)
+            trained, moments = train_linear(layer, read, form.outputs, ops, settings, tolerance)
     else:
         loss = None if squared else loss_fn
-        trained = train_jointly(body, tasks, loss, example, form, kernels, settings)
-        moments = _feature_moments(body.eval(), tasks, settings.bias, where)
+        trained = train_jointly(body, features, read, loss, example, form, kernels, settings)
+        moments = _feature_moments(replace(evaluated, module=body.eval()), read, settings.bias)
     heads, biases, losses = trained
     explained = float(((heads.double() @ moments) * heads).sum(dim=2).mean())
     if weight_decay and steps and explained < 1e-8 * losses[-1]:
         warn(f"weight_decay={weight_decay:g} has shrunk the heads to nothing. Lower it.")
-    network = with_mean_head(body, heads, biases, form.scalar, head_dtype(example))
-    return Representation(network, heads, biases, moments, losses, optimizer, reason)
-
-
-def _check_alike(tasks: Sequence[Task]) -> None:
-    for side, what in enumerate(("inputs", "targets")):
-        first = tasks[0][side]
-        for index, task in enumerate(tasks):
-            if (part := task[side]).shape[1:] != first.shape[1:] or part.dtype != first.dtype:
-                raise InputError(
-                    f"The {what} of task {index} are {part.dtype} {list(part.shape)}, and those of "
-                    f"task 0 {first.dtype} {list(first.shape)}. Only their lengths may differ."
-                )
+    network = with_mean_head(body, heads, biases, form.scalar, head_dtype(example), calling)
+    names = [name for name in read.names if isinstance(name, str)] or None
+    return Representation(network, heads, biases, moments, losses, optimizer, reason, names)
 
 
 def _is_squared_error(loss_fn: LossFn) -> bool:
@@ -145,7 +146,7 @@ def _form(example: Tensor, targets: Tensor, outputs: int | None, squared: bool) 
         return TargetForm(outputs, outputs == 1 and targets.shape == example.shape[:-1])
     if not squared and not targets.is_floating_point():
         raise InputError("Labels do not show how many classes there are. Pass that as outputs=.")
-    form = target_form(example, targets, 0)
+    form = target_form(example, targets, "the first task")
     if outputs not in (None, form.outputs):
         raise InputError(f"outputs={outputs}, but the targets have {form.outputs}. Leave it out.")
     return form
@@ -170,11 +171,9 @@ def _obstacle_to_als(body: nn.Module, squared: bool) -> str | None:
     return None if squared else "loss_fn is neither mse_loss nor nn.MSELoss()"
 
 
-def _feature_moments(
-    body: nn.Module, tasks: Sequence[Task], centered: bool, device: torch.device
-) -> Tensor:
-    total = torch.zeros((), dtype=torch.float64, device=device)
-    for features in features_of(body, [x for x, _ in tasks], device):
+def _feature_moments(body: Body, tasks: TaskSet, centered: bool) -> Tensor:
+    total = torch.zeros((), dtype=torch.float64, device=body.device)
+    for features in body.features(tasks):
         rows, ragged = features.rows.double(), features.ragged
         rows = ragged.centered(rows) if centered else rows
         total = total + (rows / ragged.spread(ragged.counts)[:, None]).T @ rows

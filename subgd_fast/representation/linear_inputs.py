@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ..backends.interface import LeastSquaresOps
 from ..errors import InputError
-from .ragged import Ragged
+from ..tasks.ragged import Ragged
 
 # Tasks of at least this many values are read where they lie: a copy would cost ten passes.
 _LARGE_TASK = 1 << 15

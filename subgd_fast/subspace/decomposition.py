@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from ..backends.basis import Basis, encode
+from ..backends.basis import Tiles, encode
 from ..backends.selection import select
 from ..progress import progress_bar
 from ..ranks import ALONE, Ranks
@@ -21,7 +21,7 @@ from .share import Share
 from .sources import Reader, Source
 from .spectrum import Factors
 
-Parts = tuple[Contents, Basis, Tensor]  # of a Subspace
+Parts = tuple[Contents, Tiles, Tensor]  # of a Subspace
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..backends.basis import STORAGE_TYPES, Basis, encoded_bytes, row_blocks, unit_of
+from ..backends.basis import STORAGE_TYPES, Tiles, encoded_bytes, row_blocks, unit_of
 from ..files import PathLike
 from ..ranks import ALONE, Ranks
 from ..storage.container import Format, StreamChecksum, StreamedFile
@@ -206,9 +206,9 @@ class SubspaceFile:
 
 def gather(
     blocks: Iterable[Block], size: int, rank: int, dtype: torch.dtype, device: torch.device
-) -> tuple[Basis, Tensor]:
+) -> tuple[Tiles, Tensor]:
     """Joins blocks into the basis and the mean difference, in memory."""
-    basis = Basis.empty(size, rank, dtype, device)
+    basis = Tiles.empty(size, rank, dtype, device)
     mean = torch.empty(size, dtype=torch.float32, device="cpu")
     for block in blocks:
         basis.write(block.start, block.stored, block.scales)

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..backends.basis import Basis, allocate
+from ..backends.basis import Tiles, allocate
 from ..backends.interface import Backend
 from .contents import Contents
 from .share import Share
@@ -48,7 +48,7 @@ class RowSketch:
         """A sketch that an earlier release pickled may lack `share`. It then has all columns."""
         self.__dict__.update({"share": Share(len(state["_sum"])), **state})
 
-    def start_from(self, contents: Contents, basis: Basis, mean: Tensor) -> None:
+    def start_from(self, contents: Contents, basis: Tiles, mean: Tensor) -> None:
         """Takes over a saved subspace, as if its tasks had been added."""
         basis = basis.truncate(min(basis.rank, len(self._rows)))
         self.tasks, self._filled = contents.task_count, basis.rank

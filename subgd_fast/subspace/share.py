@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
-from ..backends.basis import Basis, round_rows_up, split_rows
+from ..backends.basis import Tiles, round_rows_up, split_rows
 from ..ranks import ALONE, Ranks
 
 
@@ -33,7 +33,7 @@ class Share:
         """An upper bound on the `count` of every process."""
         return min(self.size, round_rows_up(-(-self.size // self.processes.count)))
 
-    def complete(self, basis: Basis, mean: Tensor) -> None:
+    def complete(self, basis: Tiles, mean: Tensor) -> None:
         """Exchanges rows, so that every process has the whole basis and the whole mean."""
         for index, rows in enumerate(split_rows(self.size, self.processes.count)):
             part = basis.part(rows)

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..backends.basis import CPU, STORAGE_TYPES, Basis
+from ..backends.basis import CPU, STORAGE_TYPES, Tiles
 from ..backends.selection import checked_device
 from ..errors import InputError, check_count, check_seed, warn
 from ..files import PathLike
@@ -49,7 +49,7 @@ class Subspace:
     engine: str | None = None
     engine_reason: str | None = None
 
-    def __init__(self, contents: Contents, storage: Basis, mean_delta: Tensor) -> None:
+    def __init__(self, contents: Contents, storage: Tiles, mean_delta: Tensor) -> None:
         self.contents = contents
         self.storage = storage
         self._mean_delta = mean_delta
@@ -296,7 +296,7 @@ class Subspace:
         rows, means = (whole.split(c.layout.sizes) for whole in (self.basis(), self._mean_delta))
         # int8 would have to be rounded again, since its scales span neighbouring tensors.
         dtype = torch.float32 if self.dtype == torch.int8 else self.dtype
-        basis = Basis.from_dense(torch.cat([rows[i] for i in order]), dtype)
+        basis = Tiles.from_dense(torch.cat([rows[i] for i in order]), dtype)
         return Subspace(contents, basis, torch.cat([means[i] for i in order]))
 
     def to(self, target: torch.dtype | torch.device | str) -> "Subspace":

@@ -11,7 +11,7 @@ from torch import nn
 import subgd_fast as sg
 from subgd_fast import _cpu
 from subgd_fast.backends import cpu
-from subgd_fast.backends.basis import Basis
+from subgd_fast.backends.basis import Tiles
 from subgd_fast.backends.interface import Slot
 
 from ..helpers import assert_near, backward, flat, mlp, random_space
@@ -21,7 +21,7 @@ from ..helpers import assert_near, backward, flat, mlp, random_space
 def plan(request):
     _cpu.use_exchange_api(request.param)
     slots = [Slot("a", (4,)), Slot("b", (3, 50))]
-    yield cpu.CpuBackend().plan(Basis.from_dense(torch.ones(154, 2)), torch.ones(2), slots)
+    yield cpu.CpuBackend().plan(Tiles.from_dense(torch.ones(154, 2)), torch.ones(2), slots)
     _cpu.use_exchange_api(True)
 
 
@@ -100,7 +100,7 @@ def test_arguments_of_the_wrong_size_are_refused(plan):
 
 def test_a_basis_of_another_size_is_refused():
     plan = cpu.CpuBackend().plan(
-        Basis.from_dense(torch.ones(64, 2)), torch.ones(2), [Slot("a", (65,))]
+        Tiles.from_dense(torch.ones(64, 2)), torch.ones(2), [Slot("a", (65,))]
     )
     with pytest.raises(sg.InputError, match="The basis has shape"):
         plan.project([torch.ones(65)])

@@ -10,7 +10,7 @@ from torch.nn.functional import mse_loss
 
 import subgd_fast as sg
 from subgd_fast.backends import self_checks, tables, triton
-from subgd_fast.backends.basis import Basis
+from subgd_fast.backends.basis import Tiles
 from subgd_fast.backends.interface import Slot
 from subgd_fast.backends.selection import first_sound
 from subgd_fast.subspace.sources import MatrixSource
@@ -100,7 +100,7 @@ def test_a_step_follows_a_cast_and_refuses_what_it_cannot_write(name):
 @pytest.mark.parametrize(("skipped", "rank"), [(2**26, 33), (2**31 + 64, 1)], ids=["basis", "rows"])
 def test_offsets_above_two_to_the_31(name, skipped, rank):
     """Only the ends of these tensors are touched, so on the host they take no memory."""
-    basis = Basis.empty(skipped + 128, rank, torch.int8, GPU)
+    basis = Tiles.empty(skipped + 128, rank, torch.int8, GPU)
     basis.values[-2:], basis.scales[-2:] = torch.randint(-127, 128, (2, rank, 64)), 0.01
     V = basis.rows(skipped, skipped + 128)
     plan = backend_for(name).plan(

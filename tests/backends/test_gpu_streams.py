@@ -8,7 +8,7 @@ from safetensors.torch import save_file
 from torch.nn.functional import mse_loss
 
 import subgd_fast as sg
-from subgd_fast.backends.basis import Basis
+from subgd_fast.backends.basis import Tiles
 from subgd_fast.backends.interface import Differences, Slot
 from subgd_fast.backends.networks import Job, LoopSettings
 from subgd_fast.reference import networks as nets
@@ -44,7 +44,7 @@ def optimizer_step(name, x):
 
 def fleet_ops(name, x):
     backend, size = backend_for(name), x.numel() // 4
-    basis = Basis.from_dense(torch.randn(size, 5, device=GPU) / 10)
+    basis = Tiles.from_dense(torch.randn(size, 5, device=GPU) / 10)
     plan = backend.plan(basis, torch.ones(5), [Slot("theta", (size,))])
     rates, coefficients = torch.rand(4, device=GPU), torch.zeros(4, 5, device=GPU)
     theta, mean, square = torch.zeros(3, 4, size, device=GPU)

@@ -6,7 +6,7 @@ from itertools import product
 import pytest
 import torch
 
-from subgd_fast.backends.basis import STORAGE_TYPES, Basis
+from subgd_fast.backends.basis import STORAGE_TYPES, Tiles
 from subgd_fast.backends.interface import HALF_TYPES, Differences, Slot
 from subgd_fast.reference import ops
 
@@ -41,7 +41,7 @@ class Case:
         self.backend, self.dtype, self.rank = backend_for(variant), dtype, rank
         self.sizes = [math.prod(shape) for shape in shapes]
         self.size = sum(self.sizes)
-        basis = Basis.from_dense(torch.randn(self.size, rank) / (4 * self.size**0.5), storage)
+        basis = Tiles.from_dense(torch.randn(self.size, rank) / (4 * self.size**0.5), storage)
         self.V, self.w = basis.dense().double(), torch.rand(rank) + 0.5
         self.slots = [Slot(f"t{i}", shape, i % 2) for i, shape in enumerate(shapes)]
         self.plan = self.backend.plan(basis, self.w, self.slots)

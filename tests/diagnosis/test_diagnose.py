@@ -125,7 +125,7 @@ def test_episodes_measure_the_gain():
         ((torch.tensor([[1.0], [torch.nan]]),), "tasks 1 are not finite"),
         ((mlp(), torch.ones(5, 9)), "differences or the checkpoints first"),
         (("site-*.pt",), "checkpoints need"),
-        ((torch.ones(5, SIZE), mlp(), []), "loss_fn"),
+        ((torch.ones(5, SIZE), mlp(), [((torch.ones(1), torch.ones(1)),) * 2] * 4), "loss_fn"),
         ((torch.ones(5, SIZE), mlp(), [((torch.ones(1), torch.ones(1)),) * 2], mse_loss), "Half"),
     ],
 )

@@ -9,10 +9,13 @@ from torch.func import functional_call
 
 import subgd_fast as sg
 from subgd_fast.backends.selection import select
-from subgd_fast.fleet.evaluation import evaluation_engine
-from subgd_fast.fleet.flat_model import FlatModel
-from subgd_fast.posterior import subspace_model, tangents
+from subgd_fast.engines import tangents
+from subgd_fast.engines.budget import Budget
+from subgd_fast.engines.choice import evaluation_engine
+from subgd_fast.engines.flat_model import FlatModel
+from subgd_fast.posterior import subspace_model
 from subgd_fast.posterior.subspace_model import SubspaceModel
+from subgd_fast.tasks.reading import read_inputs
 
 from ..families import MODULES, Runoff, stack
 from ..helpers import assert_near, mlp
@@ -86,9 +89,11 @@ def test_against_autograd(name, monkeypatch):
     monkeypatch.setattr(tangents, "_CACHED_VALUES", 300)  # several pieces
     module, inputs, z = make().eval(), torch.randn(3, 9, 4, 3), 0.3 * torch.randn(3, 8)
     flat, space = FlatModel(module), sg.Subspace.random(module, 8)
-    chosen = evaluation_engine("auto", module, flat, select("cpu", flat.device), list(inputs))
+    tasks = read_inputs(list(inputs), range(3), torch.float32)
+    chosen = evaluation_engine("auto", module, flat, select("cpu", flat.device), tasks, 3)
     assert chosen.name == engine
-    model = SubspaceModel(chosen, space.storage, torch.linspace(1, 0.1, 8), "100KB")
+    model = SubspaceModel(Budget(chosen, "100KB"), space.basis() * torch.linspace(1, 0.1, 8))
+    batch = tasks.batch(range(3), flat.device)[0]
     wide = copy.deepcopy(module).double()
 
     def outputs(z, x):
@@ -107,4 +112,4 @@ def test_against_autograd(name, monkeypatch):
         monkeypatch.setattr(subspace_model, "_KERNELS_ADVANTAGE", advantage)
         picks = torch.rand(3, count).argsort(dim=1)[:, :rows]
         expected = true[torch.arange(3)[:, None], picks]
-        assert_near(model.jacobians(z, inputs, picks, count), expected, 2e-5)
+        assert_near(model.jacobians(z, batch, picks, count), expected, 2e-5)

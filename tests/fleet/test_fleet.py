@@ -10,9 +10,9 @@ from torch import nn
 from torch.nn.functional import cross_entropy, mse_loss
 
 import subgd_fast as sg
-from subgd_fast.fleet.engines import VmapEngine
-from subgd_fast.fleet.per_task_ops import PerTaskOps
-from subgd_fast.fleet.randomness import Shuffler
+from subgd_fast.engines.per_task_ops import PerTaskOps
+from subgd_fast.engines.vmap import VmapEngine
+from subgd_fast.tasks.sampling import Shuffler
 
 from ..helpers import (
     assert_near,
@@ -89,9 +89,9 @@ def batch_sizes(monkeypatch):
     """How many tasks each call of vmap has in the second step."""
     calls, gradients = [], VmapEngine.gradients
 
-    def counted(self, loss_fn, theta, batch, step):
+    def counted(self, theta, batch, step):
         calls.extend([len(theta)] * (step == 1))
-        return gradients(self, loss_fn, theta, batch, step)
+        return gradients(self, theta, batch, step)
 
     monkeypatch.setattr(VmapEngine, "gradients", counted)
     return calls
@@ -341,7 +341,7 @@ X, Y = torch.ones(4, 3), torch.ones(4, 1)
         ("task 1 is empty", {"tasks": [(X, Y), (X[:0], Y[:0])]}),
         ("task 1 has 4 inputs and 3 targets", {"tasks": [(X, Y), (X, Y[:3])]}),
         ("targets of task 1 are not finite", {"tasks": [(X, Y), (X, Y * torch.nan)]}),
-        ("torch.as_tensor", {"tasks": [(X.numpy(), Y)]}),
+        ("inputs of task 0 must be a tensor", {"tasks": [("text", Y)]}),
         ("failed on .* task 0", {"tasks": [(X.double(), Y)]}),
         ("failed on .* task 1", {"tasks": [(X, Y), (X[:, :2], Y)]}),
         ("Take the mean", {"loss_fn": lambda out, y: out - y}),

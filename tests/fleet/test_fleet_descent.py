@@ -13,7 +13,8 @@ from torch import nn
 from torch.nn import functional as F
 
 import subgd_fast as sg
-from subgd_fast.fleet import engine_choice, training
+from subgd_fast.engines import trials
+from subgd_fast.fleet import training
 
 from ..families import MODULES, Runoff, family, stack
 from ..helpers import INSTRUCTION_SETS, assert_near, least_memory, random_space
@@ -25,9 +26,9 @@ every_family = pytest.mark.parametrize("name", MODULES)
 @pytest.fixture(autouse=True)
 def _same_masks(monkeypatch):
     """The loop engine keeps the keyed dropout only where vmap can run too, and so not for LSTMs."""
-    failure_of = engine_choice.failure_of
+    failure_of = trials.failure_of
     monkeypatch.setattr(
-        engine_choice,
+        trials,
         "failure_of",
         lambda e, *rest: None if e.name == "vmap" else failure_of(e, *rest),
     )

@@ -91,17 +91,25 @@ def test_files_that_do_not_fit(tmp_path):
     refused("holds no fleet")
     with safe_open(file, "pt") as opened:
         tensors, metadata = load_file(file), opened.metadata()
-    for changed, fields, message in [
+    del metadata["checksum"]
+    fields = json.loads(metadata["fleet"])
+    for changed, other, message in [
         ({"coefficients": tensors["coefficients"] * torch.nan}, {}, "invalid coefficients"),
         ({"steps": tensors["steps"][:1]}, {}, "invalid steps"),
-        ({}, {"format_version": "2"}, "Upgrade"),
+        ({}, {"format_version": "3"}, "Upgrade"),
         ({}, {"fleet": json.dumps({})}, "damaged"),
+        ({}, {"fleet": json.dumps({**fields, "names": ["a", "a", "b"]})}, "invalid names"),
     ]:
-        save_file({**tensors, **changed}, bad, {**metadata, **fields})
+        save_file({**tensors, **changed}, bad, {**metadata, **other})
         refused(message)
-    with pytest.raises(sg.InputError, match="no subspace"):
-        adapted(model, None).save(file)
-    assert file.read_bytes() == content
+    with pytest.raises(sg.InputError, match="Pass it as `space`"):
+        sg.TaskModels.load(file, model)
+    for kind, message in ((sg.HeadModels, "no fitted heads"), (sg.LinearizedModels, "no linear")):
+        with pytest.raises(sg.InputError, match=message):
+            kind.load(file, model, space)
+    adapted(model, None).save(file)
+    with pytest.raises(sg.InputError, match="no such trainable parameter"):
+        sg.TaskModels.load(file, mlp(5))
 
 
 @not_the_base

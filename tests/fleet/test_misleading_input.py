@@ -75,16 +75,3 @@ def test_classes_that_could_lie_on_either_axis():
     fleet = sg.solve(model, space, tasks, "cross_entropy")
     with pytest.raises(sg.InputError, match="level must be above 0"):
         fleet.calibrate([tasks * 2], level=0)
-
-
-def test_fitted_heads_are_served_by_their_state_dicts(tmp_path):
-    tasks = regression_tasks([5, 6])
-    heads = sg.fit_heads(nn.Linear(3, 2), tasks, 0.1)
-    for fleet in (heads, sg.refine(heads, None, tasks, mse_loss, 0.01, 1)):
-        model = fleet.model(0)
-        with pytest.raises(sg.InputError, match="cannot hold fitted heads"):
-            fleet.save(tmp_path / "fleet")
-        with pytest.raises(sg.InputError, match="cannot be attached"):
-            fleet.attach(model)
-        model.load_state_dict(fleet.state_dict(1))
-        assert_near(model(tasks[1][0]), fleet.predict([x for x, _ in tasks])[1])

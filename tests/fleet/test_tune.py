@@ -90,5 +90,7 @@ def test_bad_input(message, options):
 
 def test_outputs_that_the_loss_cannot_take_are_blamed():
     returns_its_state = torch.nn.GRU(3, 1)
-    with pytest.raises(sg.InputError, match=r"failed on the data of task 0: 'tuple' object"):
+    with pytest.raises(
+        sg.InputError, match=r"failed on the data of support of episode 0: 'tuple' object"
+    ):
         sg.tune(returns_its_state, None, [regression_tasks([4, 4])], mse_loss)

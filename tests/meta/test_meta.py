@@ -9,13 +9,15 @@ from torch.func import functional_call
 from torch.nn.functional import mse_loss
 
 import subgd_fast as sg
-from subgd_fast.fleet.engines import differentiable_twice
-from subgd_fast.meta import episodes
-from subgd_fast.meta.dense_hessian import dense_hessian_products
+from subgd_fast.engines import native
+from subgd_fast.engines.dense_hessian import has_dense_hessian
+from subgd_fast.engines.process_state import differentiable_twice
 from subgd_fast.meta.meta_curvature import Curvature
 from subgd_fast.meta.mt_net import MaskedTransforms
 from subgd_fast.meta.training import MetaTraining, Settings
 from subgd_fast.subspace.layout import Layout
+from subgd_fast.tasks import sampling
+from subgd_fast.tasks.reading import read_tasks
 
 from ..families import MODULES, stack
 from ..helpers import assert_near, flat, mlp, regression_tasks
@@ -46,7 +48,7 @@ def adapted(model, theta, batch, task, rates, create_graph):
 
 
 def first_episode(tasks):
-    return next(iter(episodes.Episodes(tasks, 3, 4, 2, 0, CPU)))
+    return next(iter(sampling.Episodes(read_tasks(tasks, torch.float32), 3, 4, 2, 0, CPU)))
 
 
 @pytest.mark.parametrize(
@@ -107,16 +109,16 @@ def linear(inputs, outputs, frozen=False):
         (lambda: [linear(3, 7), nn.SiLU(), linear(7, 3)], mse_loss, False),
     ],
 )
-def test_written_out_hessian_products(layers, loss_fn, written_out):
+def test_written_out_hessian_products(layers, loss_fn, written_out, monkeypatch):
     tasks, settings = [tuple(pair) for pair in torch.randn(5, 2, 9, 2, 3)], Settings(**SETTINGS)
     training = MetaTraining(nn.Sequential(*layers()), tasks, loss_fn, settings)
-    assert (training.engine.name, training.has_dense_hessian) == ("native", written_out)
+    engine = training.engine
+    assert (engine.name, has_dense_hessian(engine.network, engine.loss)) == ("native", written_out)
     if written_out:
         batch, (theta, vectors) = first_episode(tasks)[0], torch.randn(2, 3, len(training.theta))
-        assert_near(
-            dense_hessian_products(training.engine, theta, batch, vectors),
-            training.engine.hessian_products(loss_fn, theta, batch, 0, vectors),
-        )
+        ours = engine.hessian_products(theta, batch, 0, vectors)
+        monkeypatch.setattr(native, "has_dense_hessian", lambda *_: False)
+        assert_near(ours, engine.hessian_products(theta, batch, 0, vectors))
 
 
 def test_dropout_has_the_same_masks_in_every_engines_hessian():
@@ -189,9 +191,9 @@ def test_each_learns_to_adapt_and_leaves_the_caller_alone(learn):
 
 @pytest.mark.parametrize("joined_bytes", [0, 1 << 20])
 def test_episodes_draw_distinct_samples_of_one_task_evenly(joined_bytes, monkeypatch):
-    monkeypatch.setattr(episodes, "_JOINED_BYTES", joined_bytes)
+    monkeypatch.setattr(sampling, "_JOINED_BYTES", joined_bytes)
     tasks = [(torch.arange(*span), torch.arange(*span)) for span in [(0, 6), (10, 20)]]
-    drawn = list(islice(episodes.Episodes(tasks, 50, 4, 2, 0, CPU), 100))
+    drawn = list(islice(sampling.Episodes(read_tasks(tasks, torch.float32), 50, 4, 2, 0, CPU), 100))
     samples = torch.cat([torch.cat([s.inputs, q.targets], dim=1) for s, q in drawn])
     assert (samples.sort().values.diff() > 0).all()
     assert ((samples < 10).sum(1) % 6 == 0).all()

@@ -13,7 +13,8 @@ from ..helpers import ROOT
 LAYERS = [
     *("errors", "sizes", "files", "progress", "ranks", "_cpu", "_cuda", "triton", "reference"),
     *("models", "backends", "storage", "checkpoints", "subspace", "preconditioners", "optim"),
-    *("fleet", "meta", "representation", "posterior", "diagnosis", "validation", "cli", "__main__"),
+    *("tasks", "engines", "fleet", "meta", "representation", "posterior", "diagnosis"),
+    *("validation", "cli", "__main__"),
 ]
 PACKAGE = "subgd_fast"
 # Beside the public names, validation may use only these: atomic writes.

@@ -7,7 +7,7 @@ from sklearn.linear_model import Ridge
 from torch import nn
 
 import subgd_fast as sg
-from subgd_fast.representation import bodies
+from subgd_fast.representation import features
 
 LENGTHS = [1, 2, 3, 7, 7, 8, 9, 30, 2, 64]  # with 8 features
 
@@ -28,7 +28,7 @@ def close(ours, theirs, tolerance=1e-4):
 @pytest.mark.parametrize("bias", [True, False])
 @pytest.mark.parametrize("most", [40, 1 << 14])
 def test_ridge_is_scikit_learns(lengths, bias, most, monkeypatch):
-    monkeypatch.setattr(bodies, "_PASS_SAMPLES", most)
+    monkeypatch.setattr(features, "_PASS_SAMPLES", most)
     tasks = tasks_of(lengths)
     fleet = sg.fit_heads(nn.Identity(), tasks, 0.3, bias=bias)
     for t, (x, y) in enumerate(tasks):

@@ -19,6 +19,7 @@ from .test_fit_heads import Recurrent, close, partly_frozen, tasks_of
         (None, (), {"optimizer": "adam", "engine": "loop"}),
         (5, (2,), {"engine": "vmap"}),
         (5, (), {}),
+        (5, (2,), {"engine": "native"}),
     ],
 )
 def test_refining_is_a_training_loop_from_each_head(rank, outputs, options):
@@ -98,13 +99,10 @@ def test_bad_input_is_refused():
         (heads, None, tasks[:1], "2 heads and 1 support sets"),
         (heads.base, None, tasks, "result of fit_heads"),
         (heads, None, [(x, y / 0) for x, y in tasks], "not finite"),
-        (heads, None, [(tasks[0][0], tasks[0][1].long()), tasks[1]], "one dtype"),
         (heads, sg.Subspace.random(nn.Linear(3, 2), 1), tasks, "subspace"),
     ):
         with pytest.raises(sg.InputError, match=message):
             sg.refine(start, space, supports, mse_loss, 0.1, 1)
-    with pytest.raises(sg.BackendError, match="same weights"):
-        sg.refine(heads, None, tasks, mse_loss, 0.1, 1, engine="native")
     with pytest.raises(sg.InputError, match=r"ends in an nn\.Linear"):
         sg.Representation.from_model(nn.Sequential(nn.Tanh()))
 
@@ -128,3 +126,19 @@ def test_a_model_that_was_split_comes_back_from_its_file(names, tmp_path):
         torch.testing.assert_close(loaded.model().state_dict(), model.state_dict())
         close(loaded.source_models.predict([x])[0], model(x).detach())
         assert not loaded.body.training
+
+
+def test_some_heads_by_name_in_a_subspace_of_the_body_alone():
+    tasks = dict(zip("abc", tasks_of([6, 7, 8], 3), strict=True))
+    heads = sg.fit_heads(nn.Linear(3, 2), tasks, 0.5)
+    body_only = heads.model(0)
+    body_only.load_state_dict(heads.base.state_dict())
+    body_only.head.requires_grad_(False)
+    space = sg.Subspace.random(body_only, 3)
+    fleet = sg.refine(heads, space, {"c": tasks["c"], "a": tasks["a"]}, mse_loss, 0.1, 3)
+    assert fleet.names == ["c", "a"]
+    for name in fleet.names:
+        start = heads.model(name)
+        start.head.requires_grad_(False)
+        alone = sg.adapt(start, space, [tasks[name]], mse_loss, 0.1, 3)
+        torch.testing.assert_close(fleet.state_dict(name), alone.state_dict(0))

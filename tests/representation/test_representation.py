@@ -12,7 +12,7 @@ from torch.nn.functional import cross_entropy, l1_loss, mse_loss
 import subgd_fast as sg
 from subgd_fast.backends.reference import ReferenceBackend
 from subgd_fast.representation import linear_inputs
-from subgd_fast.representation.ragged import Ragged
+from subgd_fast.tasks.ragged import Ragged
 
 from .test_fit_heads import BODIES, X, Y, close
 

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 import subgd_fast as sg
-from subgd_fast.backends.basis import Basis
+from subgd_fast.backends.basis import Tiles
 from subgd_fast.sizes import format_size, parse_size
 
 from ..helpers import assert_near, base_of, flat, mlp, random_space, with_singular_values
@@ -81,12 +81,12 @@ def test_storage_types(dtype, error, bytes_each):
 
 def test_float16_keeps_the_tiny_entries_of_a_huge_model():
     V = (1 + torch.rand(64, 2)) * 1e-6
-    assert_near(Basis.from_dense(V, torch.float16).dense(), V, 5e-4)
+    assert_near(Tiles.from_dense(V, torch.float16).dense(), V, 5e-4)
 
 
 def test_int8_scales_follow_the_blocks():
     V = torch.cat([torch.zeros(64, 1), torch.rand(64, 1) * 1e-9, torch.rand(7, 1)])
-    stored = Basis.from_dense(V, torch.int8).dense()
+    stored = Tiles.from_dense(V, torch.int8).dense()
     for block, expected in zip(stored.split(64), V.split(64), strict=True):
         assert_near(block, expected, 0.5 / 126)
 

@@ -1,0 +1,1 @@
+"""Running one model and one loss at the weights of many tasks."""

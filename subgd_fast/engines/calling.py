@@ -1,0 +1,78 @@
+"""Handing inputs to a model, and finding the prediction or the loss among its outputs."""
+
+import inspect
+from collections.abc import Callable, Mapping
+from functools import lru_cache
+from typing import Any
+
+from torch import Tensor, nn
+
+from ..errors import MODEL_ERRORS, InputError, SubGDError, some_of
+
+_USUAL_OUTPUTS = "logits", "last_hidden_state"  # as Transformers names them
+
+
+def call_model(module: nn.Module, inputs: Any, run: Callable[..., Any] | None = None) -> Any:
+    """A tuple or a dict is spread over the arguments of `forward` if they fit, and is otherwise
+    its one argument. `run` takes those arguments in place of the module."""
+    run = run or module
+    if isinstance(inputs, Tensor):
+        return run(inputs)
+    args, kwargs = ((), inputs) if isinstance(inputs, Mapping) else (inputs, {})
+    forward = module.forward
+    function, own = getattr(forward, "__func__", forward), hasattr(forward, "__func__")
+    if (misfit := _misfit(function, len(args) + own, tuple(kwargs))) is None:
+        return run(*args, **kwargs)
+    try:
+        return run(inputs)
+    except SubGDError:
+        raise
+    except (*MODEL_ERRORS, AttributeError) as error:
+        raise TypeError(
+            f"the inputs do not fit the arguments of forward ({misfit}), so it got them as one "
+            f"{type(inputs).__name__}, and failed: {str(error).rstrip('.')}. Look at how the pairs "
+            "are nested"
+        ) from error
+
+
+@lru_cache(maxsize=64)
+def _misfit(forward: Callable[..., Any], count: int, names: tuple[str, ...]) -> str | None:
+    try:
+        inspect.signature(forward).bind(*range(count), **dict.fromkeys(names))
+    except ValueError:  # it shows no signature, as in TorchScript
+        return None
+    except TypeError as error:
+        return str(error)
+    return None
+
+
+def prediction_of(
+    outputs: Any, key: str | None = None, remedy: str = "Name one, with targets as {name: y}"
+) -> Tensor:
+    """The outputs if they are a tensor. In a mapping: `key`, a usual name or the only candidate."""
+    if isinstance(outputs, Mapping):
+        keys = [k for k, part in outputs.items() if _is_real(part) and k != "loss"]
+        chosen = [key] if key else [k for k in _USUAL_OUTPUTS if k in keys][:1] or keys
+        if len(chosen) != 1 or chosen[0] not in keys:
+            cause = f"{key!r} is not among them" if key else "it is not clear which to take"
+            raise InputError(f"The model returns {some_of(keys)}, and {cause}. {remedy}.")
+        return outputs[chosen[0]]
+    if not _is_real(outputs):
+        raise InputError(
+            "This needs a model that returns one floating-point tensor, or a mapping that holds "
+            f"one, not a {getattr(outputs, 'dtype', type(outputs).__name__)}. Wrap the model in a "
+            "module that returns only its prediction."
+        )
+    return outputs
+
+
+def own_loss_of(outputs: Any) -> Tensor | None:
+    if isinstance(outputs, Mapping):
+        loss = outputs.get("loss")
+    else:  # a tuple starts with it, and a model may also return nothing else
+        loss = getattr(outputs, "loss", outputs[0] if isinstance(outputs, tuple) else outputs)
+    return loss.reshape(()) if isinstance(loss, Tensor) and loss.numel() == 1 else None
+
+
+def _is_real(value: Any) -> bool:
+    return isinstance(value, Tensor) and value.is_floating_point()

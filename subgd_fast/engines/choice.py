@@ -1,0 +1,208 @@
+"""Choosing an engine. No choice depends on a timing, so the same call gives the same numbers."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from statistics import fmean
+
+import torch
+from torch import nn
+
+from ..backends.interface import Backend
+from ..backends.networks import Unsupported
+from ..errors import BackendError, check_choice
+from ..sizes import format_size
+from ..tasks.batch import Batch
+from ..tasks.reading import with_shares, without_zero_weights
+from ..tasks.task_set import TaskSet
+from . import trials
+from .broadcasting import warn_of_broadcasting
+from .compiled import CompiledEngine
+from .engine import Engine
+from .flat_model import FlatModel
+from .loop import LoopEngine
+from .losses import LossFn, check_loss_fn, loss_of_outputs, size_of_outputs
+from .native import NativeEngine
+from .process_state import PROCESS_STATE, private_generator
+from .recognition.eligibility import check_eligible
+from .recognition.recognizer import RecognizedModel, plain_inputs, recognize_loss
+from .vmap import VmapEngine
+
+# Beside what autograd saves, there are the gradients of it and the layer at work.
+_ACTIVATION_FACTOR = 3
+
+# vmap saves a loop's overhead, but streams every task's weights and activations through memory
+# where a loop keeps one task's in cache. The benchmark engine_choice shows where they cross.
+_LOOP_BYTES = 1_300_000
+
+
+@dataclass(frozen=True)
+class Work:
+    """What an engine will be asked to do."""
+
+    loss_fn: LossFn | None
+    tasks: TaskSet
+    runs: int  # how many tasks could share a batch
+    batch_size: int | None = None
+    held_out: TaskSet | None = None
+    stepwise: bool = True  # whether torch takes the steps, between the engine's passes
+
+    @property
+    def sets(self) -> list[TaskSet]:
+        return [self.tasks] if self.held_out is None else [self.tasks, self.held_out]
+
+    @cached_property
+    def examples(self) -> list[Batch]:
+        """One task's batch of each shape that will come."""
+        held_out = self.held_out.examples(self.batch_size, sampled=False) if self.held_out else []
+        return self.tasks.examples(self.batch_size, sampled=True) + held_out
+
+
+def choose_engine(
+    name: str, original: nn.Module, model: FlatModel, backend: Backend, work: Work
+) -> Engine:
+    check_choice("engine", name, ("auto", "native", "vmap", "loop", "compile"))
+    if name not in ("auto", "native"):
+        return _general_engine(name, original, model, work)
+    try:
+        return _with_loss(_native_engine(original, model, backend, work), original, backend, work)
+    except Unsupported as error:
+        why_not = str(error)
+    engine = _general_engine("auto", original, model, work)  # bad input is reported as such
+    if name == "native":
+        raise BackendError(f"engine='native' cannot run: {why_not}. Use engine='auto'.")
+    return replace(engine, reason=f"{engine.reason}; not native, because {why_not}")
+
+
+def evaluation_engine(
+    name: str, original: nn.Module, model: FlatModel, backend: Backend, tasks: TaskSet, runs: int
+) -> Engine:
+    """For a model that is evaluated and differentiated, but has no loss to train on."""
+    work = Work(size_of_outputs, tasks, runs)
+    if name in ("auto", "native"):
+        with suppress(Unsupported):  # `choose_engine` will say why
+            return _native_engine(original, model, backend, work)
+    return choose_engine(name, original, model, backend, work)
+
+
+def _native_engine(
+    original: nn.Module, model: FlatModel, backend: Backend, work: Work
+) -> NativeEngine:
+    with PROCESS_STATE:  # another thread's trial may have a hook on the original
+        check_eligible(original)
+    if work.loss_fn is None:
+        raise Unsupported("the loss is the model's own")
+    recognized = RecognizedModel(model, [tuple(plain_inputs(b).shape[1:]) for b in work.examples])
+    reason, plan = "the model is a chain of native layers", backend.network(recognized.network)
+    return NativeEngine(model, work.loss_fn, reason, recognized=recognized, plan=plan)
+
+
+def _with_loss(engine: NativeEngine, original: nn.Module, backend: Backend, work: Work) -> Engine:
+    if work.stepwise and not engine.plan.has_passes:
+        raise Unsupported(f"the {backend.name} back end has only whole loops of its own steps")
+    assert work.loss_fn is not None
+    with private_generator(engine.model.device):
+        try:
+            if work.loss_fn is size_of_outputs:
+                raise Unsupported("there is none")
+            if any(tasks.datasets or tasks.weighted for tasks in work.sets):
+                raise Unsupported("some tasks have weights or are Datasets")
+            loss = recognize_loss(work.loss_fn, engine.recognized, work.examples)
+            engine = replace(engine, loss=loss)
+            steps = "torch steps between native passes"
+            how = f"{steps if work.stepwise else 'the whole loop is one call'}, with the "
+            how += f"{loss.kind.replace('_', '-')} loss"
+        except Unsupported as error:
+            if not engine.plan.has_passes:
+                raise
+            how = f"torch evaluates the loss between native passes, because {error}"
+            engine = _with_any_loss(engine, original, work.loss_fn, work)
+    for tasks in work.sets:
+        engine.check_labels(tasks)
+    kinds = dict.fromkeys(type(layer).__name__ for layer in engine.network.layers)
+    family = {"Lstm": "an LSTM", "Euler": "an Euler state-space network"}
+    found = " and ".join(family[k] for k in kinds if k in family) or "a stack of linear layers"
+    return replace(engine, reason=f"the model is {found}; {how}")
+
+
+@torch.enable_grad()
+def _with_any_loss(
+    engine: NativeEngine, original: nn.Module, loss_fn: LossFn, work: Work
+) -> NativeEngine:
+    batch = work.examples[0].map(lambda part: part.to(engine.model.device, copy=True))
+    (outputs,) = engine.outputs(engine.model.base[None], batch)
+    with trials.blaming_a_row(engine, work.tasks, 0, work.batch_size):
+        outputs = outputs.detach().requires_grad_().clone()
+        trials.check_graph(loss_of_outputs(loss_fn, outputs, batch[0]), original)
+    warn_of_broadcasting(loss_fn, outputs.detach(), work.examples)
+    batching = replace(engine, batches_loss=True)
+    return engine if _failure(batching, engine, batch, work.examples) else batching
+
+
+def _general_engine(name: str, original: nn.Module, model: FlatModel, work: Work) -> Engine:
+    loop = LoopEngine(model, work.loss_fn)
+    seen = trials.observe(loop, original, work.tasks, work.batch_size)
+    if seen.outputs is not None and work.loss_fn is not None:
+        warn_of_broadcasting(work.loss_fn, seen.outputs, work.examples)
+    preference = _why_a_loop_is_faster(model, seen, work) if name == "auto" else None
+    # The loop replaces the same ops as vmap would, so that dropout is the same under both.
+    loop = LoopEngine(
+        model,
+        work.loss_fn,
+        preference or loop.reason,
+        replaces_ops=trials.uses_replaced_ops(loop, seen.batch),
+        draws_in_eval=trials.draws_in_eval(loop, seen.batch),
+        bytes_per_input=_ACTIVATION_FACTOR * seen.bytes_per_input,
+    )
+    wants_loop = name == "loop" or preference is not None
+    if wants_loop and not loop.replaces_ops:
+        return loop
+
+    vmap = VmapEngine(**vars(loop))
+    if (failure := _failure(vmap, loop, seen.batch, work.examples)) is None:
+        if name == "compile":
+            return CompiledEngine(**vars(loop))
+        reason = "vmap can trace the model and the loss, and is expected to beat a loop"
+        return loop if wants_loop else replace(vmap, reason=reason) if name == "auto" else vmap
+    if name in ("vmap", "compile"):
+        raise BackendError(f"engine={name!r} cannot run ({failure}). Use engine='auto'.")
+    reason = loop.reason if wants_loop else f"vmap cannot trace the model or the loss ({failure})"
+    return replace(loop, replaces_ops=False, reason=reason)
+
+
+def _failure(vmap: Engine, loop: Engine, first: Batch, examples: Sequence[Batch]) -> str | None:
+    """The loss is called in one way with weights and in another without, so both are tried."""
+    others = [b for b in examples if (b.weights is None) != (first.weights is None)][:1]
+    batches = first, *(batch.map(lambda part: part.to(vmap.model.device)) for batch in others)
+    return next(filter(None, (trials.failure_of(vmap, loop, batch) for batch in batches)), None)
+
+
+def _why_a_loop_is_faster(model: FlatModel, seen: trials.Observation, work: Work) -> str | None:
+    if work.runs == 1:
+        return "there is only one task"
+    if any(isinstance(part, nn.RNNBase) for part in model.module.modules()):
+        return "recurrent layers lose their fused kernels under vmap"
+    tasks, count = work.tasks, work.tasks.form.input_count
+    entries = {
+        kind: sum(x[: work.batch_size].numel() for x in tasks.tasks[kind][:count])
+        for kind in tasks.one_of_each
+    }
+    size = int(model.base.nbytes + seen.bytes_per_input * fmean(entries[k] for k in tasks.kinds))
+    if model.device.type == "cpu" and size > _LOOP_BYTES:
+        return f"with {format_size(size)} of weights and activations to a task, a loop beats vmap"
+    return None
+
+
+def trainable_on(
+    model: FlatModel, loss_fn: LossFn | None, tasks: TaskSet, batch_size: int | None
+) -> TaskSet:
+    """The tasks, less their samples of weight 0, once their values and weights are found sound."""
+    check_loss_fn(loss_fn)
+    loop = LoopEngine(model, loss_fn)
+    takes = partial(trials.stays_finite, loop)
+    tasks = with_shares(
+        trials.admitted(without_zero_weights(tasks), takes, batch_size), model.dtype
+    )
+    trials.check_weights_apply(loop, tasks, batch_size)
+    return tasks

@@ -1,0 +1,175 @@
+"""A module as a function of one flat parameter vector."""
+
+import copy
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.func import functional_call
+
+from ..backends.selection import checked_device
+from ..subspace.layout import Layout, common_device, trainable
+from .calling import call_model
+from .process_state import PROCESS_STATE
+
+
+def copy_module(module: nn.Module) -> nn.Module:
+    # deepcopy refuses computed tensors, such as the weight that the old weight_norm caches.
+    computed = {
+        id(value): value.detach().clone()
+        for part in module.modules()
+        for value in vars(part).values()
+        if isinstance(value, Tensor) and not value.is_leaf
+    }
+    with PROCESS_STATE, torch.inference_mode(False):  # another thread's trial may have a hook on it
+        copied = copy.deepcopy(module, computed)
+    for param in copied.parameters():
+        if not param.is_leaf:  # as in the copy of a TorchScript module
+            param.detach_().requires_grad_()
+    return copied
+
+
+class FlatModel:
+    """A snapshot, so the caller's model is never changed, and may change later.
+
+    θ holds the trainable parameters, or with `only` those of them that it names.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        device: torch.device | str | None = None,
+        *,
+        only: Collection[str] | None = None,
+        evaluating: bool = False,
+        copied: bool = True,
+    ) -> None:
+        names = trainable(model)  # its checks come before the copy
+        self.module = copy_module(model) if copied else model  # engines run only copies of it
+        self._left_alone = [name for name in names if only is not None and name not in only]
+        for name in self._left_alone:
+            self.module.get_parameter(name).requires_grad_(False)
+        if evaluating:
+            self.module.eval()
+        if device is not None:
+            self.module.to(checked_device(device))
+        params = trainable(self.module)
+        self.layout = Layout.of(params)
+        self.device = common_device(params.values())
+        # Weights are kept in float32 or wider, so that small steps add up.
+        wide = any(param.dtype == torch.float64 for param in params.values())
+        self.dtype = torch.float64 if wide else torch.float32
+        self.base = torch.cat([p.detach().reshape(-1).to(self.dtype) for p in params.values()])
+        self.tolerance = max(1e-3, *(16 * torch.finfo(p.dtype).eps for p in params.values()))
+        self._idle: list[WorkingCopy] = []
+
+    def near_base(self, count: int) -> Tensor:
+        """Weights [count, n] for trials. At the base itself, a layer of zeros can hide anything."""
+        generator = torch.Generator().manual_seed(0)
+        noise = torch.randn(count, len(self.base), generator=generator).to(self.base)
+        return noise.mul_(0.01 + 0.05 * self.base.abs()).add_(self.base)
+
+    @property
+    def constants(self) -> dict[str, Tensor]:
+        """The frozen parameters and the buffers."""
+        frozen = {n: p for n, p in self.module.named_parameters() if not p.requires_grad}
+        return {**frozen, **dict(self.module.named_buffers())}
+
+    def with_weights(self, theta: Tensor) -> nn.Module:
+        working = WorkingCopy(self)
+        working.load(theta)
+        for name in self._left_alone:
+            working.module.get_parameter(name).requires_grad_()
+        return working.module.eval()
+
+    @contextmanager
+    def working_copy(self) -> Iterator["WorkingCopy"]:
+        """One that nobody else uses meanwhile. There are as many as were ever needed at once."""
+        try:
+            working = self._idle.pop()
+        except IndexError:
+            working = WorkingCopy(self)
+            if self.device.type == "cuda":
+                working.prepare_for_cudnn()
+        try:
+            yield working
+        finally:
+            self._idle.append(working)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_idle": []}
+
+
+class WorkingCopy:
+    """A copy to run, with each layer in the mode that the caller's had.
+
+    Buffers are frozen: a task is its weight difference and nothing else. Layers with running
+    statistics therefore normalize by the base's, in training too.
+    """
+
+    def __init__(self, model: FlatModel) -> None:
+        self._layout = model.layout
+        self._buffers = dict(model.module.named_buffers())
+        self.module = copy_module(model.module)
+        named = dict(self.module.named_parameters())
+        self.params = {name: named[name] for name in model.layout.names}
+        self._modes = {
+            part: part.training and not getattr(part, "track_running_stats", False)
+            for part in self.module.modules()
+        }
+        self._restore_modes()
+
+    def prepare_for_cudnn(self) -> None:
+        """Its recurrent layers want their weights in one piece, and differentiate only in training
+        mode, which without dropout is the same as eval mode."""
+        for part, training in self._modes.items():
+            if isinstance(part, nn.RNNBase):
+                part.flatten_parameters()
+                part.dropout, self._modes[part] = part.dropout * training, True
+        self._restore_modes()
+
+    def call(self, inputs: Any, theta: Tensor | None = None) -> Any:
+        """At the weights that were loaded, or at θ without storing it, which vmap can trace."""
+        if theta is None:
+            return call_model(self.module, inputs)
+        params = {n: p.to(self.params[n].dtype) for n, p in self._layout.unflatten(theta).items()}
+        buffers = {name: buffer.clone() for name, buffer in self._buffers.items()}
+
+        def at_theta(*args: Any, **kwargs: Any) -> Any:
+            return functional_call(self.module, (params, buffers), args, kwargs)
+
+        return call_model(self.module, inputs, at_theta)
+
+    @torch.no_grad()
+    def load(self, theta: Tensor) -> None:
+        torch.clear_autocast_cache()  # or it keeps the weights that were loaded first
+        for param, value in zip(
+            self.params.values(), self._layout.unflatten(theta).values(), strict=True
+        ):
+            param.copy_(value).grad = None
+        for name, buffer in self.module.named_buffers():
+            if (frozen := self._buffers.get(name)) is not None and frozen.shape == buffer.shape:
+                buffer.copy_(frozen)
+
+    def collect_gradient(self, out: Tensor) -> None:
+        for param, piece in zip(
+            self.params.values(), self._layout.unflatten(out).values(), strict=True
+        ):
+            piece.zero_() if param.grad is None else piece.copy_(param.grad.to_dense())
+
+    @contextmanager
+    def evaluating(self) -> Iterator[None]:
+        was_training = self.module.training
+        self.module.eval()
+        try:
+            yield
+        finally:
+            self.module.train(was_training)  # a layer may do more there than set its flag
+            self._restore_modes()
+
+    def _restore_modes(self) -> None:
+        for part, training in self._modes.items():
+            if part.training != training:
+                part.training = training

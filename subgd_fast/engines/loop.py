@@ -1,0 +1,71 @@
+"""One task after another in an ordinary module, which runs whatever a training loop can."""
+
+from collections.abc import Callable, Iterator
+from contextlib import nullcontext
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
+
+from ..tasks.batch import Batch
+from .engine import Engine, at_step, keys_of
+from .flat_model import WorkingCopy
+from .losses import task_loss
+from .process_state import private_generator
+
+_Forward = Callable[[Batch], Any]
+
+
+class LoopEngine(Engine):
+    name = "loop"
+
+    def outputs(self, theta: Tensor, batch: Batch) -> list[Any]:
+        return self._evaluate(theta, batch, lambda f, samples: f(samples), self.draws_in_eval)
+
+    def losses(self, theta: Tensor, batch: Batch) -> Tensor:
+        return torch.stack(self._evaluate(theta, batch, partial(task_loss, self.loss_fn), True))
+
+    @torch.enable_grad()
+    def gradients(self, theta: Tensor, batch: Batch, step: int) -> tuple[Tensor, Tensor]:
+        grads, losses = theta.new_empty(theta.shape), theta.new_empty(len(theta))
+        with self.model.working_copy() as working, private_generator(self.model.device) as seed:
+            for index, key, samples in _each(at_step(batch, step), seed):
+                working.load(theta[index])
+                loss = task_loss(self.loss_fn, self._forward(working, key), samples)
+                loss.backward()
+                working.collect_gradient(grads[index])
+                losses[index] = loss.detach()
+        return grads, losses
+
+    def _differentiable_losses(self, working: WorkingCopy, theta: Tensor, batch: Batch) -> Tensor:
+        with private_generator(self.model.device) as seed:
+            losses = [
+                task_loss(self.loss_fn, self._forward(working, key, theta[index]), samples)
+                for index, key, samples in _each(batch, seed)
+            ]
+        return torch.stack(losses)
+
+    @torch.enable_grad()  # for a model that differentiates in its forward pass
+    def _evaluate(
+        self, theta: Tensor, batch: Batch, run: Callable[[_Forward, Batch], Any], seeded: bool
+    ) -> list[Any]:
+        """Without seeding it holds no lock, so threads run side by side."""
+        results = []
+        generator = private_generator(self.model.device) if seeded else nullcontext(int)
+        with self.model.working_copy() as working, generator as seed:
+            for index, key, samples in _each(batch, seed):
+                working.load(theta[index])
+                with working.evaluating():
+                    result = run(self._forward(working, key), samples)
+                # Cloned, since an output may be a parameter, which the next task overwrites.
+                results.append(tree_map_only(Tensor, lambda part: part.detach().clone(), result))
+        return results
+
+
+def _each(batch: Batch, seed: Callable[[int], object]) -> Iterator[tuple[int, Tensor, Batch]]:
+    """Each task's place, key and samples, with the generator seeded by that key."""
+    for index, (key, *fields) in enumerate(zip(keys_of(batch), *batch.fields, strict=True)):
+        seed(int(key))
+        yield index, key, Batch(batch.form, tuple(fields))

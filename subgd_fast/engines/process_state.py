@@ -1,0 +1,56 @@
+"""The switches that torch and Python share between threads, and that engines must set for a while.
+
+Whatever sets one holds `PROCESS_STATE` meanwhile, so no other call of the library can disturb it.
+"""
+
+import threading
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+PROCESS_STATE = threading.RLock()
+
+
+@contextmanager
+def private_generator(device: torch.device) -> Iterator[Callable[[int], object]]:
+    """Yields a function that seeds torch's generator, and puts the caller's state back after."""
+    on_cpu = device.type == "cpu"
+    with (
+        PROCESS_STATE,
+        torch.random.fork_rng(
+            [] if on_cpu else None, device_type="cuda" if on_cpu else device.type
+        ),
+    ):
+        yield torch.default_generator.manual_seed if on_cpu else torch.manual_seed
+
+
+@contextmanager
+def differentiable_twice() -> Iterator[None]:
+    """Switches off the fused recurrent and attention kernels, which have no second derivative."""
+    libraries: list[Any] = [torch.backends.mkldnn, torch.backends.cudnn]
+    with PROCESS_STATE:
+        enabled = [library.enabled for library in libraries]
+        try:
+            for library in libraries:
+                library.enabled = False
+            with sdpa_kernel(SDPBackend.MATH):
+                yield
+        finally:
+            for library, before in zip(libraries, enabled, strict=True):
+                library.enabled = before
+
+
+@contextmanager
+def ignoring_warnings(start: str = "") -> Iterator[None]:
+    with PROCESS_STATE, warnings.catch_warnings():
+        warnings.filterwarnings("ignore", start)
+        yield
+
+
+def quiet_vmap() -> Any:
+    """vmap loops over an op that it cannot batch. The result is right, and nobody can act on it."""
+    return ignoring_warnings("There is a performance drop")

@@ -1,0 +1,219 @@
+"""The losses and gradients of tasks of any lengths, from the few batches that an engine can run."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..engines.engine import Engine, agree, at_step
+from ..engines.process_state import ignoring_warnings
+from ..engines.trials import blaming_a_row
+from ..errors import MODEL_ERRORS, BackendError
+from ..tasks.batch import Batch
+from ..tasks.buckets import group_by
+from ..tasks.sampling import Pool, Shuffler, task_keys
+from ..tasks.task_set import TaskSet
+from ..tasks.weights import along
+
+_STEPS_PER_SHUFFLE = 32
+_PADDING_TOLERANCE = 1e-5
+
+_Results = tuple[Tensor, ...]  # each with one row per task
+_Parts = Iterator[tuple[Batch, float]]  # whose losses add up, with these factors
+
+
+@dataclass
+class _WholeTasks:
+    rows: Tensor
+    batch: Batch
+
+    def next(self) -> _Parts:
+        yield self.batch, 1
+
+    def keep(self, kept: Tensor) -> None:
+        self.rows, self.batch = self.rows[kept], self.batch[kept]
+
+
+@dataclass
+class _Pieces:
+    """One Dataset that is too long to be read at once."""
+
+    rows: Tensor
+    tasks: TaskSet
+    batch_size: int | None
+    keys: Tensor
+
+    def next(self) -> _Parts:
+        task = int(self.rows)
+        for number, some in enumerate(self.tasks.pieces(task, self.batch_size)):
+            batch = self.tasks.piece(task, some, self.rows.device).with_keys(self.keys)
+            share = (some.stop - some.start) / self.tasks.lengths[task]
+            yield at_step(batch, number), share if batch.weights is None else 1
+
+    def keep(self, kept: Tensor) -> None:
+        self.rows = self.rows[kept]
+
+
+class _Minibatches:
+    def __init__(
+        self, rows: Tensor, tasks: TaskSet, keys: Tensor, shufflers: list[Shuffler]
+    ) -> None:
+        self.rows, self._keys, self._shufflers = rows, keys, shufflers
+        self._pool, self._members = Pool(tasks, rows.device), torch.arange(len(rows)).to(rows)
+        self._lengths = rows.new_tensor(tasks.lengths)
+        self._upcoming = rows.new_empty((len(rows), 0))  # [tasks, steps, batch size]
+
+    def next(self) -> _Parts:
+        if self._upcoming.shape[1] == 0:
+            drawn = np.stack([shuffler.take(_STEPS_PER_SHUFFLE) for shuffler in self._shufflers])
+            self._upcoming = torch.from_numpy(drawn).to(self.rows.device)
+        samples, self._upcoming = self._upcoming[:, 0], self._upcoming[:, 1:]
+        batch = self._pool.rows(self._members, samples).with_keys(self._keys)
+        if (w := batch.weights) is not None:  # so that the mean over minibatches is the task's loss
+            batch = batch.with_weights(w * along(self._lengths[self._members], w) / w.shape[1])
+        yield batch, 1
+
+    def keep(self, kept: Tensor) -> None:
+        self.rows, self._keys = self.rows[kept], self._keys[kept]
+        self._members, self._upcoming = self._members[kept], self._upcoming[kept]
+        self._shufflers = [self._shufflers[place] for place in kept.nonzero()[:, 0].tolist()]
+
+
+class Objective:
+    """Each task is at its own row of weights. `ids` number the tasks as the caller does, and seed
+    their randomness. Unless they are `sampled`, `batch_size` only limits how much is read at once.
+    """
+
+    def __init__(
+        self,
+        engine: Engine,
+        tasks: TaskSet,
+        ids: Sequence[int],
+        seed: int,
+        batch_size: int | None,
+        sampled: bool,
+    ) -> None:
+        self._engine, self._tasks, self._batch_size = engine, tasks, batch_size
+        self._device, lengths = engine.model.device, tasks.lengths
+        self._keys = task_keys(seed, ids, self._device)
+        self._groups: list[_WholeTasks | _Pieces | _Minibatches] = []
+
+        long = [t for t, n in enumerate(lengths) if sampled and batch_size and n > batch_size]
+        for rows in group_by(tasks.sample_kind, long):
+            shufflers = [Shuffler(seed, ids[row], lengths[row], batch_size or 0) for row in rows]
+            index, keys = self._index(rows)
+            self._groups.append(_Minibatches(index, tasks.subset(rows), keys, shufflers))
+        for row in sorted(tasks.datasets.difference(long)):
+            if len(tasks.pieces(row, batch_size)) > 1:
+                index, keys = self._index([row])
+                self._groups.append(_Pieces(index, tasks, batch_size, keys))
+                long.append(row)
+        for rows in tasks.buckets(sorted(set(range(len(tasks))).difference(long)), padded=True):
+            exact = [self._stack(same) for same in group_by(lengths.__getitem__, rows)]
+            self._groups += self._padded_if_exact(exact) or exact
+
+    def losses(self, theta: Tensor) -> Tensor:
+        """[T], in eval mode. Tasks that were dropped get 0."""
+
+        def evaluate(weights: Tensor, batch: Batch) -> _Results:
+            return (self._engine.losses(weights, batch),)
+
+        losses = theta.new_zeros(len(theta))
+        for rows, (some,) in self._results(evaluate, theta):
+            losses[rows] = some.to(theta)
+        return losses
+
+    def gradients(self, theta: Tensor, step: int) -> tuple[Tensor, Tensor]:
+        """[T, n] and the losses [T], on the next minibatch. A dropped task's row is undefined."""
+        grads, losses = torch.empty_like(theta), theta.new_zeros(len(theta))
+        for rows, some in self._results(partial(self._engine.gradients, step=step), theta):
+            losses[rows] = some[1].to(theta)
+            if isinstance(rows, slice):
+                return some[0].contiguous(), losses
+            grads[rows] = some[0]
+        return grads, losses
+
+    def keep(self, kept: Tensor) -> None:
+        """Stops working on the tasks where `kept` [T] is false."""
+        if self._engine.keeps_shapes:
+            return
+        for group in self._groups:
+            group.keep(kept[group.rows])
+        self._groups = [group for group in self._groups if len(group.rows)]
+
+    def _results(
+        self, evaluate: Callable[[Tensor, Batch], _Results], theta: Tensor
+    ) -> Iterator[tuple[Tensor | slice, _Results]]:
+        for group in self._groups:  # rows ascend, so a group of all of them needs no gathering
+            rows = slice(None) if len(group.rows) == len(theta) else group.rows
+            total: _Results = ()
+            for batch, factor in group.next():
+                part = self._isolating(evaluate, theta[rows], batch, group.rows)
+                part = part if factor == 1 else tuple(factor * x for x in part)
+                total = tuple(map(torch.add, total, part)) if total else part
+            yield rows, total
+
+    def _isolating(
+        self,
+        evaluate: Callable[[Tensor, Batch], _Results],
+        theta: Tensor,
+        batch: Batch,
+        rows: Tensor,
+    ) -> _Results:
+        """A loss may raise on diverged weights, as a distribution does on a scale of NaN. Such a
+        task gets NaN. One that fails at the base's weights too has bad data, and is named."""
+        try:
+            return evaluate(theta, batch)
+        except (BackendError, torch.OutOfMemoryError):
+            raise
+        except MODEL_ERRORS:
+            pass
+        if len(theta) == 1:
+            with blaming_a_row(self._engine, self._tasks, int(rows), self._batch_size):
+                return tuple(x * torch.nan for x in evaluate(self._engine.model.base[None], batch))
+        halves = slice(len(theta) // 2), slice(len(theta) // 2, None)
+        results = [self._isolating(evaluate, theta[h], batch[h], rows[h]) for h in halves]
+        return tuple(map(torch.cat, zip(*results, strict=True)))
+
+    def _index(self, rows: list[int]) -> tuple[Tensor, Tensor]:
+        index = torch.tensor(rows, device=self._device)
+        return index, self._keys[index]
+
+    def _stack(self, rows: list[int]) -> _WholeTasks:
+        batch, real = self._tasks.batch(rows, self._device)
+        if real is not None and (w := batch.weights) is not None:
+            batch = batch.with_weights(w * along(real, w))
+        elif real is not None:
+            shares = real / real.sum(dim=1, keepdim=True).double()
+            batch = batch.with_weights(shares.to(self._engine.model.base))
+        index, keys = self._index(rows)
+        return _WholeTasks(index, batch.with_keys(keys))
+
+    def _padded_if_exact(self, exact: list[_WholeTasks]) -> list[_WholeTasks]:
+        """One padded batch in place of one per length, if every loss and gradient stays the same.
+
+        They do not when samples interact: through class weights, ignored labels, a root of the
+        mean, or a layer that normalizes over the batch.
+        """
+        if len(exact) == 1 or not self._engine.pads or self._engine.loss_fn is None:
+            return []
+        padded = self._stack(sorted(row for group in exact for row in group.rows.tolist()))
+        nearby = self._engine.model.near_base(1)
+
+        def trial(group: _WholeTasks) -> _Results:
+            return self._engine.trial_gradients(nearby.expand(len(group.rows), -1), group.batch)
+
+        try:
+            with ignoring_warnings():
+                results = trial(padded)
+                for group in exact:
+                    places = torch.searchsorted(padded.rows, group.rows)
+                    for ours, true in zip(results, trial(group), strict=True):
+                        if not agree(ours[places], true, _PADDING_TOLERANCE):
+                            return []
+        except Exception:  # the loss cannot take one sample; other faults will surface unpadded
+            return []
+        return [padded]

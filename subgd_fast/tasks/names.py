@@ -1,0 +1,70 @@
+"""Tasks go by a name, which is a string, or by their position, which is an integer."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from ..errors import InputError, UnknownTaskError, some_of
+
+Name = str | int
+
+
+def positions_of(names: Sequence[Name]) -> dict[str, int]:
+    return {name: place for place, name in enumerate(names) if isinstance(name, str)}
+
+
+def position(name: Any, positions: Mapping[str, int], count: int) -> int:
+    if isinstance(name, str):
+        if name not in positions:
+            known = f"Use one of {some_of(list(positions))}"
+            if not positions:
+                known = f"Without names, they go by their place in the order given, not by {name!r}"
+            raise UnknownTaskError(f"There is no task {name!r} among {count}. {known}.")
+        return positions[name]
+    if isinstance(name, bool) or not hasattr(name, "__index__"):
+        raise UnknownTaskError(f"A task goes by its name or its position, not by {name!r}.")
+    if not -count <= int(name) < count:
+        raise UnknownTaskError(f"There is no task {name} among {count}. Count from 0.")
+    return int(name) % count
+
+
+def listed(given: Any, what: str) -> list[Any]:
+    if isinstance(given, str | bytes) or not isinstance(given, Iterable):
+        raise InputError(
+            f"There is no {what} to be read from an object of type {type(given).__name__}. Pass a "
+            "sequence or a mapping by name, and check the order of the arguments."
+        )
+    return list(given)
+
+
+def named(given: Any, what: str) -> tuple[Sequence[Name], list[Any]]:
+    """The names and the entries of a mapping. Those of a sequence go by their positions."""
+    entries = listed(given.values() if isinstance(given, Mapping) else given, what)
+    if not entries:
+        raise InputError(f"There is no {what}. Pass at least one.")
+    if not isinstance(given, Mapping):
+        return range(len(entries)), entries
+    if odd := [name for name in given if not isinstance(name, str)]:
+        raise InputError(
+            f"The name of a {what} must be a string, not {odd[0]!r}: integers stand for positions. "
+            "Convert the names with str()."
+        )
+    return [str(name) for name in given], entries
+
+
+def one_each(given: Any, count: int, what: str) -> list[Any]:
+    if len(entries := listed(given, what)) != count:
+        raise InputError(
+            f"There are {count} tasks and {len(entries)} {what}. Pass one for each task, or a "
+            "mapping by name."
+        )
+    return entries
+
+
+def aligned(given: Any, names: Sequence[Name], what: str) -> list[Any]:
+    """One entry for each of `names`: None where a mapping has none."""
+    if not isinstance(given, Mapping):
+        return one_each(given, len(names), what)
+    entries, positions = [None] * len(names), positions_of(names)
+    for name, entry in given.items():
+        entries[position(name, positions, len(names))] = entry
+    return entries

@@ -1,0 +1,277 @@
+"""Checked tasks of one form and any lengths, in memory or in Datasets."""
+
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from itertools import groupby
+from operator import attrgetter
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..errors import MODEL_ERRORS, InputError, SubGDError, some_of
+from .batch import Batch
+from .buckets import even_chunks, group_by, length_band, padded_rows
+from .form import Fields, Form
+from .names import Name
+from .weights import cleaned
+
+DATASET_ROWS = 1024  # the most that are read at a time, unless a batch size says otherwise
+
+_SMALL_TASK, _MOST_STACKED = 1 << 12, 1 << 20  # values: of a task to copy, and of all to keep so
+_kind_of = attrgetter("shape", "dtype", "device", "layout", "requires_grad", "__class__")
+
+
+class Source(NamedTuple):
+    """Where a task's samples come from, if they are not simply the caller's tensors."""
+
+    read: Callable[[Sequence[int]], Fields] | None = None  # rows of a Dataset
+    rows: Tensor | None = None  # the caller's rows that are left, if some were dropped
+
+
+_PLAIN = Source()
+
+
+@dataclass(frozen=True, eq=False)
+class TaskSet:
+    """A Dataset's fields here only show its shapes. `read` and `batch` give its samples.
+
+    Work on each of many small tasks would take longer than adapting them. So tasks of one kind,
+    which have the same shapes and types, are handled together.
+    """
+
+    form: Form
+    tasks: Sequence[Fields]
+    names: Sequence[Name]
+    what: str = "task"  # as messages call one
+    sources: Mapping[int, Source] = field(default_factory=dict)
+    # Is asked about rows of a Dataset that are not finite. By default they are refused.
+    takes_non_finite: Callable[[Batch], bool] | None = None
+
+    def __len__(self) -> int:
+        return len(self.tasks)
+
+    @cached_property
+    def kinds(self) -> list[int]:
+        """For each task, the first task of its kind."""
+        firsts: dict[Hashable, int] = {}
+        if len(self.form.paths) == 2 and set(map(len, self.tasks)) == {2}:  # twice as quick
+            keys: list[Hashable] = [(_kind_of(x), _kind_of(y)) for x, y in self.tasks]
+        else:
+            keys = [tuple(map(_kind_of, fields)) for fields in self.tasks]
+        for task in self.datasets:
+            keys[task] = keys[task], "dataset"
+        return [firsts.setdefault(key, task) for task, key in enumerate(keys)]
+
+    @cached_property
+    def one_of_each(self) -> list[int]:
+        return sorted(set(self.kinds))
+
+    @cached_property
+    def lengths(self) -> list[int]:
+        by_kind = {task: self.tasks[task][0].shape[0] for task in self.one_of_each}
+        return [by_kind[kind] for kind in self.kinds]
+
+    @cached_property
+    def datasets(self) -> set[int]:
+        return {task for task, source in self.sources.items() if source.read}
+
+    @property
+    def weighted(self) -> bool:
+        return any(len(self.tasks[task]) > len(self.form.paths) for task in self.one_of_each)
+
+    @cached_property
+    def stacked(self) -> Fields | None:
+        """A copy of all tasks, if they are small and of one kind."""
+        first = self.tasks[0] if len(self.one_of_each) == 1 and not self.datasets else ()
+        plain = first and all(type(f) is Tensor and f.layout == torch.strided for f in first)
+        if not plain or len(self) * sum(f.numel() for f in first) > _MOST_STACKED:
+            return None
+        return tuple(map(torch.stack, zip(*self.tasks, strict=True)))
+
+    def subset(self, tasks: Sequence[int]) -> "TaskSet":
+        if tasks == range(len(self)):
+            return self
+        return replace(
+            self,
+            tasks=[self.tasks[task] for task in tasks],
+            names=[self.names[task] for task in tasks],
+            sources={i: self.sources[task] for i, task in enumerate(tasks) if task in self.sources},
+        )
+
+    def in_memory(self) -> "TaskSet":
+        """With all rows of its Datasets read."""
+        if not self.datasets:
+            return self
+        sources = {task: source._replace(read=None) for task, source in self.sources.items()}
+        return replace(self, tasks=[self.read(task) for task in range(len(self))], sources=sources)
+
+    def read(self, task: int, rows: Tensor | slice = slice(None)) -> Fields:
+        fields, source = self.tasks[task], self.sources.get(task, _PLAIN)
+        if source.read is None:
+            return fields if isinstance(rows, slice) and rows == slice(None) else _at(fields, rows)
+        origins = self._origins(task)[rows]
+        weights = _at(fields[len(self.form.paths) :], rows)
+        fields = cleaned(self.form, (*source.read(origins.tolist()), *weights))
+        if message := self._non_finite_message(task, fields, origins):
+            batch = Batch(self.form, fields)[None]
+            if not (self.takes_non_finite and self.takes_non_finite(batch)):
+                raise InputError(message)
+        return fields
+
+    def piece(self, task: int, rows: Tensor | slice, device: torch.device) -> Batch:
+        """These rows of one task, as a batch."""
+        return Batch(self.form, tuple(part[None].to(device) for part in self.read(task, rows)))
+
+    def pieces(self, task: int, batch_size: int | None) -> list[slice]:
+        """The rows of a task, in the parts in which they are evaluated. Only a Dataset is cut."""
+        length = self.lengths[task]
+        most = (batch_size or DATASET_ROWS) if task in self.datasets else max(length, 1)
+        return [slice(start, min(start + most, length)) for start in range(0, length or 1, most)]
+
+    def buckets(self, tasks: Iterable[int] | None = None, padded: bool = False) -> list[list[int]]:
+        """Groups of tasks that `batch` can stack: as they are, or with some padding."""
+        keys: dict[int, Hashable] = {task: task for task in self.one_of_each}
+        if padded:
+            keys = {
+                task: (length_band(self.lengths[task]), self.sample_kind(task)) for task in keys
+            }
+        kinds = self.kinds
+        return group_by(lambda t: keys[kinds[t]], range(len(self)) if tasks is None else tasks)
+
+    def sample_kind(self, task: int) -> Hashable:
+        return tuple((f.shape[1:], f.dtype, f.device, f.layout, type(f)) for f in self.tasks[task])
+
+    def batch(self, tasks: Sequence[int], device: torch.device) -> tuple[Batch, Tensor | None]:
+        """Tasks of one bucket, and if any is padded, which samples [B, m] are real."""
+        real = None
+        if self.stacked is not None:
+            whole = list(tasks) == list(range(len(self)))
+            fields = self.stacked if whole else _at(self.stacked, torch.tensor(tasks, device="cpu"))
+        else:
+            columns = zip(*map(self.read if self.datasets else self.tasks.__getitem__, tasks))  # noqa: B905
+            if len(set(lengths := [self.lengths[task] for task in tasks])) == 1:
+                fields = tuple(map(torch.stack, columns))
+            else:
+                rows, real = padded_rows(lengths)
+                starts = (counts := real.sum(dim=1, keepdim=True)).cumsum(0) - counts
+                fields, real = _at(map(torch.cat, columns), starts + rows), real.to(device)
+        return Batch(self.form, tuple(part.to(device) for part in fields)), real
+
+    def joined(self, tasks: Sequence[int], device: torch.device) -> Batch:
+        """A copy of these tasks' samples, one task after another, with no axis of tasks."""
+        if self.stacked is not None:
+            index = torch.tensor(tasks, device="cpu")
+            fields = (part.flatten(0, 1) for part in _at(self.stacked, index))
+        else:
+            fields = (torch.cat(column) for column in zip(*map(self.read, tasks), strict=True))
+        return Batch(self.form, tuple(part.to(device) for part in fields))
+
+    def blocks(self) -> Iterator[Fields]:
+        """All tasks in order, each block [tasks, samples, ...]. Small neighbours of one kind are
+        stacked. The rest are views, so overlapping windows of a series stay that series."""
+        assert not self.datasets
+        if self.stacked is not None:
+            yield self.stacked
+            return
+        for kind, run in groupby(range(len(self)), self.kinds.__getitem__):
+            alike = [self.tasks[task] for task in run]
+            if sum(part.numel() for part in self.tasks[kind]) <= _SMALL_TASK:
+                yield tuple(map(torch.stack, zip(*alike, strict=True)))
+            else:
+                yield from (tuple(part[None] for part in fields) for fields in alike)
+
+    def examples(self, batch_size: int | None, sampled: bool) -> list[Batch]:
+        """One task's batch of each shape that the tasks give: as minibatches if `sampled`."""
+        found: dict[Hashable, Batch] = {}
+        for task in self.one_of_each:
+            sizes = {some.stop - some.start for some in self.pieces(task, batch_size)}
+            if sampled and batch_size:
+                sizes = {min(batch_size, self.lengths[task])}
+            for size in sorted(sizes, reverse=True):
+                if (kind := (size, self.sample_kind(task))) not in found:
+                    found[kind] = Batch(self.form, self.read(task, slice(size)))[None]
+        return list(found.values())
+
+    def non_finite(self) -> Iterator[tuple[int, str]]:
+        """The tasks in memory that hold NaN or infinity, each with a message that says where."""
+        if self.stacked is not None and all(map(_surely_finite, self.stacked)):
+            return
+        suspects = []
+        for alike in self.buckets(t for t in range(len(self)) if t not in self.datasets):
+            values = sum(part.numel() for part in self.tasks[alike[0]])
+            for some in even_chunks(alike, 16 * _SMALL_TASK // max(values, 1)):
+                columns = zip(*(self.tasks[task] for task in some), strict=True)
+                if not all(_surely_finite(torch.cat(c) if c[1:] else c[0]) for c in columns):
+                    suspects += some
+        for task in sorted(suspects):
+            if message := self._non_finite_message(task, self.tasks[task], self._origins(task)):
+                yield task, message
+
+    def check_finite(self) -> None:
+        for _, message in self.non_finite():
+            raise InputError(message)
+
+    def _non_finite_message(self, task: int, fields: Fields, origins: Tensor) -> str | None:
+        """NaN may mark a missing value, and −∞ a mask. +∞ marks nothing, and is refused at once."""
+        messages = []
+        for path, values in zip(self.form.paths, fields, strict=False):
+            if len(rows := non_finite_rows(values)):
+                messages.append(
+                    f"The {path} of {self.label(task)} are not finite (NaN or infinity) in row "
+                    f"{int(origins[rows[0]])}. Drop or fill those samples, or give them weight 0."
+                )
+                if (values.to_dense() == torch.inf).any():
+                    raise InputError(messages[-1])
+        return " ".join(messages) or None
+
+    def label(self, *tasks: int) -> str:
+        return f"{self.what} {some_of([self.names[task] for task in tasks])}"
+
+    def source(self, task: int, earlier: int) -> Source:
+        """For this task with so many earlier rows put before it, which get negative numbers."""
+        return Source(
+            rows=torch.cat([torch.arange(-earlier, 0, device="cpu"), self._origins(task)])
+        )
+
+    def origin(self, task: int, row: int) -> int:
+        """The number that this row had for the caller."""
+        return int(self._origins(task)[row])
+
+    @contextmanager
+    def blaming(self, *tasks: int, row: int | None = None) -> Iterator[None]:
+        """Says on which tasks the caller's model or loss failed."""
+        try:
+            yield
+        except (SubGDError, torch.OutOfMemoryError):
+            raise
+        except (*MODEL_ERRORS, AttributeError, KeyError) as error:
+            where = "" if row is None else f" Row {self.origin(tasks[0], row)} is at fault."
+            raise InputError(
+                f"The model or loss_fn failed on the data of {self.label(*tasks)}: "
+                f"{str(error).rstrip('.')}.{where} Check that loss_fn(model(inputs), targets) "
+                "works there, in shapes and dtypes."
+            ) from error
+
+    def _origins(self, task: int) -> Tensor:
+        rows = self.sources.get(task, _PLAIN).rows
+        return torch.arange(self.lengths[task], device="cpu") if rows is None else rows
+
+
+def non_finite_rows(values: Tensor) -> Tensor:
+    if _surely_finite(values):
+        return torch.empty(0, dtype=torch.int64, device="cpu")
+    return (~values.to_dense().isfinite()).reshape(len(values), -1).any(dim=1).nonzero()[:, 0].cpu()
+
+
+def _surely_finite(values: Tensor) -> bool:
+    """A sum is quicker than a look at each value. It may overflow, and 8-bit floats have none."""
+    if not values.is_floating_point() and not values.is_complex():
+        return True
+    return values.itemsize > 1 and bool(values.sum().isfinite())
+
+
+def _at(fields: Iterable[Tensor], rows: Tensor | slice) -> Fields:
+    return tuple(part[rows] for part in fields)
