@@ -50,6 +50,18 @@ def solve_goal(shots: int) -> Goal:
     return speed_up(f"solve, {shots} shots, against tune + adapt", 10, "tune + adapt")
 
 
+def serving_goals(name: str) -> list[Goal]:
+    return [
+        Goal(
+            f"{name} of one task: milliseconds",
+            5,
+            lambda row: 1000 * row["contenders"][OURS]["seconds"],
+            at_most=True,
+        ),
+        speed_up(f"{name} of one task, against the same among 100 tasks", 0.9, "among 100 tasks"),
+    ]
+
+
 def ranks_goal(name: str) -> Goal:
     return speed_up(f"two ranks, {name}, against one", 1.7, "one rank")
 
@@ -77,6 +89,8 @@ QUICK = [
     case("decomposition", T=256, n=200_000, r=32),
     case("extraction", T=32, n=2 * M),
     case("solve", solve_goal(5), T=200, shots=5),
+    case("serving.update", *serving_goals("update"), T=10_000),
+    case("serving.error_bar", *serving_goals("error bar"), T=10_000),
     case("fit_heads", T=2000, features=10, fewest=20, most=20),
     case("pipeline", *pipeline_goals("pipeline"), T=256, steps=300, r=16, episodes=100, new=1000),
     *curve("subgd_step", "n", (10**4, 10**5, M), r=16),
@@ -132,6 +146,8 @@ FULL = [
         n=82 * M,
     ),
     *(case("solve", solve_goal(shots), T=200, shots=shots) for shots in (5, 10, 20)),
+    *(case("serving.update", *serving_goals("update"), T=10_000, r=r) for r in (16, 64)),
+    *(case("serving.error_bar", *serving_goals("error bar"), T=10_000, r=r) for r in (16, 64)),
     *(
         case(
             "fit_heads",
@@ -222,6 +238,7 @@ TINY = [
     case("decomposition", T=16, n=1000, r=4),
     case("extraction", WITHIN_BUDGET, T=6, n=10**5, r=2),
     case("solve", T=20, shots=10, r=8, known=24),
+    *(case(f"serving.{name}", T=110, r=8, known=24) for name in ("update", "error_bar")),
     case("fit_heads", T=20, features=4, fewest=2, most=8),
     case("linear_solver", T=100, correlation=0.0),
     case("pipeline", T=8, steps=10, r=4, episodes=2, new=4),

@@ -125,7 +125,7 @@ def run_race(race: Race, setting: Setting, timer: Timer = plain_timer) -> Measur
     bursts = timer(
         partial(repeat, contenders[OURS].run, calls[OURS], device), time_the_peers, rounds
     )
-    times[OURS] = [seconds / calls[OURS] for seconds in bursts]
+    times[OURS] = [contenders[OURS].scale * seconds / calls[OURS] for seconds in bursts]
     lanes = {
         name: Lane(times[name], errors[name], firsts[name].peak_bytes, contender.scale)
         for name, contender in contenders.items()

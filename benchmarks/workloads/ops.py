@@ -7,7 +7,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from subgd_fast.backends.basis import Basis
+from subgd_fast.backends.basis import Tiles
 from subgd_fast.backends.interface import Backend, Differences, Slot
 from subgd_fast.backends.selection import select
 
@@ -20,7 +20,7 @@ def fleet_subgd_step(setting: Setting, T: int, n: int, r: int) -> Race:
     with setting.device:
         V, w, rates, g = torch.randn(n, r) / n**0.5, torch.rand(r), torch.rand(T), torch.randn(T, n)
         theta, theirs, coefficients = torch.zeros(T, n), torch.zeros(T, n), torch.zeros(T, r)
-    plan = _backend(setting).plan(Basis.from_dense(V), w, [Slot("theta", (n,))])
+    plan = _backend(setting).plan(Tiles.from_dense(V), w, [Slot("theta", (n,))])
     scale = -rates[:, None] * w
 
     def ours() -> list[Tensor]:

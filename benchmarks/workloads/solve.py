@@ -20,7 +20,7 @@ _PEER_STEPS = range(1, 61)
 def solve(setting: Setting, T: int, shots: int, r: int = 64, known: int = 256) -> Race:
     """The subspace comes from `known` tasks, and `tune` gets 100 episodes for every 256 of those.
     The error is the mean squared error on the queries. It may be 5% above tuned SubGD's."""
-    model, deltas = _finetuned(known)
+    model, deltas = finetuned(known)
     space = sg.Subspace.from_deltas(deltas, model, r)
     torch.manual_seed(shots)
     episodes = list(zip(*draw(100 * known // 256, shots, _QUERIES), strict=True))
@@ -56,7 +56,7 @@ def solve(setting: Setting, T: int, shots: int, r: int = 64, known: int = 256) -
 
 
 @cache
-def _finetuned(tasks: int) -> tuple[nn.Module, Tensor]:
+def finetuned(tasks: int) -> tuple[nn.Module, Tensor]:
     model = pretrained()
     return model, sg.finetune(model, draw(tasks, 1024)[0], mse_loss, 1200, 1e-3, 64).deltas
 
