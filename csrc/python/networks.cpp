@@ -2,6 +2,7 @@
 
 #include "cpu/dispatch.h"
 #include "cpu/evaluator.h"
+#include "cpu/gauss_newton.h"
 #include "cpu/jacobians.h"
 
 namespace subgd {
@@ -114,11 +115,8 @@ void NetworkPlan::fleet_loss(const py::dict& fields, py::handle theta, const py:
   });
 }
 
-void NetworkPlan::run_indexed(IndexedOp op, bool by_direction, const py::tuple& operands,
-                              py::handle results, int threads) const {
-  Spans verified;
-  TensorReader reader(verified);
-  const Network network = read_network(reader);
+IndexedOutputs NetworkPlan::read_indexed(TensorReader& reader, const Network& network,
+                                         const py::tuple& operands) const {
   IndexedOutputs p;
   reader.samples(operands[3], Dtype::kFloat32, false, {"The inputs' tensor"}, p.inputs);
   Samples y = p.inputs[0];
@@ -144,6 +142,16 @@ void NetworkPlan::run_indexed(IndexedOp op, bool by_direction, const py::tuple& 
     if (index < 0 || index >= outputs)
       throw InputError("An output index lies outside the network's outputs");
   }
+  return p;
+}
+
+void NetworkPlan::run_indexed(IndexedOp op, bool by_direction, const py::tuple& operands,
+                              py::handle results, int threads) const {
+  Spans verified;
+  TensorReader reader(verified);
+  const Network network = read_network(reader);
+  const IndexedOutputs p = read_indexed(reader, network, operands);
+  const int64_t tasks = p.inputs.size();
   float* out = by_direction ? reader.floats(results, {tasks, p.count, p.rank}, {"The Jacobians"})
                             : reader.floats(results, {tasks, p.count}, {"The outputs"});
   run_watched({}, threads, [&](Team& team) { op(kernels_, team, network, p, out); });
@@ -156,6 +164,42 @@ void NetworkPlan::fleet_indexed_outputs(const py::tuple& operands, py::handle ou
 
 void NetworkPlan::fleet_jacobians(const py::tuple& operands, py::handle rows, int threads) const {
   run_indexed(subgd::fleet_jacobians, true, operands, rows, threads);
+}
+
+void NetworkPlan::fleet_gauss_newton(const py::dict& job, int threads) const {
+  Spans verified;
+  TensorReader reader(verified);
+  const Network network = read_network(reader);
+  GaussNewton g;
+  g.request = read_indexed(reader, network, job["operands"]);
+  const int64_t tasks = g.request.inputs.size(), count = g.request.count;
+  const int64_t levels = length_of(job["grid"], -1), stride = job["stride"].cast<int64_t>();
+  if (stride < 1 || levels == 1 || levels == 2) {
+    throw InputError("Expected a stride of at least 1, and a grid of no levels or at least 3");
+  }
+  const auto doubles = [&](const char* name, std::initializer_list<int64_t> shape) {
+    return static_cast<double*>(
+        reader.dense(job[name], Dtype::kFloat64, shape, {"The tensor", name}));
+  };
+  g.targets = doubles("targets", {tasks, count});
+  g.precisions = doubles("precisions", {tasks, count});
+  g.noise = {levels, doubles("grid", {levels}),
+             reader.floats(job["log_priors"], {tasks, levels}, {"The priors"}),
+             doubles("floors", {tasks}), stride};
+  g.typical_level = job["typical_level"].cast<double>();
+  g.max_steps = job["max_steps"].cast<int64_t>();
+  g.tolerance = job["tolerance"].cast<double>();
+  g.z = doubles("z", {tasks, g.request.rank});
+  g.outputs = doubles("outputs", {tasks, count});
+  g.levels = doubles("estimates", {3, tasks});
+  g.doubts = g.levels + tasks;
+  g.lengths = g.doubts + tasks;
+  g.spreads = doubles("spreads", {tasks});
+  g.steps = reader.integers(job["counts"], {3, tasks}, {"The counts"});
+  g.diverged = g.steps + tasks;
+  g.moving = g.diverged + tasks;
+  run_watched({}, threads,
+              [&](Team& team) { subgd::fleet_gauss_newton(kernels_, team, network, g); });
 }
 
 void NetworkPlan::fleet_descent(TensorReader& reader, const py::dict& job, const Basis& basis,

@@ -23,6 +23,7 @@ class NetworkPlan {
                   int threads) const;
   // `operands` are the base, the directions, z, the inputs and the output indices.
   // The results must be new.
+  void fleet_gauss_newton(const py::dict& job, int threads) const;
   void fleet_indexed_outputs(const py::tuple& operands, py::handle outputs, int threads) const;
   void fleet_jacobians(const py::tuple& operands, py::handle rows, int threads) const;
   // The caller reads the basis, with the same reader. The results must be new tensors.
@@ -35,6 +36,8 @@ class NetworkPlan {
   struct Operands;
   using IndexedOp = decltype(&subgd::fleet_indexed_outputs);
 
+  IndexedOutputs read_indexed(TensorReader& reader, const Network& network,
+                              const py::tuple& operands) const;
   void run_indexed(IndexedOp op, bool by_direction, const py::tuple& operands, py::handle results,
                    int threads) const;
   Network read_network(TensorReader& reader) const;

@@ -12,10 +12,10 @@ from ..reference.networks import Loss, Network
 from ..reference.spectra import Spectra
 from .basis import Tiles, unit_of
 from .interface import Differences, Slot, SubAdamGroup, SubGDGroup, Tensors
-from .networks import Job, Results, flat_layers, job_fields, kept_features
+from .networks import GaussNewtonJob, Job, Results, flat_layers, job_fields, kept_features
 from .reference import ReferenceBackend
 
-_LARGEST_SMALL_SYSTEM = 160  # beyond it, LAPACK's blocked decomposition is quicker than ours
+LARGEST_SMALL_SYSTEM = 160  # beyond it, LAPACK's blocked decomposition is quicker than ours
 
 try:
     import subgd_fast._cpu as _cpu
@@ -127,6 +127,13 @@ class CpuNetworkPlan:
         self._native.fleet_jacobians(operands, J, get_num_threads())
         return J
 
+    def fleet_gauss_newton(self, job: GaussNewtonJob) -> tuple[Tensor, Tensor, Tensor]:
+        estimates, spreads = job.z.new_empty((3, len(job.z))), job.z.new_empty(len(job.z))
+        counts = torch.empty_like(estimates, dtype=torch.int64)
+        results = {"estimates": estimates, "spreads": spreads, "counts": counts}
+        self._native.fleet_gauss_newton(job._asdict() | results, get_num_threads())
+        return estimates, spreads, counts
+
     def fleet_descent(
         self, job: Job, subspace: CpuPlan | None, report: Callable[[int], object]
     ) -> Results:
@@ -176,7 +183,7 @@ class CpuBackend:
         )
 
     def fleet_spectra(self, J: Tensor) -> Spectra:
-        if (k := min(J.shape[1:])) > _LARGEST_SMALL_SYSTEM:
+        if (k := min(J.shape[1:])) > LARGEST_SMALL_SYSTEM:
             _, s, vectors = ReferenceBackend().fleet_spectra(J)
             return Spectra(J.contiguous(), s, vectors.contiguous())
         s = J.new_empty((len(J), k), dtype=torch.float64)

@@ -101,6 +101,23 @@ class NetworkPlan(Protocol):
         means all of them."""
 
 
+class GaussNewtonJob(NamedTuple):
+    """B tasks with m observed outputs each, in float64. posterior/gauss_newton.py is the reference."""
+
+    operands: tuple[Tensor, ...]  # those of `fleet_jacobians`
+    targets: Tensor  # [B, m]
+    precisions: Tensor  # [B, m]
+    grid: Tensor  # [levels] of log σ; empty if the noise is given
+    log_priors: Tensor  # [B, levels], in float32
+    floors: Tensor  # [B]: the least level
+    stride: int  # between the residuals of one output
+    typical_level: float
+    max_steps: int
+    tolerance: float
+    z: Tensor  # [B, r]: the start, which the result overwrites
+    outputs: Tensor  # [B, m]: those at z, likewise
+
+
 @runtime_checkable
 class IndexedOutputsPlan(Protocol):
     """Optional ops of a NetworkPlan: the outputs at given indices, and their Jacobians.
@@ -111,6 +128,10 @@ class IndexedOutputsPlan(Protocol):
     def fleet_indexed_outputs(
         self, base: Tensor, directions: Tensor, z: Tensor, inputs: Tensor, output_indices: Tensor
     ) -> Tensor: ...
+
+    def fleet_gauss_newton(self, job: GaussNewtonJob) -> tuple[Tensor, Tensor, Tensor]:
+        """The noise's levels, doubts and lengths [3, B]; the spreads [B]; and the steps, and
+        whether a task diverged and still moves [3, B]."""
 
     def fleet_jacobians(
         self, base: Tensor, directions: Tensor, z: Tensor, inputs: Tensor, output_indices: Tensor

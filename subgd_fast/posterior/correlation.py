@@ -6,7 +6,7 @@ from torch import Tensor
 from .linear_system import LinearSystem, dot
 
 _CHANCE = 2.0  # standard errors, within which a correlation counts as none
-_LEAST_STRETCHES = 16  # of independent residuals; fewer could as well be a fit that is not done
+_LEAST_INDEPENDENT = 16  # residuals; fewer could as well be a fit that is not done
 _ROUNDS = 4
 
 
@@ -19,7 +19,7 @@ def correlation_lengths(
     A looser fit leaves smoother residuals, hence the rounds.
     """
     lengths = torch.ones_like(variance)
-    if system.residuals.shape[1] <= _LEAST_STRETCHES:
+    if system.residuals.shape[1] <= _LEAST_INDEPENDENT:
         return lengths
     left = system.left_over(variance)
     neighbours = dot(left[:, stride:], left[:, :-stride])
@@ -42,4 +42,4 @@ def _of_residuals(residuals: Tensor, counts: Tensor, stride: int) -> Tensor:
     covariances = torch.fft.irfft(spectrum * spectrum.conj(), 2 * length)[:, :length:stride]
     rho = (covariances[:, 1:] / covariances[:, :1]).nan_to_num(0)
     real = (rho > _CHANCE * counts[:, None] ** -0.5).cumprod(dim=1)
-    return (1 + 2 * (rho * real).sum(dim=1)).minimum(counts / _LEAST_STRETCHES).clamp_min(1)
+    return (1 + 2 * (rho * real).sum(dim=1)).minimum(counts / _LEAST_INDEPENDENT).clamp_min(1)

@@ -127,6 +127,9 @@ class GaussNewton:
         """[B, m]: the observed ones at `z`."""
         return self._outputs[self._places(batch)]
 
+    def move(self, batch: Observations, z: Tensor, f: Tensor) -> None:
+        self.z[batch.tasks], self._outputs[self._places(batch)] = z, f
+
     def _places(self, batch: Observations) -> Tensor:
         offsets = torch.arange(batch.output_indices.shape[1], device=batch.output_indices.device)
         return self._first_outputs[batch.tasks, None] + offsets
@@ -155,7 +158,8 @@ class GaussNewton:
         eased = easing * squares / counts
         search = Search(self.model, self.likelihood, batch, f, w, system, variance.maximum(eased))
         (z, f, gain), self._damping[tasks] = search.run(self._damping[tasks], tolerance)
-        self.z[tasks], self._outputs[self._places(batch)], self._gains[tasks] = z, f, gain
+        self.move(batch, z, f)
+        self._gains[tasks] = gain
         self.steps[tasks] += gain > 0
         self.moving[tasks] = (gain > tolerance) | (eased > variance)
         # A drift of log σ by Δ moves the solution by a step that gains 2 Δ² zᵀ Σ z.

@@ -194,9 +194,9 @@ class EstimatedNoise(GivenNoise):
     def __init__(self, scales: Tensor, log_priors: Tensor, typical: float | None = None) -> None:
         super().__init__(scales.expand(len(log_priors), -1))
         self.log_priors, self._typical = log_priors, typical
-        self._grid, self._powers = _grid(scales.device)
+        self.grid, self._powers = _grid(scales.device)
         self._evidence = torch.zeros_like(log_priors)  # of each task's data
-        self._floors, self._doubts = torch.zeros_like(self.levels), torch.ones_like(self.levels)
+        self._floors, self.doubts = torch.zeros_like(self.levels), torch.ones_like(self.levels)
 
     @property
     def typical(self) -> Tensor | float:
@@ -205,11 +205,11 @@ class EstimatedNoise(GivenNoise):
     @property
     def predictive(self) -> Tensor:
         """The root of σ²'s posterior mean, which is the larger the less is known about σ."""
-        return self._doubts[:, None] * self.deviations
+        return self.doubts[:, None] * self.deviations
 
     def observe(self, batch: Observations, system: LinearSystem) -> None:
         tasks, channels = batch.tasks, self.scales.shape[1]
-        evidence = system.log_evidence(batch.counts, (2 * self._grid).exp())
+        evidence = system.log_evidence(batch.counts, (2 * self.grid).exp())
         self._evidence[tasks], self._floors[tasks] = _from_the_top(evidence), self.resolution(batch)
         self._estimate(tasks)
         variance = self.levels[tasks] ** 2
@@ -222,14 +222,14 @@ class EstimatedNoise(GivenNoise):
         mean = first / total
         variance = second / total - mean * mean
         # Many samples make the posterior narrower than the grid. A parabola then finds its peak.
-        peak = peak.clamp_(1, len(self._grid) - 2)
+        peak = peak.clamp_(1, len(self.grid) - 2)
         around = peak + torch.arange(-1, 2, device=peak.device)
         below, top, above = log_posterior.gather(1, around).unbind(1)
         shift = ((above - below) / (2 * top - above - below) / 2).nan_to_num().clamp(-1, 1)
-        at_peak = self._grid[peak[:, 0]].add(shift, alpha=_SPACING)
+        at_peak = self.grid[peak[:, 0]].add(shift, alpha=_SPACING)
         mean = mean.where(variance > (_SPACING / 2) ** 2, at_peak)
         self.levels[tasks] = mean.exp().maximum(self._floors[tasks])
-        self._doubts[tasks] = variance.clamp_max(math.log(3)).exp()  # as for a log-normal σ
+        self.doubts[tasks] = variance.clamp_max(math.log(3)).exp()  # as for a log-normal σ
 
 
 class PooledNoise(EstimatedNoise):

@@ -47,11 +47,11 @@ class SubspaceModel:
         # The samples of a recognized network never interact, so they can be split and padded.
         self.separable = isinstance(self.engine, NativeEngine)
         self.recurrent = False
-        self._kernels: IndexedOutputsPlan | None = None
+        self.kernels: IndexedOutputsPlan | None = None
         if isinstance(engine := self.engine, NativeEngine):
             self.recurrent = engine.network.recurrent
             self._tangents = Tangents(engine.network, directions)
-            self._kernels = engine.plan if isinstance(engine.plan, IndexedOutputsPlan) else None
+            self.kernels = engine.plan if isinstance(engine.plan, IndexedOutputsPlan) else None
 
     def truncated(self, rank: int) -> "SubspaceModel":
         return SubspaceModel(self.budget, self.directions[:, :rank].contiguous(), self._key)
@@ -61,7 +61,7 @@ class SubspaceModel:
         each = 28 * (outputs + min(outputs, self.rank)) * self.rank
         most = min(self._bytes // 2 // each, self.budget.tasks_in_prediction(inputs) // 2)
         threads = self._bytes // 2 // (_VECTORS_PER_THREAD * self._base.nbytes)
-        if self._kernels and threads < torch.get_num_threads():
+        if self.kernels and threads < torch.get_num_threads():
             most = min(most, threads)  # a task occupies one thread at most
         return max(1, most)
 
@@ -83,8 +83,8 @@ class SubspaceModel:
 
     def trial_outputs(self, z: Tensor, inputs: Batch, indices: Tensor) -> Tensor:
         """[B, m] in float64. NaN for a task whose weights make the model raise."""
-        if self._kernels and (x := self._sequences(inputs)) is not None:
-            return self._kernels.fleet_indexed_outputs(*self._operands(z, x, indices)).double()
+        if self.kernels and (x := self._sequences(inputs)) is not None:
+            return self.kernels.fleet_indexed_outputs(*self.operands(z, x, indices)).double()
         try:
             return self.outputs(z, inputs).flatten(1).gather(1, indices).double()
         except (BackendError, torch.OutOfMemoryError):
@@ -114,17 +114,22 @@ class SubspaceModel:
                 part[tasks] = variances_along(J, contractions[tasks]).view_as(part[tasks])
         return variances.nan_to_num_(torch.inf, torch.inf)
 
-    def jacobians(self, z: Tensor, inputs: Batch, indices: Tensor, outputs: int) -> Tensor:
-        """[B, m, r]: the rows `indices` [B, m], out of a task's flattened `outputs`."""
-        if (x := self._sequences(inputs)) is None:
-            return self._by_autograd(self.theta(z), inputs, indices, outputs)
+    def for_kernels(self, inputs: Batch, indices: Tensor) -> Tensor | None:
+        """The inputs as the kernels take them, if theirs is the quickest way to these rows."""
+        if not self.kernels or (x := self._sequences(inputs)) is None:
+            return None
         # In passes through the weights: a backward one and a projection for each index, or a
         # forward one for each direction.
-        steps = x.shape[2] if self.recurrent else 1
-        by_rows = indices.shape[1] * (steps + self.rank / 2)
-        if not self._kernels or by_rows > _KERNELS_ADVANTAGE * self.rank * x.shape[1] * x.shape[2]:
+        by_rows = indices.shape[1] * ((x.shape[2] if self.recurrent else 1) + self.rank / 2)
+        return x if by_rows <= _KERNELS_ADVANTAGE * self.rank * x.shape[1] * x.shape[2] else None
+
+    def jacobians(self, z: Tensor, inputs: Batch, indices: Tensor, outputs: int) -> Tensor:
+        """[B, m, r]: the rows `indices` [B, m], out of a task's flattened `outputs`."""
+        if not self.kernels or (x := self.for_kernels(inputs, indices)) is None:
+            if (x := self._sequences(inputs)) is None:
+                return self._by_autograd(self.theta(z), inputs, indices, outputs)
             return indexed_rows(self._by_tangents(self.theta(z), x), indices)
-        J = self._kernels.fleet_jacobians(*self._operands(z, x, indices))
+        J = self.kernels.fleet_jacobians(*self.operands(z, x, indices))
         # Backward passes start together at the latest index. A sequence that overflows before it
         # spoils its earlier outputs too, which a forward sweep does not.
         if self.recurrent and len(rows := (~J.sum(dim=(1, 2)).isfinite()).nonzero()[:, 0]):
@@ -134,7 +139,7 @@ class SubspaceModel:
     def _sequences(self, inputs: Batch) -> Tensor | None:
         return self.engine.sequences(inputs) if isinstance(self.engine, NativeEngine) else None
 
-    def _operands(self, z: Tensor, x: Tensor, indices: Tensor) -> tuple[Tensor, ...]:
+    def operands(self, z: Tensor, x: Tensor, indices: Tensor) -> tuple[Tensor, ...]:
         return self._base, self.directions, z.float().contiguous(), x, indices.contiguous()
 
     @cached_property

@@ -12,6 +12,7 @@ from ..tasks.form import Form, Task, Tasks
 from ..tasks.names import Name, listed
 from ..tasks.reading import read_tasks
 from .fit_checks import unexplained
+from .native_loop import ran_natively
 from .noise import EstimatedNoise, GivenNoise, checked_noise, given_noise
 from .problem import solvable
 from .records import joined
@@ -75,7 +76,11 @@ def solved_again(
     else:
         own = given_noise(mixed(prior.scales, old["noise"]), batches, len(prior.scales))
     z = mixed(torch.zeros_like(problem.scales).double(), solver.z_of(old["coefficients"]))
-    columns = solver.columns(tasks, solver.fit(tasks, batches, own, z))
+    if not ran_natively(
+        fit := solver.start(tasks, batches, own, z), problem.max_steps, problem.tolerance
+    ):
+        fit.run(problem.max_steps, problem.tolerance, lambda _: None)
+    columns = solver.columns(tasks, fit)
     return names, {**columns, "unexplained": unexplained(columns["misfit"], prior)}
 
 

@@ -75,7 +75,7 @@ def test_op(check, variant):
 
 @pytest.mark.parametrize("check", CHECKS[:3])
 def test_the_kernels_go_on_from_lapacks_decomposition(check, monkeypatch):
-    monkeypatch.setattr(cpu, "_LARGEST_SMALL_SYSTEM", 4)
+    monkeypatch.setattr(cpu, "LARGEST_SMALL_SYSTEM", 4)
     for shape in [(5, 9), (9, 5)]:
         check(Systems(*shape), backend_for(INSTRUCTION_SETS[0]))
 

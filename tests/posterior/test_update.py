@@ -1,12 +1,16 @@
 """A solved fleet in service: tasks come, grow and go, also after a restart."""
 
+import copy
+import warnings
+
 import pytest
 import torch
 
 import subgd_fast as sg
+from subgd_fast.posterior import updating
 from subgd_fast.posterior.gauss_newton import GaussNewton
 
-from ..helpers import assert_near, mlp, random_space, regression_tasks
+from ..helpers import INSTRUCTION_SETS, assert_near, mlp, random_space, regression_tasks
 from ..tasks.test_forms import Two
 from .test_solve import Linear, coverage
 
@@ -32,12 +36,12 @@ def test_other_tasks_do_not_move_by_a_bit(engine):
         )
 
     before, held = state(), fleet.coefficients
-    copy = held.clone()
+    copied = held.clone()
     fleet.update({"cell 1": linear.task(200, 3.0), "new": linear.task(3, 0.01)}).remove(["cell 0"])
     torch.testing.assert_close(state(), before, rtol=0, atol=0)
     assert (fleet.names[0], fleet.names[-1], len(fleet)) == ("cell 1", "new", 30)
-    assert not torch.equal(fleet.coefficients[0], copy[1])
-    assert torch.equal(held, copy)
+    assert not torch.equal(fleet.coefficients[0], copied[1])
+    assert torch.equal(held, copied)
 
 
 def test_only_the_tasks_that_are_asked_for_are_worked_on(monkeypatch):
@@ -136,3 +140,37 @@ def test_a_refused_update_changes_nothing():
             fleet.update(bad)
     assert fleet.names == ["a"]
     assert torch.equal(fleet.coefficients, before)
+
+
+@pytest.mark.parametrize("isa", INSTRUCTION_SETS)
+@pytest.mark.parametrize(("outputs", "noise"), [(1, None), (2, None), (2, 0.2)])
+def test_fleet_gauss_newton_takes_the_steps_of_torch(isa, outputs, noise, monkeypatch):
+    monkeypatch.setenv("SUBGD_ISA", isa)
+    model = mlp()[:-1].append(torch.nn.Linear(8, outputs))
+    tasks = [(x, y.repeat(1, outputs)) for x, y in regression_tasks([1, 3, 4, 9, 30, 130, 5])]
+    x, y = tasks[5]  # whose residuals come in runs
+    tasks[5] = x, y + torch.randn(10, 1).repeat_interleave(13, dim=0)
+    tasks[6] = tasks[6][0], 1e30 * tasks[6][1]
+    weights = {4: torch.rand(30, outputs).round(), "new 3": torch.rand(9)}
+    later = {**dict(enumerate(tasks[:6])), **{f"new {t}": task for t, task in enumerate(tasks)}}
+    first = [(x, y.repeat(1, outputs)) for x, y in regression_tasks([4] * 6)]
+    ours = sg.solve(model, random_space(model, 6), first, noise=noise, max_steps=6)
+    theirs, calls = copy.deepcopy(ours), []
+    monkeypatch.setattr(GaussNewton, "run", lambda *a, run=GaussNewton.run: calls.append(run(*a)))
+    for fleet in (ours, theirs):
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", sg.SubGDWarning)  # about the last task
+            fleet.update(later, weights=weights)
+        assert len(calls) == (fleet is theirs)
+        monkeypatch.setattr(updating, "ran_natively", lambda *_: False)
+    for name in ("diverged", "unconverged", "unexplained"):
+        assert getattr(ours, name) == getattr(theirs, name)
+    assert torch.equal(ours.steps, theirs.steps)
+    assert_near(ours.coefficients, theirs.coefficients, 1e-3)
+    inputs = dict.fromkeys(ours.names[:-1], x[:3])
+    torch.testing.assert_close(
+        ours.predict_std(inputs), theirs.predict_std(inputs), rtol=1e-3, atol=0
+    )
+    if noise is None:
+        assert ours.diverged == [12]
+        assert ours._table.column("correlation_lengths")[11] > 2
