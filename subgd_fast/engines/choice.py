@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from dataclasses import replace
+from functools import partial
 from statistics import fmean
 
 import torch
@@ -37,26 +37,30 @@ _ACTIVATION_FACTOR = 3
 _LOOP_BYTES = 1_300_000
 
 
-@dataclass(frozen=True)
 class Work:
-    """What an engine will be asked to do."""
+    """What an engine will be asked to do.
 
-    loss_fn: LossFn | None
-    tasks: TaskSet
-    runs: int  # how many tasks could share a batch
-    batch_size: int | None = None
-    held_out: TaskSet | None = None
-    stepwise: bool = True  # whether torch takes the steps, between the engine's passes
+    Attributes:
+        runs: how many tasks could share a batch.
+        stepwise: whether torch takes the steps, between the engine's passes.
+        examples: one task's batch of each shape that will come.
+    """
 
-    @property
-    def sets(self) -> list[TaskSet]:
-        return [self.tasks] if self.held_out is None else [self.tasks, self.held_out]
-
-    @cached_property
-    def examples(self) -> list[Batch]:
-        """One task's batch of each shape that will come."""
-        held_out = self.held_out.examples(self.batch_size, sampled=False) if self.held_out else []
-        return self.tasks.examples(self.batch_size, sampled=True) + held_out
+    def __init__(
+        self,
+        loss_fn: LossFn | None,
+        tasks: TaskSet,
+        runs: int,
+        batch_size: int | None = None,
+        held_out: TaskSet | None = None,
+        stepwise: bool = True,
+    ) -> None:
+        self.loss_fn, self.tasks, self.held_out = loss_fn, tasks, held_out
+        self.runs, self.batch_size, self.stepwise = runs, batch_size, stepwise
+        self.sets, self.examples = [tasks], tasks.examples(batch_size, sampled=True)
+        if held_out is not None:
+            self.sets.append(held_out)
+            self.examples += held_out.examples(batch_size, sampled=False)
 
 
 def choose_engine(

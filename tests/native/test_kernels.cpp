@@ -12,6 +12,7 @@
 #include "cpu/dispatch.h"
 #include "cpu/evaluator.h"
 #include "cpu/fleet.h"
+#include "cpu/gauss_newton.h"
 #include "cpu/jacobians.h"
 #include "cpu/products.h"
 #include "cpu/systems.h"
@@ -267,6 +268,31 @@ void test_indexed_outputs(const Kernels& kernels, const Network& network, const 
       expect_near(J[i * rank + k], (above[i] - below[i]) / (2 * h), 1e-2, "fleet_jacobians");
     }
   }
+
+  // With almost no noise, a fit must find the z that made its targets.
+  const std::vector<float> made = outputs_at(1, 0.01f);
+  const std::vector<double> targets(made.begin(), made.end()), precisions(count, 1e10);
+  std::vector<double> found(rank), f(middle.begin(), middle.end()), results(4);
+  int64_t counts[3];
+  fleet_gauss_newton(kernels, team, network,
+                     {request,
+                      targets.data(),
+                      precisions.data(),
+                      {},
+                      1,
+                      20,
+                      1e-3,
+                      found.data(),
+                      f.data(),
+                      &results[0],
+                      &results[1],
+                      &results[2],
+                      &results[3],
+                      &counts[0],
+                      &counts[1],
+                      &counts[2]});
+  for (int64_t k = 0; k < rank; ++k)
+    expect_near(found[k], k == 1 ? 0.01 : 0, 1e-4, "fleet_gauss_newton");
 }
 
 void test_activations(const Kernels& kernels) {

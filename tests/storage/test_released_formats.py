@@ -74,3 +74,36 @@ def test_representation(version):
     assert torch.equal(learned.losses, expected["losses"])
     assert torch.equal(learned.feature_moments, expected["feature_moments"])
     assert learned.optimizer == "adam"
+
+
+def test_a_fleet_of_version_1_is_saved_again_and_says_what_it_lacks(tmp_path):
+    arguments = mlp(5), sg.Subspace.load(DATA / "subspace_v1_float32.safetensors")
+    old, xs = (
+        sg.SolvedModels.load(DATA / "fleet_v1.safetensors", *arguments),
+        [torch.ones(2, 3)] * 3,
+    )
+    old.save(tmp_path / "fleet", error_bars=True)
+    new = sg.SolvedModels.load(tmp_path / "fleet", *arguments)
+    torch.testing.assert_close(new.predict_std(xs), old.predict_std(xs), rtol=0, atol=0)
+    with pytest.raises(sg.InputError, match="version 1 holds no samples"):
+        new.update({"new": (xs[0], xs[0][:, :1])})
+
+
+def test_fleet_version_2():
+    model, space = mlp(5), sg.Subspace.load(DATA / "subspace_v1_float32.safetensors")
+    expected = load_file(DATA / "fleet_v2_expected.safetensors")
+    x = expected["inputs"]
+    for name, kind, arguments in (
+        ("solved", sg.SolvedModels, (model, space)),
+        ("tuned", sg.TaskModels, (model,)),
+        ("heads", sg.HeadModels, (model[:-1],)),
+        ("refined", sg.TaskModels, (model, space)),
+        ("linearized", sg.LinearizedModels, (model,)),
+    ):
+        fleet = kind.load(DATA / f"fleet_v2_{name}.safetensors", *arguments)
+        assert fleet.names == ["a", "b"]
+        assert_near(fleet.predict({"b": x})["b"], expected[name])
+        if name == "solved":
+            assert_near(fleet.predict_std({"b": x})["b"], expected["deviations"])
+            fleet.update({"b": (x, x[:, :1]), "c": (x, x[:, 1:2])})
+            assert_near(fleet.coefficients, expected["updated"], 1e-3)
