@@ -6,7 +6,7 @@
 | Those of distributed.md | Run under torchrun, by tests/on_ranks |
 | `subgd` lines of large-models.md | Run on small checkpoints |
 | Other shell lines | Parsed or looked up, by the program's function in `PROGRAMS` |
-| Scripts in examples/ | Run on generated data, here and in test_camera_drift.py |
+| Scripts in examples/ | Run on generated data: here, or in a test file of their own name |
 | Signatures of interface.md | Compared with the code, by test_interface_page.py |
 """
 
@@ -22,7 +22,7 @@ import pytest
 import torch
 from matplotlib.image import imread
 from safetensors.torch import save_file
-from torch.nn.functional import cross_entropy, mse_loss
+from torch.nn.functional import mse_loss
 
 import subgd_fast as sg
 from subgd_fast.cli.main import build_parser, main
@@ -66,8 +66,12 @@ def guide(page):
     inputs = [x for x, _ in page.queries]
     assert_near(torch.cat(page.fleet.predict(inputs)), torch.cat(page.predictions))
     assert gain_of(page.fleet, page.model, page.queries) > 10
+    assert (page.named.names, page.named.diverged) == (["cell 7", "cell 8"], [])
+    x, y = (torch.from_numpy(part).float()[[0, 1, 3, 4, 4, 5, 5]] for part in page.cells["cell 7"])
+    repeated = sg.adapt(page.model, page.space, [(x, y)], mse_loss, page.best.lr, page.best.steps)
+    assert_near(page.outputs[[0, 1, 3, 4, 4, 5, 5]], repeated.predict([x])[0], 1e-3)
     page.model.load_state_dict(torch.load("task-7.pt"))
-    for outputs in (page.served, page.model(inputs[7])):
+    for outputs in (page.served, page.some[7], page.model(inputs[7])):
         assert_near(outputs, page.predictions[7])
 
 
@@ -76,6 +80,12 @@ def solve(page):
     errors = torch.cat(page.fleet.predict(inputs)) - torch.cat(targets)
     assert (errors.abs() < 1.645 * torch.cat(page.fleet.predict_std(inputs))).float().mean() > 0.8
     assert (page.high - page.low).mean() < 1  # the tasks' own 90% range is over 3
+    before, after = page.fleet.coefficients, page.served.coefficients
+    assert page.served.names == [*range(18), "cell 8"]
+    assert torch.equal(after[1:-1], before[3:])
+    assert not torch.equal(after[0], before[0])
+    assert page.served.calibration == page.fleet.calibration
+    assert 0 < page.error_bars.mean() < 0.5
     sharper = sg.solve(page.model, page.space, page.supports)
     assert gain_of(sharper, page.model, page.queries) > 10
 
@@ -103,7 +113,8 @@ def representation(page):
     assert [tuple(outputs.shape) for outputs in page.outputs] == [(10, 1)] * 3
     assert page.diversity > 0.3
     assert page.coverage.shape == (3,)
-    assert gain_of(page.refined, page.learned.model(), page.larger) > 10
+    assert page.refined.names == list(page.larger)
+    assert gain_of(page.refined, page.learned.model(), page.larger.values()) > 10
 
 
 def large_models(page):
@@ -119,9 +130,8 @@ def training_stacks(page):
     moved, V = flat(page.model) - flat(page.base()), page.space.basis().double()
     assert moved.any()
     assert_near(V @ (V.T @ moved), moved, 1e-2)  # by the compiled step
-    x, y = page.few[0]
-    before = cross_entropy(page.NextToken(page.base()).eval()(x), y)
-    assert cross_entropy(page.fleet.model(0)(x), y) < before
+    assert page.outputs.loss < page.base().eval()(**page.few["irish"]).loss
+    assert_near(page.outputs.logits, page.fleet.model("irish")(**page.few["irish"]).logits.detach())
     assert all(param.grad.any() for param in page.net.parameters())
 
 
@@ -237,6 +247,13 @@ def test_a_script_starts_and_refuses_an_empty_folder(script, tmp_path, monkeypat
     assert re.fullmatch(rf"error: .*{re.escape(str(tmp_path))}.*\n", capsys.readouterr().err)
 
 
+def test_the_languages_script_shows_its_help(monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", ["languages.py", "--help"])
+    with pytest.raises(SystemExit, match="0"):
+        runpy.run_path(str(ROOT / "examples" / "languages.py"), run_name="__main__")
+    assert re.match(r"usage: languages\.py .*texts\n", capsys.readouterr().out)
+
+
 def test_the_rivers_script_on_generated_basins(capsys):
     """Each basin has a level of its own, which five measurements reveal."""
     basins = [(x, x[:, :1].tanh() + torch.randn(())) for x in torch.randn(9, 320, 2)]
@@ -247,7 +264,7 @@ def test_the_rivers_script_on_generated_basins(capsys):
 
 
 def test_the_other_files_in_examples_are_modules_that_import():
-    scripts = {"rivers.py", "camera_drift.py"}
+    scripts = {"rivers.py", "camera_drift.py", "languages.py"}
     for file in ROOT.glob("examples/*.py"):
         assert ("__main__" in text_of(file)) == (file.name in scripts)
         if file.name not in scripts:
