@@ -80,8 +80,6 @@ def run(model: Any, texts: dict[str, Batch], sizes: Sizes) -> dict[str, tuple[fl
 
 
 def main() -> None:
-    from transformers import AutoModelForCausalLM, AutoTokenizer
-
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("texts", type=Path)
     parser.add_argument("--seed", type=int, default=0, help="decides which languages are drawn")
@@ -96,6 +94,8 @@ def main() -> None:
         parser.error(f"{arguments.texts} is no gzipped JSON of names and articles: {error!r}")
     if len(languages) < needed:
         parser.error(f"{arguments.texts} has {len(languages)} languages. Give at least {needed}.")
+
+    from transformers import AutoModelForCausalLM, AutoTokenizer  # takes a while
 
     model, tokenizer = (
         AutoModelForCausalLM.from_pretrained(MODEL),

@@ -102,7 +102,7 @@ class NetworkPlan(Protocol):
 
 
 class GaussNewtonJob(NamedTuple):
-    """B tasks with m observed outputs each, in float64. posterior/gauss_newton.py is the reference."""
+    """B tasks with m observed outputs each, in float64. Its reference is `GaussNewton.run`."""
 
     operands: tuple[Tensor, ...]  # those of `fleet_jacobians`
     targets: Tensor  # [B, m]

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..engines.choice import trainable_on
+from ..engines.admission import trainable_on
 from ..engines.loop import LoopEngine
 from ..engines.losses import LossFn
 from ..errors import InputError

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
-from functools import partial
 from statistics import fmean
 
 import torch
@@ -14,15 +13,15 @@ from ..backends.networks import Unsupported
 from ..errors import BackendError, check_choice
 from ..sizes import format_size
 from ..tasks.batch import Batch
-from ..tasks.reading import with_shares, without_zero_weights
 from ..tasks.task_set import TaskSet
 from . import trials
+from .blame import blaming_a_row
 from .broadcasting import warn_of_broadcasting
 from .compiled import CompiledEngine
 from .engine import Engine
 from .flat_model import FlatModel
 from .loop import LoopEngine
-from .losses import LossFn, check_loss_fn, loss_of_outputs, size_of_outputs
+from .losses import LossFn, loss_of_outputs, size_of_outputs
 from .native import NativeEngine
 from .process_state import PROCESS_STATE, private_generator
 from .recognition.eligibility import check_eligible
@@ -136,7 +135,7 @@ def _with_any_loss(
 ) -> NativeEngine:
     batch = work.examples[0].map(lambda part: part.to(engine.model.device, copy=True))
     (outputs,) = engine.outputs(engine.model.base[None], batch)
-    with trials.blaming_a_row(engine, work.tasks, 0, work.batch_size):
+    with blaming_a_row(engine, work.tasks, 0, work.batch_size):
         outputs = outputs.detach().requires_grad_().clone()
         trials.check_graph(loss_of_outputs(loss_fn, outputs, batch[0]), original)
     warn_of_broadcasting(loss_fn, outputs.detach(), work.examples)
@@ -196,17 +195,3 @@ def _why_a_loop_is_faster(model: FlatModel, seen: trials.Observation, work: Work
     if model.device.type == "cpu" and size > _LOOP_BYTES:
         return f"with {format_size(size)} of weights and activations to a task, a loop beats vmap"
     return None
-
-
-def trainable_on(
-    model: FlatModel, loss_fn: LossFn | None, tasks: TaskSet, batch_size: int | None
-) -> TaskSet:
-    """The tasks, less their samples of weight 0, once their values and weights are found sound."""
-    check_loss_fn(loss_fn)
-    loop = LoopEngine(model, loss_fn)
-    takes = partial(trials.stays_finite, loop)
-    tasks = with_shares(
-        trials.admitted(without_zero_weights(tasks), takes, batch_size), model.dtype
-    )
-    trials.check_weights_apply(loop, tasks, batch_size)
-    return tasks

@@ -11,7 +11,7 @@ from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
 from ..errors import MODEL_ERRORS, InputError
 from ..tasks.batch import Batch
-from ..tasks.weights import along, label_counts
+from ..tasks.weights import along
 from .calling import own_loss_of
 from .process_state import quiet_vmap
 
@@ -47,7 +47,7 @@ def task_loss(loss_fn: LossFn | None, forward: Callable[[Batch], Any], samples: 
         unweighted = samples.with_weights(None)
         singles = (unweighted[row : row + 1] for row in range(len(weights)))
         losses = torch.stack([task_loss(None, forward, single) for single in singles])
-        return (losses * weights.to(losses)).sum()
+        return (losses.where(weights > 0, 0) * weights.to(losses)).sum()
     if (loss := own_loss_of(forward(samples))) is None:
         raise InputError(
             "loss_fn=None takes the model's own loss, and its outputs have no `loss` of one "
@@ -86,20 +86,3 @@ def loss_of_outputs(loss_fn: LossFn, outputs: Any, samples: Batch) -> Tensor:
     if losses is None:
         losses = torch.stack([of_one(*entries) for entries in zip(*columns, strict=True)])
     return (losses.where(counting.flatten(), 0) * weights.flatten().to(losses)).sum()
-
-
-def check_weighable(loss_fn: LossFn, outputs: Any, samples: Batch) -> None:
-    """Weights have a meaning only for a mean, which equal weights must then leave as it is."""
-    assert samples.weights is not None
-    equal = label_counts(samples.targets, torch.ones_like(samples.weights))
-    whole, by_entries = (
-        loss_of_outputs(loss_fn, outputs, samples.with_weights(weights)).detach()
-        for weights in (None, equal / equal.sum())
-    )
-    tolerance = max(1e-3, 8 * torch.finfo(whole.dtype).eps)
-    if whole.isfinite() and not (by_entries - whole).abs() <= tolerance * whole.abs():
-        raise InputError(
-            f"weights need a loss_fn that is a mean over its samples. This one gives {whole:.4g} "
-            f"on some samples together, and {by_entries:.4g} as the mean of each alone. Take out "
-            "any sum, root, class weights or masking, and let the weights do that."
-        )

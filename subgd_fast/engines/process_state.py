@@ -28,6 +28,24 @@ def private_generator(device: torch.device) -> Iterator[Callable[[int], object]]
         yield torch.default_generator.manual_seed if on_cpu else torch.manual_seed
 
 
+class Stream:
+    """Random numbers that go on from one block to the next, with the lock free in between."""
+
+    def __init__(self, device: torch.device, seed: int) -> None:
+        self._device, self._seed = device, seed
+        self._state: torch.Tensor | None = None
+
+    @contextmanager
+    def drawing(self) -> Iterator[None]:
+        on_cpu = self._device.type == "cpu"
+        runtime: Any = torch if on_cpu else torch.get_device_module(self._device)
+        where = () if on_cpu else (self._device,)
+        with private_generator(self._device) as seed:
+            seed(self._seed) if self._state is None else runtime.set_rng_state(self._state, *where)
+            yield
+            self._state = runtime.get_rng_state(*where)
+
+
 @contextmanager
 def differentiable_twice() -> Iterator[None]:
     """Switches off the fused recurrent and attention kernels, which have no second derivative."""

@@ -1,22 +1,18 @@
 """Trying a model and a loss on a few samples, before any engine is trusted with them."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import replace
-from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves
 
-from ..errors import MODEL_ERRORS, InputError, SubGDError
+from ..errors import MODEL_ERRORS, InputError
 from ..tasks.batch import Batch
-from ..tasks.task_set import DATASET_ROWS, TaskSet, non_finite_rows
+from ..tasks.task_set import TaskSet
+from .blame import blaming_a_row
 from .engine import Engine, agree, keys_of
-from .flat_model import FlatModel
-from .loop import LoopEngine
-from .losses import check_weighable, size_of_outputs, task_loss
+from .losses import task_loss
 from .per_task_ops import PerTaskOps
 from .process_state import PROCESS_STATE, private_generator
 
@@ -49,105 +45,6 @@ def observe(
         return on(slice(min(_TRIAL_SAMPLES, batch_size or _TRIAL_SAMPLES)))
     with blaming_a_row(loop, tasks, 0, batch_size):
         return on(slice(batch_size) if batch_size else tasks.pieces(0, None)[0])
-
-
-@contextmanager
-def blaming_a_row(
-    engine: Engine, tasks: TaskSet, task: int, batch_size: int | None
-) -> Iterator[None]:
-    """As `tasks.blaming`, and names the row if the model or the loss fails on only some."""
-    with tasks.blaming(task):
-        try:
-            yield
-        except (SubGDError, torch.OutOfMemoryError):
-            raise
-        except MODEL_ERRORS:
-            _raise_for_a_row(engine, tasks, task, batch_size)
-            raise
-
-
-def checked_outputs(
-    engine: Engine, theta: Tensor, batch: Batch, tasks: TaskSet, members: Sequence[int]
-) -> list[Any]:
-    """The outputs of a batch of these tasks. If the model fails, the error says on which."""
-    with tasks.blaming(*members):
-        try:
-            return engine.outputs(theta, batch)
-        except MODEL_ERRORS:
-            for place, task in enumerate(members):
-                with blaming_a_row(engine, tasks, task, None):
-                    engine.outputs(theta[place : place + 1], batch[place : place + 1])
-            raise
-
-
-def _raise_for_a_row(engine: Engine, tasks: TaskSet, task: int, batch_size: int | None) -> None:
-    def run(rows: range) -> None:
-        batch = tasks.piece(task, slice(rows.start, rows.stop), engine.model.device)
-        LoopEngine(engine.model, engine.loss_fn).losses(engine.model.base[None], batch)
-
-    def fails(rows: range) -> bool:
-        try:
-            run(rows)
-        except MODEL_ERRORS:
-            return True
-        return False
-
-    length = tasks.lengths[task]
-    most = batch_size or min(length, DATASET_ROWS) or 1
-    parts = (range(start, min(start + most, length)) for start in range(0, length, most))
-    rows = next(filter(fails, parts), range(0))
-    while len(rows) > 1:
-        rows = next(filter(fails, (rows[: len(rows) // 2], rows[len(rows) // 2 :])), range(0))
-    others = (range(row, row + 1) for row in range(min(length, _TRIAL_SAMPLES)))
-    if rows and not all(map(fails, others)):
-        with tasks.blaming(task, row=rows[0]):
-            run(rows)
-
-
-def admitted(tasks: TaskSet, takes: Callable[[Batch], bool], batch_size: int | None) -> TaskSet:
-    """Refuses NaN and infinity, unless `takes` finds that they do no harm."""
-    for task, message in tasks.non_finite():
-        rows: Tensor | slice = slice(None)
-        if batch_size and tasks.lengths[task] > batch_size:  # a bad row of each field, and others
-            bad = torch.zeros(tasks.lengths[task], device="cpu")
-            for some in map(non_finite_rows, tasks.tasks[task]):
-                bad[some] = bad[some].where(bad[some] < 0, 1)
-                bad[some[:1]] = -1
-            rows = bad.argsort(stable=True)[: batch_size + int((bad < 0).sum())]
-        if not takes(Batch(tasks.form, tasks.read(task, rows))[None]):
-            raise InputError(message)
-    return replace(tasks, takes_non_finite=takes) if tasks.datasets else tasks
-
-
-def evaluable(model: FlatModel, tasks: TaskSet) -> Callable[[Batch], bool]:
-    """For `admitted`, where one finite target is fitted to the model's outputs."""
-
-    def loss_fn(outputs: Any, targets: Any) -> Tensor:
-        return size_of_outputs(outputs, None) + 0 * tree_leaves(targets)[0].sum()
-
-    tasks.form.check_one_target()
-    return partial(stays_finite, LoopEngine(model, loss_fn))
-
-
-def stays_finite(loop: Engine, batch: Batch) -> bool:
-    """Whether the loss and its gradient do."""
-    batch = batch.with_weights(None).map(lambda part: part.to(loop.model.device, copy=True))
-    with suppress(*MODEL_ERRORS):
-        return all(
-            part.isfinite().all() for part in loop.gradients(loop.model.base[None], batch, 0)
-        )
-    return False
-
-
-def check_weights_apply(loop: Engine, tasks: TaskSet, batch_size: int | None) -> None:
-    """Tries the first task that has weights, near the base, where no term is zero by design."""
-    if loop.loss_fn is not None and tasks.weighted:
-        task = next(t for t in tasks.one_of_each if len(tasks.tasks[t]) > len(tasks.form.paths))
-        most = min(batch_size or 8 * _TRIAL_SAMPLES, tasks.pieces(task, batch_size)[0].stop)
-        batch = tasks.piece(task, slice(most), loop.model.device)
-        with tasks.blaming(task):
-            (outputs,) = loop.outputs(loop.model.near_base(1), batch)
-            check_weighable(loop.loss_fn, outputs, batch[0])
 
 
 def failure_of(vmap: Engine, loop: Engine, one_task: Batch) -> str | None:

@@ -8,9 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..engines.blame import blaming_a_row
 from ..engines.engine import Engine, agree, at_step
 from ..engines.process_state import ignoring_warnings
-from ..engines.trials import blaming_a_row
 from ..errors import MODEL_ERRORS, BackendError
 from ..tasks.batch import Batch
 from ..tasks.buckets import group_by

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..engines.trials import checked_outputs
+from ..engines.blame import checked_outputs
 from ..errors import InputError
 from ..storage.container import StoredFile
 from ..subspace.bases import subspace_in

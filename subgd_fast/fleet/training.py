@@ -11,8 +11,9 @@ from ..backends.interface import Slot
 from ..backends.networks import Results
 from ..backends.selection import select
 from ..backends.self_checks import FleetSteps
+from ..engines.admission import trainable_on
 from ..engines.budget import Budget
-from ..engines.choice import Work, choose_engine, trainable_on
+from ..engines.choice import Work, choose_engine
 from ..engines.flat_model import FlatModel
 from ..engines.losses import LossFn
 from ..errors import InputError, some_of, warn

@@ -10,14 +10,15 @@ from torch.func import jvp, vmap
 
 from ..backends.selection import select
 from ..backends.self_checks import FleetSteps
+from ..engines.admission import admitted, evaluable
 from ..engines.autograd_jacobians import AutogradJacobians
+from ..engines.blame import checked_outputs
 from ..engines.budget import Budget
 from ..engines.calling import prediction_of
 from ..engines.choice import Work, choose_engine
 from ..engines.flat_model import FlatModel, WorkingCopy
 from ..engines.losses import size_of_outputs
 from ..engines.process_state import differentiable_twice, quiet_vmap
-from ..engines.trials import admitted, checked_outputs, evaluable
 from ..errors import MODEL_ERRORS, InputError, check_number
 from ..fleet.fleet import Contents, Fleet
 from ..fleet.predictor import Predictor

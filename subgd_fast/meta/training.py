@@ -9,7 +9,8 @@ from torch import Tensor, nn
 
 from ..backends.selection import select
 from ..backends.self_checks import FleetSteps
-from ..engines.choice import Work, choose_engine, trainable_on
+from ..engines.admission import trainable_on
+from ..engines.choice import Work, choose_engine
 from ..engines.engine import Engine
 from ..engines.flat_model import FlatModel
 from ..engines.losses import LossFn

@@ -6,11 +6,11 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from ..engines.admission import admitted, evaluable
 from ..engines.calling import prediction_of
 from ..engines.engine import agree
 from ..engines.flat_model import FlatModel
 from ..engines.loop import LoopEngine
-from ..engines.trials import admitted, evaluable
 from ..errors import MODEL_ERRORS
 from ..tasks.form import Form
 from ..tasks.reading import without_zero_weights

@@ -9,12 +9,12 @@ from torch import Tensor
 
 from ..backends.networks import IndexedOutputsPlan
 from ..engines.autograd_jacobians import AutogradJacobians, indexed_rows
+from ..engines.blame import checked_outputs
 from ..engines.budget import Budget, bytes_in
 from ..engines.calling import prediction_of
 from ..engines.loop import LoopEngine
 from ..engines.native import NativeEngine
 from ..engines.tangents import Tangents
-from ..engines.trials import checked_outputs
 from ..errors import MODEL_ERRORS, BackendError
 from ..subspace.bases import MatrixBasis
 from ..tasks.batch import Batch

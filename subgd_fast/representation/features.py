@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from ..engines.admission import admitted
 from ..engines.calling import call_model
 from ..engines.process_state import private_generator
-from ..engines.trials import admitted
 from ..errors import InputError
 from ..tasks.batch import Batch
 from ..tasks.buckets import even_chunks

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from ..backends.interface import Backend
 from ..engines.calling import call_model
 from ..engines.losses import LossFn, one_number
-from ..engines.process_state import private_generator
+from ..engines.process_state import Stream
 from ..errors import InputError
 from ..fleet.options import DIVERGENCE_FACTOR
 from ..fleet.updates import Update
@@ -116,11 +116,11 @@ def train_jointly(
 
     losses: list[float] = []
     bar = progress_bar("learning the representation", s.steps, " steps", s.progress)
-    with bar, private_generator(device) as seed:
-        seed(s.seed)
+    stream = Stream(device, s.seed)
+    with bar:
         batches = mixed_batches(tasks, s.tasks_per_batch, s.batch_size, s.seed, device)
         for step, batch in zip(range(s.steps + 1), batches, strict=False):
-            with tasks.blaming(*batch.tasks[:6].tolist()):
+            with stream.drawing(), tasks.blaming(*batch.tasks[:6].tolist()):
                 loss = objective(batch)
                 if not loss.requires_grad:
                     raise InputError(

@@ -11,9 +11,10 @@ from torch.utils.data import Subset
 from ..errors import InputError, check_choice, check_count, check_seed
 from .datasets import is_dataset
 from .form import Form, Task, Tasks, filled, parts_of
-from .names import named
+from .names import aligned, named
 from .reading import read_tasks
 from .sampling import check_long_enough, task_generator
+from .weights import counting_rows, read_weights
 
 
 def make_episodes(
@@ -21,6 +22,7 @@ def make_episodes(
     shots: int,
     queries: int | None = None,
     *,
+    weights: Any = None,
     order: str = "random",
     repeats: int = 1,
     seed: int = 0,
@@ -33,6 +35,8 @@ def make_episodes(
     Args:
         shots: the number of samples in a support.
         queries: the number in a query. None takes all the others.
+        weights: as in `finetune`. Samples of weight 0 are then passed over, and the result is a
+            pair: the episodes, and their `weights` for `tune` or `calibrate`.
         order: "random", or "time": the first `shots` samples are then the support, and the query
             follows them.
         repeats: random episodes from each task. Above 1, their names end in " #1", " #2" and so on.
@@ -46,31 +50,46 @@ def make_episodes(
         check_count("queries", queries, 1)
     if order == "time" and repeats > 1:
         raise InputError("A task has only one episode in time order. Leave `repeats` out.")
-    episodes = {}
-    for index, (name, task) in enumerate(zip(*named(tasks, "task"), strict=True)):
-        label = f"task {name!r}"
+    names, given = named(tasks, "task")
+    episodes, cut_weights = {}, {}
+    each = [None] * len(names) if weights is None else aligned(weights, names, "weights")
+    for index, (name, task, w) in enumerate(zip(names, given, each, strict=True)):
+        label, whole = f"task {name!r}", isinstance(task, Mapping)
         if is_dataset(task, label):
             length = len(task)
         else:
-            whole = isinstance(task, Mapping)
             (length,) = read_tasks([task], torch.float64, own_loss=whole, names=[name]).lengths
-        check_long_enough(label, length, shots + (queries or 1))
-        end, generator = shots + (queries or length - shots), task_generator(seed, index)
+        usable: Any = range(length)
+        if w is not None:
+            if len(w := read_weights(w, label)) != length:
+                raise InputError(f"The {label} has {length} samples and {len(w)} weights.")
+            usable = counting_rows(w).nonzero()[:, 0].tolist()
+        check_long_enough(label, len(usable), shots + (queries or 1))
+        end, generator = shots + (queries or len(usable) - shots), task_generator(seed, index)
         for repeat in range(repeats):
-            parts: list[Any] = [slice(shots), slice(shots, end)]
+            rows = usable[:end]
             if order == "random":
-                rows = generator.choice(length, end, replace=False)
-                parts = [rows[part] for part in parts]
-            key = name if repeats == 1 else f"{name} #{repeat + 1}"
+                rows = [
+                    usable[place] for place in generator.choice(len(usable), end, replace=False)
+                ]
+            key, parts = (
+                name if repeats == 1 else f"{name} #{repeat + 1}",
+                (rows[:shots], rows[shots:]),
+            )
             episodes[key] = tuple(_rows_of(task, part, label) for part in parts)
-    return episodes if isinstance(tasks, Mapping) else list(episodes.values())
+            cut_weights[key] = None if w is None else tuple(w[list(part)] for part in parts)
+    results = [
+        r if isinstance(tasks, Mapping) else list(r.values()) for r in (episodes, cut_weights)
+    ]
+    return results[0] if weights is None else tuple(results)
 
 
-def _rows_of(task: Task, rows: slice | np.ndarray, label: str) -> Task:
+def _rows_of(task: Task, rows: range | list[int], label: str) -> Task:
     if is_dataset(task, label):
-        return Subset(task, range(len(task))[rows] if isinstance(rows, slice) else rows.tolist())
+        return Subset(task, rows)
     form, leaves = Form.of(*parts_of(task, label, own_loss=isinstance(task, Mapping)))
+    index = slice(rows.start, rows.stop) if isinstance(rows, range) else rows
     # Arrays stay arrays, so that they still get the dtype of whichever model takes them.
-    some = [(leaf if isinstance(leaf, Tensor) else np.asarray(leaf))[rows] for leaf in leaves]
+    some = [(leaf if isinstance(leaf, Tensor) else np.asarray(leaf))[index] for leaf in leaves]
     inputs = filled(form.inputs, some)
     return inputs if form.targets is None else (inputs, filled(form.targets, some))

@@ -113,8 +113,8 @@ def parts_of(task: Task, label: str, own_loss: bool) -> tuple[Any, Any]:
         return {key: value for key, value in task.items() if key != LABELS}, task[LABELS]
     if not isinstance(task, tuple | list) or len(task) != 2 or task[1] is None:
         raise InputError(
-            f"The {label} is not a pair (inputs, targets), a collator's mapping or a Dataset. Pass "
-            "a sequence of tasks, even if there is only one, and several inputs as ((x, z), y)."
+            f"The {label} is not a pair (inputs, targets) or a collator's mapping. Pass a sequence "
+            "of tasks, even if there is only one, and several inputs as ((x, z), y)."
         )
     if own_loss:
         raise InputError(
@@ -128,6 +128,11 @@ def as_tensor(leaf: Any, dtype: torch.dtype, label: str) -> Tensor:
     """Tensors stay as they are. Arrays get the model's `dtype`, or int64 for whole numbers."""
     if isinstance(leaf, Tensor):
         return leaf.detach() if leaf.requires_grad else leaf
+    if not hasattr(leaf, "__array__") and not isinstance(leaf, list | Number):
+        raise InputError(
+            f"The {label} must be a tensor or an array, not a {type(leaf).__name__}. Convert them, "
+            "or leave them out."
+        )
     if np.ma.is_masked(leaf):
         raise InputError(f"The {label} are a masked array. Fill it, and give those rows weight 0.")
     try:

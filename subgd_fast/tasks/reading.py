@@ -11,10 +11,10 @@ from torch.utils.data import TensorDataset
 
 from ..errors import InputError
 from .datasets import DatasetReader, is_dataset
-from .form import PAIR, Fields, Form, Task, Tasks, as_tensor, filled, parts_of
+from .form import PAIR, Fields, Form, Task, Tasks, as_tensor, parts_of
 from .names import Name, aligned, named
 from .task_set import Source, TaskSet
-from .weights import check_shape, cleaned, counting_rows, label_counts, read_weights
+from .weights import check_shape, cleaned, counting_rows, read_weights
 
 
 def dtype_for(model: object) -> torch.dtype:
@@ -131,24 +131,6 @@ def without_zero_weights(tasks: TaskSet, *, allow_none: bool = False) -> TaskSet
         shown = slice(len(rows)) if task in tasks.datasets else rows
         kept[task] = *(part[shown] for part in fields[:-1]), fields[-1][rows]
     return replace(tasks, tasks=kept, sources=sources)
-
-
-def with_shares(tasks: TaskSet, dtype: torch.dtype) -> TaskSet:
-    """Each task's weights add up to 1, and are left out where they are all the same."""
-    if not (tasks := without_zero_weights(tasks)).weighted:
-        return tasks
-    count, shared = len(tasks.form.paths), []
-    for task, fields in enumerate(tasks.tasks):
-        if len(fields) > count and (w := fields[-1]).min() < w.max():
-            w = w / w.max()
-            if any(y.dtype == torch.int64 for y in fields[tasks.form.input_count : count]):
-                for rows in tasks.pieces(task, None):
-                    targets = filled(tasks.form.targets, tasks.read(task, rows))
-                    w[rows] *= label_counts(targets, w[rows])
-            shared.append((*fields[:count], (w / w.sum()).to(dtype)))
-        else:
-            shared.append(fields[:count])
-    return replace(tasks, tasks=shared)
 
 
 def _are_plain_pairs(tasks: Sequence[Task]) -> bool:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ..errors import InputError
-from .form import IGNORED, Fields, Form, as_tensor
+from .form import Fields, Form, as_tensor
 
 
 def read_weights(given: Any, label: str) -> Tensor:
@@ -48,10 +48,3 @@ def cleaned(form: Form, fields: Fields) -> Fields:
     inputs = (x.masked_fill(~(along(rows, x) | x.isfinite()), 0) for x in fields[:count])
     targets = (y.masked_fill(along(weights == 0, y), 0) for y in fields[count:-1])
     return *inputs, *targets, weights
-
-
-def label_counts(targets: Any, weights: Tensor) -> Tensor:
-    """How many labels each weight covers, as a mean that ignores some counts them; else 1."""
-    if not isinstance(targets, Tensor) or targets.dtype != torch.int64:
-        return torch.ones_like(weights)
-    return (targets != IGNORED).reshape(*weights.shape, -1).sum(dim=-1).to(weights)

@@ -74,3 +74,11 @@ def test_a_classifier_under_a_loss_of_ones_own_and_heads_on_its_encoder():
     inputs = {name: batch[name] for name in ("input_ids", "attention_mask")}
     heads = sg.fit_heads(model.bert, [(inputs, torch.randn(4))], 0.1, features="pooler_output")
     assert_near(heads.model(0)(**inputs), heads.predict([inputs])[0])
+
+
+def test_weights_repeat_the_samples_of_a_mean_over_tokens():
+    model, batch, counts = language_model(), text(5), torch.tensor([2, 0, 1, 3, 1])
+    batch["labels"][0, 2:] = batch["labels"][4] = -100
+    repeated = {name: field.repeat_interleave(counts, 0) for name, field in batch.items()}
+    ours = sg.adapt(model, None, [batch], None, 0.1, 2, weights=[counts])
+    assert_near(ours.deltas, sg.adapt(model, None, [repeated], None, 0.1, 2).deltas, 1e-4)

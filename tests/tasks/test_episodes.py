@@ -51,3 +51,12 @@ def test_the_seed_and_the_position_decide():
 def test_bad_input(options, message):
     with pytest.raises(sg.InputError, match=message):
         sg.make_episodes({"a": (ROWS, ROWS)}, **options)
+
+
+@pytest.mark.parametrize("order", ["random", "time"])
+def test_weights_follow_their_samples(order):
+    weights = (ROWS * (ROWS % 3 > 0)).float()
+    episodes, cut = sg.make_episodes([(ROWS, ROWS)] * 2, 2, weights={0: weights}, order=order)
+    assert [x.tolist() for x, _ in episodes[0]] == [w.tolist() for w in cut[0]]
+    assert torch.cat(cut[0]).sort().values.tolist() == [1, 2, 4, 5, 7, 8]
+    assert cut[1] is None

@@ -85,3 +85,8 @@ def test_what_goes_with_the_tasks(arguments, message):
 def test_a_model_without_a_loss_of_its_own():
     with pytest.raises(sg.InputError, match="no `loss` of one number"):
         sg.finetune(mlp(), [{"input": X}], None)
+
+
+def test_a_dataset_is_no_input_to_predict_from():
+    with pytest.raises(sg.InputError, match=r"inputs of task 0 .* not a TensorDataset"):
+        sg.finetune(mlp(), [(X, Y)], mse_loss, 0).predict([TensorDataset(X)])
