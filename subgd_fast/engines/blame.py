@@ -18,16 +18,21 @@ _TRIAL_SAMPLES = 8
 
 @contextmanager
 def blaming_a_row(
-    engine: Engine, tasks: TaskSet, task: int, batch_size: int | None
+    engine: Engine, tasks: TaskSet, task: int | None, batch_size: int | None
 ) -> Iterator[None]:
-    """As `tasks.blaming`, and names the row if the model or the loss fails on only some."""
-    with tasks.blaming(task):
+    """As `tasks.blaming`, and names the row if the model or the loss fails on only some.
+
+    With `task=None` it looks through all tasks.
+    """
+    suspects = range(len(tasks)) if task is None else [task]
+    with tasks.blaming(*suspects):
         try:
             yield
         except (SubGDError, torch.OutOfMemoryError):
             raise
         except MODEL_ERRORS:
-            _raise_for_a_row(engine, tasks, task, batch_size)
+            for suspect in suspects:
+                _raise_for_a_row(engine, tasks, suspect, batch_size)
             raise
 
 

@@ -1,10 +1,11 @@
 """Handing inputs to a model, and finding the prediction or the loss among its outputs."""
 
-import inspect
 from collections.abc import Callable, Mapping
 from functools import lru_cache
+from inspect import Parameter, Signature, signature
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from ..errors import MODEL_ERRORS, InputError, SubGDError, some_of
@@ -19,9 +20,7 @@ def call_model(module: nn.Module, inputs: Any, run: Callable[..., Any] | None = 
     if isinstance(inputs, Tensor):
         return run(inputs)
     args, kwargs = ((), inputs) if isinstance(inputs, Mapping) else (inputs, {})
-    forward = module.forward
-    function, own = getattr(forward, "__func__", forward), hasattr(forward, "__func__")
-    if (misfit := _misfit(function, len(args) + own, tuple(kwargs))) is None:
+    if (misfit := _misfit(*_arguments_of(module), len(args), tuple(kwargs))) is None:
         return run(*args, **kwargs)
     try:
         return run(inputs)
@@ -35,12 +34,28 @@ def call_model(module: nn.Module, inputs: Any, run: Callable[..., Any] | None = 
         ) from error
 
 
+def _arguments_of(module: Any) -> tuple[Any, bool]:
+    """The function whose arguments count, or their names; and whether the first is `self`."""
+    if isinstance(module, nn.DataParallel | nn.parallel.DistributedDataParallel):
+        return _arguments_of(module.module)
+    if "_orig_mod" in module._modules:  # under torch.compile
+        return _arguments_of(module._orig_mod)
+    if hasattr(type(module), "get_base_model"):  # under PEFT
+        return _arguments_of(module.get_base_model())
+    if isinstance(forward := module.forward, torch.ScriptMethod):
+        return tuple((a.name, a.has_default_value()) for a in forward.schema.arguments), True
+    return getattr(forward, "__func__", forward), hasattr(forward, "__func__")
+
+
 @lru_cache(maxsize=64)
-def _misfit(forward: Callable[..., Any], count: int, names: tuple[str, ...]) -> str | None:
+def _misfit(forward: Any, has_self: bool, count: int, names: tuple[str, ...]) -> str | None:
+    if isinstance(forward, tuple):
+        kind, none = Parameter.POSITIONAL_OR_KEYWORD, Parameter.empty
+        known = Signature([Parameter(n, kind, default=0 if d else none) for n, d in forward])
+    else:
+        known = signature(forward)
     try:
-        inspect.signature(forward).bind(*range(count), **dict.fromkeys(names))
-    except ValueError:  # it shows no signature, as in TorchScript
-        return None
+        known.bind(*range(count + has_self), **dict.fromkeys(names))
     except TypeError as error:
         return str(error)
     return None

@@ -149,13 +149,15 @@ def _general_engine(name: str, original: nn.Module, model: FlatModel, work: Work
     if seen.outputs is not None and work.loss_fn is not None:
         warn_of_broadcasting(work.loss_fn, seen.outputs, work.examples)
     preference = _why_a_loop_is_faster(model, seen, work) if name == "auto" else None
+    draws, with_graph = trials.habits_in_eval(loop, seen.batch)
     # The loop replaces the same ops as vmap would, so that dropout is the same under both.
     loop = LoopEngine(
         model,
         work.loss_fn,
         preference or loop.reason,
         replaces_ops=trials.uses_replaced_ops(loop, seen.batch),
-        draws_in_eval=trials.draws_in_eval(loop, seen.batch),
+        draws_in_eval=draws,
+        predicts_with_graph=with_graph,
         bytes_per_input=_ACTIVATION_FACTOR * seen.bytes_per_input,
     )
     wants_loop = name == "loop" or preference is not None

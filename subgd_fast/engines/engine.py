@@ -35,6 +35,7 @@ class Engine:
     reason: str = "it was asked for"
     replaces_ops: bool = False  # with those of PerTaskOps
     draws_in_eval: bool = True  # whether the model may draw random numbers in eval mode
+    predicts_with_graph: bool = True  # as a model needs that differentiates in its forward pass
     bytes_per_input: float = 0.0  # that one entry of the inputs causes in a training step
 
     def with_loss(self: _Engine, loss_fn: LossFn) -> _Engine:

@@ -22,8 +22,10 @@ class LoopEngine(Engine):
     name = "loop"
 
     def outputs(self, theta: Tensor, batch: Batch) -> list[Any]:
-        return self._evaluate(theta, batch, lambda f, samples: f(samples), self.draws_in_eval)
+        with torch.set_grad_enabled(self.predicts_with_graph):
+            return self._evaluate(theta, batch, lambda f, samples: f(samples), self.draws_in_eval)
 
+    @torch.enable_grad()  # for a model or a loss that differentiates
     def losses(self, theta: Tensor, batch: Batch) -> Tensor:
         return torch.stack(self._evaluate(theta, batch, partial(task_loss, self.loss_fn), True))
 
@@ -47,7 +49,6 @@ class LoopEngine(Engine):
             ]
         return torch.stack(losses)
 
-    @torch.enable_grad()  # for a model that differentiates in its forward pass
     def _evaluate(
         self, theta: Tensor, batch: Batch, run: Callable[[_Forward, Batch], Any], seeded: bool
     ) -> list[Any]:

@@ -63,7 +63,7 @@ def differentiable_twice() -> Iterator[None]:
 
 
 @contextmanager
-def ignoring_warnings(start: str = "") -> Iterator[None]:
+def _ignoring_warnings(start: str) -> Iterator[None]:
     with PROCESS_STATE, warnings.catch_warnings():
         warnings.filterwarnings("ignore", start)
         yield
@@ -71,4 +71,9 @@ def ignoring_warnings(start: str = "") -> Iterator[None]:
 
 def quiet_vmap() -> Any:
     """vmap loops over an op that it cannot batch. The result is right, and nobody can act on it."""
-    return ignoring_warnings("There is a performance drop")
+    return _ignoring_warnings("There is a performance drop")
+
+
+def quiet_trial() -> Any:
+    """Only what torch says about a trial's shapes: other threads' warnings must get through."""
+    return _ignoring_warnings(r"Using a target size|.*degrees of freedom|Converting a tensor with")

@@ -2,10 +2,12 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from numbers import Number
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
 
 from ..errors import MODEL_ERRORS, InputError
 from ..tasks.batch import Batch
@@ -128,11 +130,17 @@ def uses_replaced_ops(loop: Engine, batch: Batch) -> bool:
 
 
 @torch.enable_grad()
-def draws_in_eval(loop: Engine, batch: Batch) -> bool:
-    device = loop.model.device
+def habits_in_eval(loop: Engine, batch: Batch) -> tuple[bool, bool]:
+    """An engine's `draws_in_eval` and `predicts_with_graph`."""
+    device, with_graph = loop.model.device, True
     runtime: Any = torch if device.type == "cpu" else torch.get_device_module(device)
     with loop.model.working_copy() as working, private_generator(device), working.evaluating():
         before = runtime.get_rng_state()
-        with suppress(*MODEL_ERRORS):  # it would then fail to predict, and say so there
-            working.call(batch[0].copied_inputs())
-        return not torch.equal(before, runtime.get_rng_state())
+        with suppress(*MODEL_ERRORS):  # a fault will recur, and be reported, in predicting
+            leaves = tree_leaves(working.call(batch[0].copied_inputs()))
+            # Such as a Transformers cache, which cannot be detached and would keep the graph.
+            if not all(isinstance(leaf, Tensor | Number | None) for leaf in leaves):
+                with torch.no_grad():
+                    working.call(batch[0].copied_inputs())
+                with_graph = False
+        return not torch.equal(before, runtime.get_rng_state()), with_graph

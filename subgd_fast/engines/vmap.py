@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import fields
 from typing import Any
 
 import torch
@@ -29,7 +30,7 @@ class VmapEngine(Engine):
             if isinstance(stacked, Tensor):
                 return list(stacked)
             return [tree_map(lambda part, i=i: part[i], stacked) for i in range(len(theta))]
-        return LoopEngine(self.model, None, replaces_ops=self.replaces_ops).outputs(theta, batch)
+        return LoopEngine(*(getattr(self, f.name) for f in fields(Engine))).outputs(theta, batch)
 
     @torch.no_grad()
     def losses(self, theta: Tensor, batch: Batch) -> Tensor:
@@ -54,8 +55,8 @@ class VmapEngine(Engine):
     def _mapped(
         self, working: WorkingCopy, theta: Tensor, batch: Batch, run: Callable[..., Any]
     ) -> Any:
-        def of_one_task(row: Tensor, key: Tensor, *fields: Tensor) -> Any:
-            return run(self._forward(working, key, row), Batch(batch.form, fields))
+        def of_one_task(row: Tensor, key: Tensor, *own: Tensor) -> Any:
+            return run(self._forward(working, key, row), Batch(batch.form, own))
 
         with quiet_vmap():
             return vmap(of_one_task)(theta, keys_of(batch), *batch.fields)

@@ -11,6 +11,7 @@ from ..ranks import Distributed, Ranks
 from ..subspace.subspace import Subspace
 from ..tasks.form import Tasks
 from .options import Options
+from .setup import set_up
 from .task_models import TaskModels
 from .training import Training, read_training_data
 
@@ -69,9 +70,9 @@ def finetune(
         progress: whether to show a bar. None shows one on a terminal.
     """
     with Ranks.of(distributed).together():
-        options = Options.among(locals())
+        setup = set_up(model, None, Options.among(locals()))
         data = read_training_data(model, loss_fn, tasks, weights, validation, validation_weights)
-        return TaskModels(*Training(model, None, *data, loss_fn, options).result("fine-tuning"))
+        return TaskModels(*Training(setup, *data, loss_fn).result("fine-tuning"))
 
 
 @torch.inference_mode(False)
@@ -105,6 +106,6 @@ def adapt(
     finds `lr` and `steps`. The other arguments are those of `finetune`. `model` is not changed.
     """
     with Ranks.of(distributed).together():
-        options = Options.among(locals())
+        setup = set_up(model, space, Options.among(locals()))
         data = read_training_data(model, loss_fn, supports, weights, validation, validation_weights)
-        return TaskModels(*Training(model, space, *data, loss_fn, options).result("adapting"))
+        return TaskModels(*Training(setup, *data, loss_fn).result("adapting"))

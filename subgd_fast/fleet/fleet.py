@@ -21,6 +21,8 @@ from .table import Columns, TaskTable
 
 Contents = tuple[dict[str, Any], dict[str, Tensor]]  # the fields and tensors of a file
 
+Parts = tuple[Predictor, Basis, list[Name], Columns]  # what every file gives
+
 _Fleet = TypeVar("_Fleet", bound="Fleet")
 
 
@@ -54,7 +56,11 @@ class Fleet:
 
     def remove(self: _Fleet, tasks: Name | Iterable[Name]) -> _Fleet:
         """Drops tasks, by name or position. Those behind them move up. Returns this fleet."""
-        one = isinstance(tasks, str) or not isinstance(tasks, Iterable)
+        one = (
+            isinstance(tasks, str)
+            or not isinstance(tasks, Iterable)
+            or not getattr(tasks, "ndim", 1)
+        )
         self._table.remove([tasks] if one else list(tasks))  # type: ignore[arg-type, list-item]
         return self
 
@@ -79,7 +85,7 @@ class Fleet:
             model = cls._base_for(file, model)
             predictor, basis = fleet_file.read_base(file, model, space, memory, backend, device)
             names, columns = fleet_file.read_tasks(file, predictor.model.base, basis)
-            return cls._restored(file, predictor, basis, names, columns)
+            return cls._restored(file, (predictor, basis, names, columns))
 
     @classmethod
     def _base_for(cls, file: StoredFile, model: nn.Module) -> nn.Module:
@@ -87,14 +93,8 @@ class Fleet:
         return model
 
     @classmethod
-    def _restored(
-        cls: type[_Fleet],
-        file: StoredFile,
-        predictor: Predictor,
-        basis: Basis,
-        names: list[Name],
-        columns: Columns,
-    ) -> _Fleet:
+    def _restored(cls: type[_Fleet], file: StoredFile, parts: Parts) -> _Fleet:
+        predictor, basis, names, columns = parts
         return cls(predictor, basis, TaskTable(names, columns))
 
     def _stored(self, names: list[Name], columns: Columns) -> Contents:

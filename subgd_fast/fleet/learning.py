@@ -8,12 +8,12 @@ from torch import nn
 from ..engines.losses import LossFn
 from ..errors import InputError
 from ..ranks import Distributed, Ranks
-from ..subspace.layout import Layout, common_device, trainable
 from ..subspace.sketch import Sketch
 from ..subspace.sources import PIECE_VALUES
 from ..subspace.subspace import Subspace
 from ..tasks.form import Tasks
 from .options import Options
+from .setup import set_up
 from .training import Training, read_training_data
 
 
@@ -54,18 +54,17 @@ def learn_subspace(
     ranks divide the sketch as well as the tasks.
     """
     with Ranks.of(distributed).together():
-        options = Options.among(locals())
+        setup = set_up(model, None, Options.among(locals()))
         data = read_training_data(model, loss_fn, tasks, weights, validation, validation_weights)
         stored = {"weighting": weighting, "scaling": scaling, "dtype": dtype, "backend": backend}
-        where = common_device(trainable(model).values()) if device is None else device
+        where, size = setup.flat.device, setup.flat.layout.size
         sketch = Sketch(
             model, rank, oversampling=oversampling, device=where, distributed=distributed, **stored
         )
         # The sketch, its temporaries, and the basis and mean that come out of it.
-        size = Layout.of(trainable(model)).size
         reserved = sketch.nbytes + 8 * min(sketch.nbytes // 4, PIECE_VALUES) + 4 * size * (rank + 2)
-        training = Training(model, None, *data, loss_fn, options, reserved_bytes=reserved)
-        differences = len(data[0]) * (len(options.recorded_steps) or 1)
+        training = Training(setup, *data, loss_fn, reserved_bytes=reserved)
+        differences = len(data[0]) * (len(setup.options.recorded_steps) or 1)
         if rank > differences:
             raise InputError(
                 f"rank={rank} is above the number of tasks, {differences}. Ask for at most that."

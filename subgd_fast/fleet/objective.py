@@ -10,8 +10,10 @@ from torch import Tensor
 
 from ..engines.blame import blaming_a_row
 from ..engines.engine import Engine, agree, at_step
-from ..engines.process_state import ignoring_warnings
-from ..errors import MODEL_ERRORS, BackendError
+from ..engines.loop import LoopEngine
+from ..engines.process_state import quiet_trial
+from ..engines.shares import labels_skipped, terms_of
+from ..errors import MODEL_ERRORS, BackendError, InputError
 from ..tasks.batch import Batch
 from ..tasks.buckets import group_by
 from ..tasks.sampling import Pool, Shuffler, task_keys
@@ -20,9 +22,10 @@ from ..tasks.weights import along
 
 _STEPS_PER_SHUFFLE = 32
 _PADDING_TOLERANCE = 1e-5
+_TRIAL_SAMPLES = 32
 
 _Results = tuple[Tensor, ...]  # each with one row per task
-_Parts = Iterator[tuple[Batch, float]]  # whose losses add up, with these factors
+_Parts = Iterator[tuple[Batch, float]]  # whose losses are averaged, with these weights
 
 
 @dataclass
@@ -37,21 +40,30 @@ class _WholeTasks:
         self.rows, self.batch = self.rows[kept], self.batch[kept]
 
 
-@dataclass
 class _Pieces:
     """One Dataset that is too long to be read at once."""
 
-    rows: Tensor
-    tasks: TaskSet
-    batch_size: int | None
-    keys: Tensor
+    def __init__(
+        self, rows: Tensor, keys: Tensor, engine: Engine, tasks: TaskSet, batch_size: int | None
+    ) -> None:
+        self.rows, self._keys, self._tasks = rows, keys, tasks
+        self._pieces = tasks.pieces(task := int(rows), batch_size)
+        first = Batch(
+            tasks.form, tasks.read(task, slice(min(max(self._pieces[0].stop, 2), _TRIAL_SAMPLES)))
+        )
+        with blaming_a_row(engine, tasks, task, batch_size):
+            loop = LoopEngine(engine.model, engine.loss_fn)
+            self._skipped = labels_skipped(loop, first.with_weights(None), batch_size)[0]
 
     def next(self) -> _Parts:
-        task = int(self.rows)
-        for number, some in enumerate(self.tasks.pieces(task, self.batch_size)):
-            batch = self.tasks.piece(task, some, self.rows.device).with_keys(self.keys)
-            share = (some.stop - some.start) / self.tasks.lengths[task]
-            yield at_step(batch, number), share if batch.weights is None else 1
+        for number, some in enumerate(self._pieces):
+            batch = self._tasks.piece(int(self.rows), some, self.rows.device).with_keys(self._keys)
+            if (w := batch.weights) is None:
+                size = float(terms_of(batch[0], self._skipped).sum())
+            elif size := float(w.sum()):
+                batch = batch.with_weights(w / size)
+            if size:
+                yield at_step(batch, number), size
 
     def keep(self, kept: Tensor) -> None:
         self.rows = self.rows[kept]
@@ -109,7 +121,7 @@ class Objective:
         for row in sorted(tasks.datasets.difference(long)):
             if len(tasks.pieces(row, batch_size)) > 1:
                 index, keys = self._index([row])
-                self._groups.append(_Pieces(index, tasks, batch_size, keys))
+                self._groups.append(_Pieces(index, keys, engine, tasks, batch_size))
                 long.append(row)
         for rows in tasks.buckets(sorted(set(range(len(tasks))).difference(long)), padded=True):
             exact = [self._stack(same) for same in group_by(lengths.__getitem__, rows)]
@@ -149,12 +161,15 @@ class Objective:
     ) -> Iterator[tuple[Tensor | slice, _Results]]:
         for group in self._groups:  # rows ascend, so a group of all of them needs no gathering
             rows = slice(None) if len(group.rows) == len(theta) else group.rows
-            total: _Results = ()
-            for batch, factor in group.next():
-                part = self._isolating(evaluate, theta[rows], batch, group.rows)
-                part = part if factor == 1 else tuple(factor * x for x in part)
-                total = tuple(map(torch.add, total, part)) if total else part
-            yield rows, total
+            mean: _Results = ()
+            seen = 0.0
+            for batch, size in group.next():
+                part, seen = self._isolating(evaluate, theta[rows], batch, group.rows), seen + size
+                pairs = zip(mean, part, strict=False)
+                mean = tuple(old.lerp(new, size / seen) for old, new in pairs) or part
+            if not mean:
+                raise InputError(f"All labels of {self._tasks.label(int(group.rows))} are ignored.")
+            yield rows, mean
 
     def _isolating(
         self,
@@ -207,7 +222,7 @@ class Objective:
             return self._engine.trial_gradients(nearby.expand(len(group.rows), -1), group.batch)
 
         try:
-            with ignoring_warnings():
+            with quiet_trial():
                 results = trial(padded)
                 for group in exact:
                     places = torch.searchsorted(padded.rows, group.rows)

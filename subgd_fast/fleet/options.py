@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from ..backends.networks import LoopSettings
-from ..errors import InputError, check_choice, check_count, check_number, check_seed
+from ..errors import check_choice, check_count, check_number, check_seed
 from ..ranks import Distributed
 
 ADAM_SETTINGS = (0.9, 0.999, 1e-8)  # β₁, β₂ and eps, as in torch.optim.Adam
@@ -46,16 +46,9 @@ class Options:
                 check_count(name, getattr(self, name), 1)
 
     @classmethod
-    def among(cls, arguments: Mapping[str, Any], **more: Any) -> "Options":
+    def among(cls, arguments: Mapping[str, Any]) -> "Options":
         """Picks them out of a call's arguments."""
-        if arguments.get("space") is not None and arguments["optimizer"] != "sgd":
-            raise InputError(
-                f"optimizer={arguments['optimizer']!r} needs space=None. In a subspace, use "
-                "sg.SubAdam on one model."
-            )
-        return cls(
-            **{f.name: arguments[f.name] for f in fields(cls) if f.name in arguments}, **more
-        )
+        return cls(**{f.name: arguments[f.name] for f in fields(cls) if f.name in arguments})
 
     @property
     def recorded_steps(self) -> list[int]:

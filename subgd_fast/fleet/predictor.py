@@ -1,6 +1,6 @@
 """The base model of a result, and the engine that runs it."""
 
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 
 import torch
 
@@ -18,7 +18,7 @@ from ..tasks.task_set import TaskSet
 
 
 class Predictor:
-    """One that has met no inputs yet, as after loading, chooses its engine by the first."""
+    """A loaded one chooses its engine by the first inputs. `name` is then the one to expect."""
 
     def __init__(
         self,
@@ -33,6 +33,7 @@ class Predictor:
         self.name, self.reason = name, reason
         self.backend = backend
         self._budget: Budget | None = None
+        self._for_odd_inputs: dict[Hashable, Budget] = {}
 
     @classmethod
     def of(cls, engine: Engine, memory: str | int | None, backend: Backend) -> "Predictor":
@@ -41,10 +42,17 @@ class Predictor:
         return predictor
 
     def budget(self, inputs: TaskSet) -> Budget:
-        if self._budget is None:
-            with PROCESS_STATE, torch.inference_mode(False):
-                self._budget = self._budget or self._choose(inputs)
-        return self._budget
+        if self._budget is not None:
+            return self._budget
+        kind = inputs.sample_kind(0), (empty := not min(inputs.lengths))
+        with PROCESS_STATE:
+            if self._budget is None and kind not in self._for_odd_inputs:
+                budget = self._for_odd_inputs[kind] = Budget(self._choose(inputs), self.memory)
+                # One odd request must not cost all later ones their engine.
+                if not empty and (self.name != "native" or budget.engine.name == "native"):
+                    self.name, self.reason = budget.engine.name, budget.engine.reason
+                    self._budget = budget
+            return self._budget or self._for_odd_inputs[kind]
 
     def batches(self, inputs: TaskSet) -> Iterator[tuple[list[int], Batch]]:
         """Tasks whose inputs are alike, as many as fit in memory, and those inputs stacked."""
@@ -54,8 +62,7 @@ class Predictor:
             for some in even_chunks(alike, most):
                 yield some, inputs.batch(some, self.model.device)[0]
 
-    def _choose(self, inputs: TaskSet) -> Budget:
+    def _choose(self, inputs: TaskSet) -> Engine:
         name, model = "loop" if self.name == "loop" else "auto", self.model
-        engine = evaluation_engine(name, model.module, model, self.backend, inputs, runs=2)
-        self.name, self.reason = engine.name, engine.reason
-        return Budget(engine, self.memory)
+        with torch.inference_mode(False), torch.autocast(model.device.type, enabled=False):
+            return evaluation_engine(name, model.module, model, self.backend, inputs, runs=2)

@@ -69,13 +69,13 @@ class TaskTable:
             if tasks is None:
                 return self.names, {name: self.column(name) for name in columns}
             rows = [position(task, self._positions, len(self)) for task in tasks]
-            found = {name: _rows_of(self._columns[name], rows) for name in columns}
+            found = _rows_of({name: self._columns[name] for name in columns}, rows)
             return [self._names[row] for row in rows], found
 
     @torch.inference_mode(False)
     def write(self, tasks: Sequence[Name], values: Columns) -> None:
         """Replaces entries. An unknown name is a new task, which needs all columns."""
-        with self._lock:
+        with self.changing, self._lock:
             new = [task for task in tasks if isinstance(task, str) and not self.has_task(task)]
             places: dict[Name, int] = {name: len(self) + offset for offset, name in enumerate(new)}
             rows = [
@@ -94,14 +94,15 @@ class TaskTable:
 
     @torch.inference_mode(False)
     def remove(self, tasks: Sequence[Name]) -> None:
-        with self.changing, self._lock:
+        with self.changing:  # which lets others read until the new columns are ready
             gone = {position(task, self._positions, len(self)) for task in tasks}
             rows = [row for row in range(len(self)) if row not in gone]
-            self._columns = {name: _rows_of(column, rows) for name, column in self._columns.items()}
+            columns = _rows_of(self._columns, rows)
             kept = enumerate(self._names[row] for row in rows)
-            self._names = [name if isinstance(name, str) else place for place, name in kept]
-            self._positions = positions_of(self._names)
-            self._derived.clear()
+            names = [name if isinstance(name, str) else place for place, name in kept]
+            with self._lock:
+                self._columns, self._names, self._positions = columns, names, positions_of(names)
+                self._derived.clear()
 
     def _with_room(self, name: str, count: int) -> Any:
         column = self._columns[name]
@@ -117,7 +118,9 @@ class TaskTable:
         return TaskTable, self.read(None)
 
 
-def _rows_of(column: Any, rows: list[int]) -> Any:
-    if isinstance(column, Tensor):
-        return column[torch.tensor(rows, dtype=torch.int64, device=column.device)]
-    return [column[row] for row in rows]
+def _rows_of(columns: Columns, rows: list[int]) -> Columns:
+    index = torch.tensor(rows, dtype=torch.int64, device="cpu")
+    return {
+        name: column[index] if isinstance(column, Tensor) else [column[row] for row in rows]
+        for name, column in columns.items()
+    }

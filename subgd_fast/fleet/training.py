@@ -1,46 +1,30 @@
 """The one loop under `finetune`, `adapt`, `tune`, `learn_subspace` and `refine`."""
 
-import copy
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from ..backends.interface import Slot
 from ..backends.networks import Results
-from ..backends.selection import select
-from ..backends.self_checks import FleetSteps
 from ..engines.admission import trainable_on
 from ..engines.budget import Budget
 from ..engines.choice import Work, choose_engine
-from ..engines.flat_model import FlatModel
 from ..engines.losses import LossFn
 from ..errors import InputError, some_of, warn
-from ..preconditioners.base import Preconditioner
 from ..progress import progress_bar
 from ..ranks import Ranks
 from ..subspace.bases import Basis, Coordinates, JoinedBasis, TiledBasis
-from ..subspace.subspace import Subspace
 from ..tasks.buckets import even_chunks
 from ..tasks.form import Tasks
 from ..tasks.names import aligned
 from ..tasks.reading import dtype_for, read_tasks
 from ..tasks.task_set import TaskSet
 from .agreement import check_same_work
-from .coverage import covered_by
 from .descent import Runs, descend
-from .options import Options
 from .predictor import Predictor
+from .setup import Setup
 from .table import TaskTable
-from .updates import Update
-
-
-class Start(NamedTuple):
-    """Each task begins with changes of its own to some of the base's parameters."""
-
-    parameters: Sequence[str]
-    changes: Tensor  # [T, the entries of those parameters]
 
 
 class Outcome(NamedTuple):
@@ -75,22 +59,19 @@ def read_training_data(
 
 
 class Training:
-    """Checks everything and chooses an engine. Then it runs the tasks, a chunk at a time."""
+    """Checks the tasks and chooses an engine. Then it runs them, a chunk at a time."""
 
     def __init__(
         self,
-        model: nn.Module,
-        space: Subspace | Preconditioner | None,
+        setup: Setup,
         tasks: TaskSet,
         held_out: TaskSet | None,
         loss_fn: LossFn | None,
-        options: Options,
-        start: Start | None = None,
         runs_per_task: int = 1,
         reserved_bytes: int = 0,
     ) -> None:
+        model, space, options, flat, self._subspace, self._update, start = setup
         self.options, self._ranks = options, Ranks.of(options.distributed)
-        flat, self._subspace, self._update = _set_up(model, space, options, start)
         self._start = start and (Coordinates.of(flat.layout, start[0]), start[1].to(flat.base))
         self.tasks = trainable_on(flat, loss_fn, tasks, options.batch_size)
         self._held_out = held_out and trainable_on(flat, loss_fn, held_out, options.batch_size)
@@ -197,19 +178,3 @@ class Training:
             if place + 1 < path.shape[1]:
                 path[:, place + 1] -= path[:, place]
         return Outcome(deltas, path, done.steps, done.diverged)
-
-
-def _set_up(
-    model: nn.Module, space: Subspace | Preconditioner | None, options: Options, start: Start | None
-) -> tuple[FlatModel, TiledBasis | None, Update]:
-    if space is None or isinstance(space, Preconditioner):
-        flat = FlatModel(model, options.device)
-        backend = select(options.backend, flat.device, flat.dtype, FleetSteps())
-        if space is not None:
-            space.check_fits(model)
-            space = copy.deepcopy(space).to(flat.base).eval()
-        return flat, None, Update(backend, options.optimizer, preconditioner=space)
-    flat, basis = covered_by(space, model, options.device, also=start.parameters if start else ())
-    backend = select(options.backend, flat.device, flat.dtype, FleetSteps(space.dtype))
-    plan = backend.plan(basis.tiles, space.weights, [Slot("theta", (basis.size,))])
-    return flat, basis, Update(backend, "subgd", plan, basis.rank)

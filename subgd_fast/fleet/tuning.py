@@ -16,7 +16,8 @@ from ..tasks.buckets import even_chunks
 from ..tasks.form import Tasks
 from ..tasks.reading import dtype_for, read_episodes
 from .options import Options
-from .training import Start, Training
+from .setup import Start, set_up
+from .training import Training
 
 _SPACING = 10 ** (1 / 3)
 _FIRST_RATES = 8
@@ -99,12 +100,11 @@ def tune_from(
     check_choice("statistic", statistic, ("mean", "median"))
     check_count("max_steps", max_steps, 1)
     check_count("score_every", score_every, 1)
-    options = Options.among({**others, "space": space}, steps=max_steps, validate_every=score_every)
+    options = Options(max_steps, validate_every=score_every, **others)
+    setup = set_up(model, space, options, start)
     supports, queries = read_episodes(episodes, dtype_for(model), weights, own_loss=loss_fn is None)
-    grid = None if rates is None else _checked_rates(rates)
-    count, runs_per_task = len(supports), len(grid) if grid else _FIRST_RATES
-    training = Training(model, space, supports, queries, loss_fn, options, start, runs_per_task)
-    grid = grid or _default_rates(space)
+    grid, count = _default_rates(space) if rates is None else _checked_rates(rates), len(supports)
+    training = Training(setup, supports, queries, loss_fn, runs_per_task=len(grid))
     scored = [*range(0, max_steps, score_every), max_steps]
 
     def score(rates: list[float]) -> Tensor:

@@ -20,7 +20,7 @@ from ..engines.flat_model import FlatModel, WorkingCopy
 from ..engines.losses import size_of_outputs
 from ..engines.process_state import differentiable_twice, quiet_vmap
 from ..errors import MODEL_ERRORS, InputError, check_number
-from ..fleet.fleet import Contents, Fleet
+from ..fleet.fleet import Contents, Fleet, Parts
 from ..fleet.predictor import Predictor
 from ..fleet.table import Columns, TaskTable
 from ..storage.container import StoredFile
@@ -45,14 +45,8 @@ class LinearizedModels(Fleet):
         return {"linearized": True, "output": self._key}, columns
 
     @classmethod
-    def _restored(
-        cls,
-        file: StoredFile,
-        predictor: Predictor,
-        basis: Basis,
-        names: list[Name],
-        columns: Columns,
-    ) -> "LinearizedModels":
+    def _restored(cls, file: StoredFile, parts: Parts) -> "LinearizedModels":
+        predictor, basis, names, columns = parts
         if not file.fields.get("linearized"):
             raise InputError(f"{file.path} holds no linearized models. Use TaskModels.load.")
         return cls(predictor, basis, TaskTable(names, columns), file.fields.get("output"))

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from ..backends.selection import select
 from ..backends.self_checks import FleetSteps
 from ..engines.admission import trainable_on
+from ..engines.blame import blaming_a_row
 from ..engines.choice import Work, choose_engine
 from ..engines.engine import Engine
 from ..engines.flat_model import FlatModel
@@ -105,12 +106,13 @@ class MetaTraining:
         work = Work(loss_fn, pool, s.tasks_per_batch, s.shots, query)
         backend = select(s.backend, device, self.model.dtype, FleetSteps())
         self.engine = choose_engine(s.engine, model, self.model, backend, work)
-        self.theta = self.model.base.clone()
+        self._tasks, self.theta = pool, self.model.base.clone()
 
     def run(self, name: str, iterate: Callable[[int, Batch, Batch], Tensor]) -> Tensor:
         """`iterate` takes one outer step and returns the loss, or NaN if it took none."""
         count, losses = self.settings.iterations, []
-        with progress_bar(name, count, " iterations", self.settings.progress) as bar:
+        bar = progress_bar(name, count, " iterations", self.settings.progress)
+        with bar, blaming_a_row(self.engine, self._tasks, None, self.settings.shots):
             for index, episode in zip(range(count), self._episodes, strict=False):
                 losses.append(float(iterate(index, *episode)))
                 bar.update()

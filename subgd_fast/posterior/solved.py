@@ -10,12 +10,11 @@ from torch import Tensor
 
 from ..errors import InputError, check_number, some_of, warn
 from ..files import PathLike
-from ..fleet.fleet import Contents, all_finite
-from ..fleet.predictor import Predictor
+from ..fleet.fleet import Contents, Parts, all_finite
 from ..fleet.table import Columns, TaskTable
 from ..fleet.task_models import TaskModels, positions_where
 from ..storage.container import StoredFile
-from ..subspace.bases import Basis, TiledBasis
+from ..subspace.bases import TiledBasis
 from ..tasks.buckets import group_by
 from ..tasks.form import Form, Tasks
 from ..tasks.names import Name
@@ -165,14 +164,8 @@ class SolvedModels(TaskModels):
         self._save(path, stored)
 
     @classmethod
-    def _restored(
-        cls,
-        file: StoredFile,
-        predictor: Predictor,
-        basis: Basis,
-        names: list[Name],
-        columns: Columns,
-    ) -> "SolvedModels":
+    def _restored(cls, file: StoredFile, parts: Parts) -> "SolvedModels":
+        predictor, basis, names, columns = parts
         problem, more, factor = solved_file.restored(file, columns["coefficients"])
         if not isinstance(basis, TiledBasis):
             raise file.damaged("error bars without a subspace")

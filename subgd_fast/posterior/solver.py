@@ -28,15 +28,18 @@ class Solver:
     predictor: Predictor
     basis: TiledBasis
     progress: bool | None = None
-    _models: list[SubspaceModel] = field(default_factory=list)  # once there is an engine
+    _latest: list[SubspaceModel] = field(default_factory=list)  # a loaded fleet's engine may change
 
     def model(self, tasks: TaskSet) -> SubspaceModel:
-        if not self._models:
-            scales, form = self.problem.scales, self.problem.form
-            directions = self.basis.tiles.dense().to(scales).mul_(scales)
-            budget, key = self.predictor.budget(tasks), form.output_key if form else None
-            self._models.append(SubspaceModel(budget, directions, key))
-        return self._models[0]
+        budget, scales, form = self.predictor.budget(tasks), self.problem.scales, self.problem.form
+        for model in self._latest[:]:
+            if model.budget is budget:
+                return model
+        directions = self.basis.tiles.dense().to(scales).mul_(scales)
+        self._latest[:] = [
+            model := SubspaceModel(budget, directions, form.output_key if form else None)
+        ]
+        return model
 
     def observe(self, tasks: TaskSet) -> list[Observations]:
         return observe(self.model(tasks), self.problem.likelihood, tasks)

@@ -9,7 +9,7 @@ from torch import Tensor
 from ..errors import InputError, some_of
 from ..fleet.table import Columns, TaskTable
 from ..tasks.form import Form, Task, Tasks
-from ..tasks.names import Name, listed
+from ..tasks.names import Name, listed, one_each
 from ..tasks.reading import read_tasks
 from .fit_checks import unexplained
 from .native_loop import ran_natively
@@ -28,6 +28,8 @@ def solved_again(
     problem, prior = solver.problem, solver.problem.noise
     assert prior is not None
     assert problem.form is not None
+    if isinstance(samples, Mapping) and weights is not None and not isinstance(weights, Mapping):
+        weights = dict(zip(samples, one_each(weights, len(samples), "weights"), strict=True))
     given, given_weights = _by_name(table, samples, "samples"), _by_name(table, weights, "weights")
     new = {name for name in given if isinstance(name, str) and not table.has_task(name)}
     given = {name: task for name, task in given.items() if name in new or not _is_empty(task)}

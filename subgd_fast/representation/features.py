@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from ..engines.admission import admitted
+from ..engines.admission import admitted, without_idle_samples
 from ..engines.calling import call_model
 from ..engines.process_state import private_generator
 from ..errors import InputError
@@ -74,7 +74,11 @@ class Body:
             return False
 
         tasks.form.check_one_target()
-        return admitted(tasks, takes, None)
+
+        def forward(batch: Batch) -> Any:
+            return self._outputs(batch[0].map(lambda part: part.to(self.device)), tasks, [0])
+
+        return admitted(without_idle_samples(tasks, forward), takes, None)
 
     def features(self, tasks: TaskSet) -> Iterator[Features]:
         """Small tasks share a pass, unless the body lets one sample affect another's features."""

@@ -9,13 +9,13 @@ from torch import Tensor, nn
 from ..backends.reference import ReferenceBackend
 from ..engines.flat_model import FlatModel
 from ..errors import InputError
-from ..fleet.fleet import Contents
+from ..fleet.fleet import Contents, Parts
 from ..fleet.predictor import Predictor
+from ..fleet.setup import Start
 from ..fleet.table import Columns, TaskTable
 from ..fleet.task_models import TaskModels
-from ..fleet.training import Start
 from ..storage.container import StoredFile
-from ..subspace.bases import Basis, Coordinates
+from ..subspace.bases import Coordinates
 from ..tasks.names import Name
 from ..tasks.task_set import TaskSet
 from .bodies import calling_of, copy_of, device_of, split, with_head
@@ -54,14 +54,8 @@ class ModelsWithHeads(TaskModels):
             return with_head(body, weight, bias, scalar, weight.dtype, calling)
 
     @classmethod
-    def _restored(
-        cls,
-        file: StoredFile,
-        predictor: Predictor,
-        basis: Basis,
-        names: list[Name],
-        columns: Columns,
-    ) -> Any:
+    def _restored(cls, file: StoredFile, parts: Parts) -> Any:
+        predictor, basis, names, columns = parts
         if "heads" not in file.names:
             return ModelsWithHeads(predictor, basis, TaskTable(names, columns))
         base = cast(nn.Sequential, predictor.model.module)

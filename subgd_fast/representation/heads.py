@@ -10,7 +10,7 @@ from ..backends.selection import checked_device, select
 from ..errors import InputError, check_choice, check_number
 from ..tasks.form import Tasks
 from ..tasks.ragged import Ragged
-from ..tasks.reading import dtype_for, read_tasks, without_zero_weights
+from ..tasks.reading import dtype_for, read_tasks
 from ..tasks.task_set import TaskSet
 from ..tasks.weights import along
 from . import least_squares
@@ -69,7 +69,7 @@ def fit_heads(
         )
     else:
         base, module = None, copy_of(representation, device).eval()
-    tasks = without_zero_weights(read_tasks(supports, dtype_for(base or module), weights))
+    tasks = read_tasks(supports, dtype_for(base or module), weights)
     where = tasks.tasks[0][0].device if device is None else checked_device(device)
     body = Body(module, device_of(base or module, where), features)
     bias = (learned is None or learned.biases is not None) if bias is None else bool(bias)

@@ -10,8 +10,9 @@ from ..engines.losses import LossFn
 from ..errors import InputError
 from ..fleet.adaptation import adapt
 from ..fleet.options import Options
+from ..fleet.setup import Start, set_up
 from ..fleet.task_models import TaskModels
-from ..fleet.training import Start, Training, read_training_data
+from ..fleet.training import Training, read_training_data
 from ..fleet.tuning import Tuning, tune, tune_from
 from ..preconditioners.base import Preconditioner
 from ..ranks import Ranks
@@ -47,11 +48,11 @@ def refine(
     with Ranks.of(options.get("distributed", False)).together():
         start, supports = _paired(heads, supports, "support sets")
         given = _with_defaults(adapt, heads.base, space, supports, loss_fn, lr, steps, **options)
+        setup = set_up(heads.base, space, Options.among(given), start)
         data = read_training_data(
             heads.base, loss_fn, supports, given["weights"], validation, given["validation_weights"]
         )
-        training = Training(heads.base, space, *data, loss_fn, Options.among(given), start)
-        return ModelsWithHeads(*training.result("refining"))
+        return ModelsWithHeads(*Training(setup, *data, loss_fn).result("refining"))
 
 
 @torch.inference_mode(False)

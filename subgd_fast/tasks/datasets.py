@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, IterableDataset
 
-from ..errors import InputError
+from ..errors import MODEL_ERRORS, InputError
 from .form import Fields, Form, as_tensor, parts_of
 
 
@@ -49,10 +49,14 @@ class DatasetReader:
         return tuple(map(torch.stack, zip(*samples, strict=True)))
 
     def _sample(self, row: int) -> tuple[Form, Fields]:
-        sample, label = self._dataset[row], f"row {row} of {self._label}"
+        label = f"row {row} of {self._label}"
+        try:
+            sample = self._dataset[row]
+        except (*MODEL_ERRORS, LookupError, OSError) as error:
+            raise InputError(f"The Dataset failed to give {label}: {error!r}.") from error
         form, leaves = Form.of(*parts_of(sample, label, self._own_loss), sample=True)
         fields = tuple(
-            as_tensor(leaf, self._dtype, f"{path} in {label}")
+            as_tensor(leaf, self._dtype, f"{path} in {label}").clone()  # it may reuse a buffer
             for path, leaf in zip(form.paths, leaves, strict=True)
         )
         return replace(form, collated=isinstance(sample, Mapping)), fields

@@ -51,6 +51,7 @@ def make_episodes(
     if order == "time" and repeats > 1:
         raise InputError("A task has only one episode in time order. Leave `repeats` out.")
     names, given = named(tasks, "task")
+    by_name = isinstance(names[0], str)
     episodes, cut_weights = {}, {}
     each = [None] * len(names) if weights is None else aligned(weights, names, "weights")
     for index, (name, task, w) in enumerate(zip(names, given, each, strict=True)):
@@ -78,9 +79,7 @@ def make_episodes(
             )
             episodes[key] = tuple(_rows_of(task, part, label) for part in parts)
             cut_weights[key] = None if w is None else tuple(w[list(part)] for part in parts)
-    results = [
-        r if isinstance(tasks, Mapping) else list(r.values()) for r in (episodes, cut_weights)
-    ]
+    results = [r if by_name else list(r.values()) for r in (episodes, cut_weights)]
     return results[0] if weights is None else tuple(results)
 
 

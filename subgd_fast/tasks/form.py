@@ -1,7 +1,7 @@
 """How the tensors of a task nest into the model's inputs and the loss's targets."""
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from numbers import Number
 from typing import Any
@@ -37,10 +37,12 @@ class Form:
 
         def numbered(tree: Any, path: str) -> Any:
             if isinstance(tree, Mapping):
-                places = {k: numbered(tree[k], f"{path}[{k!r}]") for k in sorted(tree, key=str)}
+                if odd := [key for key in tree if not isinstance(key, str)]:
+                    raise InputError(f"The keys of {path} must be strings, not {odd[0]!r}.")
+                places = {k: numbered(tree[k], f"{path}[{k!r}]") for k in sorted(tree)}
                 return {key: places[key] for key in tree}
             if isinstance(tree, tuple) or (isinstance(tree, list) and not _is_array(tree)):
-                return tuple(numbered(part, f"{path}[{i}]") for i, part in enumerate(tree))
+                return _like(tree, (numbered(part, f"{path}[{i}]") for i, part in enumerate(tree)))
             if tree is None or (isinstance(tree, bool) and not sample):
                 return tree
             leaves[path] = tree
@@ -89,8 +91,13 @@ def filled(template: Any, fields: Any) -> Any:
     if isinstance(template, dict):
         return {key: filled(part, fields) for key, part in template.items()}
     if isinstance(template, tuple | list):
-        return tuple(filled(part, fields) for part in template)
+        return _like(template, (filled(part, fields) for part in template))
     return template
+
+
+def _like(sequence: Any, parts: Iterable[Any]) -> Any:
+    """A tuple, with the names of the sequence's fields if it has any."""
+    return getattr(sequence, "_make", tuple)(parts)
 
 
 def _is_array(items: list[Any]) -> bool:
@@ -137,7 +144,11 @@ def as_tensor(leaf: Any, dtype: torch.dtype, label: str) -> Tensor:
         raise InputError(f"The {label} are a masked array. Fill it, and give those rows weight 0.")
     try:
         array = np.asarray(leaf)
-    except ValueError:  # rows of unequal lengths
+        if array.dtype == object and hasattr(
+            leaf, "to_numpy"
+        ):  # columns of mixed or nullable types
+            array = leaf.to_numpy(dtype=float, na_value=np.nan)
+    except (ValueError, TypeError):  # rows of unequal lengths, or text
         array = np.asarray(None)
     if array.dtype.kind not in "biufc":
         raise InputError(

@@ -20,15 +20,18 @@ def position(name: Any, positions: Mapping[str, int], count: int) -> int:
                 known = f"Without names, they go by their place in the order given, not by {name!r}"
             raise UnknownTaskError(f"There is no task {name!r} among {count}. {known}.")
         return positions[name]
-    if isinstance(name, bool) or not hasattr(name, "__index__"):
+    name = name.tolist() if hasattr(name, "tolist") else name  # so that a mask shows as one
+    if isinstance(name, bool) or not isinstance(name, int):
         raise UnknownTaskError(f"A task goes by its name or its position, not by {name!r}.")
-    if not -count <= int(name) < count:
+    if not -count <= name < count:
         raise UnknownTaskError(f"There is no task {name} among {count}. Count from 0.")
-    return int(name) % count
+    return name % count
 
 
 def listed(given: Any, what: str) -> list[Any]:
-    if isinstance(given, str | bytes) or not isinstance(given, Iterable):
+    if isinstance(given, str | bytes) or not (
+        isinstance(given, Iterable) or hasattr(given, "__len__")
+    ):
         raise InputError(
             f"There is no {what} to be read from an object of type {type(given).__name__}. Pass a "
             "sequence or a mapping by name, and check the order of the arguments."
@@ -38,6 +41,7 @@ def listed(given: Any, what: str) -> list[Any]:
 
 def named(given: Any, what: str) -> tuple[Sequence[Name], list[Any]]:
     """The names and the entries of a mapping. Those of a sequence go by their positions."""
+    given = _as_mapping(given)
     entries = listed(given.values() if isinstance(given, Mapping) else given, what)
     if not entries:
         raise InputError(f"There is no {what}. Pass at least one.")
@@ -62,9 +66,16 @@ def one_each(given: Any, count: int, what: str) -> list[Any]:
 
 def aligned(given: Any, names: Sequence[Name], what: str) -> list[Any]:
     """One entry for each of `names`: None where a mapping has none."""
-    if not isinstance(given, Mapping):
+    if not isinstance(given := _as_mapping(given), Mapping):
         return one_each(given, len(names), what)
     entries, positions = [None] * len(names), positions_of(names)
     for name, entry in given.items():
         entries[position(name, positions, len(names))] = entry
     return entries
+
+
+def _as_mapping(given: Any) -> Any:
+    """A pandas Series with names in its index is one, in all but its class."""
+    if isinstance(given, Mapping) or not hasattr(given, "items"):
+        return given
+    return dict(given.items()) if any(isinstance(key, str) for key, _ in given.items()) else given

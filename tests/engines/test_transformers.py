@@ -82,3 +82,10 @@ def test_weights_repeat_the_samples_of_a_mean_over_tokens():
     repeated = {name: field.repeat_interleave(counts, 0) for name, field in batch.items()}
     ours = sg.adapt(model, None, [batch], None, 0.1, 2, weights=[counts])
     assert_near(ours.deltas, sg.adapt(model, None, [repeated], None, 0.1, 2).deltas, 1e-4)
+
+
+def test_a_prediction_keeps_no_graph_in_its_cache():
+    batch = text(2)
+    outputs = sg.finetune(language_model(), [batch], None, 0).predict([batch])[0]
+    (cache,) = (part for part in outputs.values() if not isinstance(part, torch.Tensor))
+    assert not cache.layers[-1].keys.requires_grad

@@ -189,3 +189,22 @@ def test_threads_predict_while_others_update(in_threads):
     found = in_threads([call for pair in zip(reads, changes, strict=True) for call in pair])
     assert all(torch.equal(each, expected) for each in found[::2])
     assert len(fleet) == 9
+
+
+def test_a_mask_is_no_list_of_tasks():
+    fleet = results("adapted")[0]
+    with pytest.raises(sg.InputError, match="not by False"):
+        fleet.remove(torch.arange(3) > 1)
+    assert fleet.remove(torch.tensor(1)).remove(torch.tensor([1])).names == ["a"]
+
+
+def test_an_odd_first_request_does_not_choose_the_engine(tmp_path):
+    (fleet, *arguments), file = results("solved"), tmp_path / "fleet"
+    fleet.save(file, samples=True)
+    loaded = sg.SolvedModels.load(file, *arguments)
+    assert_near(loaded.predict({"a": X[0]})["a"], fleet.predict({"a": X})["a"][0])
+    assert loaded.predict_std({"a": X[:0]})["a"].shape == (0, 1)
+    with torch.autocast("cpu"):
+        loaded.predict({"a": X})
+    assert loaded.engine_reason == "the model is a chain of native layers"
+    assert torch.equal(loaded.predict_std({"a": X})["a"], fleet.predict_std({"a": X})["a"])

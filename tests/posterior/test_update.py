@@ -174,3 +174,12 @@ def test_fleet_gauss_newton_takes_the_steps_of_torch(isa, outputs, noise, monkey
     if noise is None:
         assert ours.diverged == [12]
         assert ours._table.column("correlation_lengths")[11] > 2
+
+
+def test_a_list_of_weights_follows_the_mapping_of_samples():
+    linear, w = Linear(), torch.rand(2, 5)
+    first = served(linear, 2)
+    second, samples = copy.deepcopy(first), {"cell 1": linear.task(5), "cell 0": linear.task(5)}
+    first.update(samples, weights=list(w))
+    second.update(samples, weights={"cell 0": w[1], "cell 1": w[0]})
+    assert torch.equal(first.coefficients, second.coefficients)

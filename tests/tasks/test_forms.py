@@ -1,6 +1,6 @@
 """Every form of a task, in every call, must give what plain tensors give."""
 
-from collections import UserDict
+from collections import UserDict, namedtuple
 
 import numpy as np
 import pytest
@@ -184,9 +184,9 @@ def test_a_dataset_is_read_only_where_it_is_needed(call):
 
 @pytest.mark.parametrize("weighted", [False, True])
 def test_a_long_dataset_is_evaluated_in_pieces(weighted, monkeypatch):
-    monkeypatch.setattr(task_set, "DATASET_ROWS", 4)
+    monkeypatch.setattr(task_set, "DATASET_ROWS", 8)
     stack, sizes = torch.stack, []
-    tasks = regression_tasks([11, 3])
+    tasks = regression_tasks([19, 3])
     weights = (
         [torch.rand(len(x)) * (torch.arange(len(x)) != 1) for x, _ in tasks] if weighted else None
     )
@@ -200,7 +200,7 @@ def test_a_long_dataset_is_evaluated_in_pieces(weighted, monkeypatch):
     found = sg.finetune(mlp(), datasets, mse_loss, 4, 0.1, validation=datasets, **options).deltas
     assert_near(found, expected)
     assert_near(sg.fit_heads(mlp(), datasets, 0.1, weights=weights).heads, heads, 1e-4)
-    assert max(sizes) == 4
+    assert max(sizes) == 8
 
 
 def test_a_bad_sample_of_a_dataset_is_named():
@@ -213,3 +213,47 @@ def test_a_bad_sample_of_a_dataset_is_named():
     ):
         with pytest.raises(sg.InputError, match=message):
             sg.finetune(mlp(), {"a": dataset}, mse_loss, 6, batch_size=3)
+
+
+def test_the_pieces_of_a_dataset_count_by_their_labels(monkeypatch):
+    monkeypatch.setattr(task_set, "DATASET_ROWS", 4)
+    model, x, labels = nn.Linear(3, 2), torch.randn(11, 3), torch.randint(2, (11,))
+    labels[3:8] = -100
+    ours, true = (
+        sg.adapt(model, None, [t], cross_entropy, 0.1, 3) for t in (Rows(x, labels), (x, labels))
+    )
+    assert_near(ours.deltas, true.deltas)
+
+
+def test_a_dataset_that_reuses_its_buffer_or_fails():
+    ((x, y),), buffer = regression_tasks([6]), np.zeros(3, np.float32)
+    reusing = Rows(x, y, make=lambda x, y: (np.copyto(buffer, x) or buffer, y))
+    assert_near(*(sg.finetune(mlp(), [t], mse_loss, 2).deltas for t in (reusing, (x, y))), 1e-4)
+    with pytest.raises(sg.InputError, match="failed to give row 4 of task 'a'"):
+        sg.finetune(mlp(), {"a": Rows(x, y[:4])}, mse_loss, 2)
+
+
+class Typed(Plain):
+    def forward(self, batch: dict[str, torch.Tensor]):
+        return self.net(torch.cat([batch["x"], batch["k"]], dim=1))
+
+
+class Named(Plain):
+    def forward(self, batch):
+        return self.net(torch.cat([batch.x, batch.k], dim=1))
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_one_argument_stays_one_inside_a_wrapper_and_as_a_named_tuple():
+    ((x, y),) = tasks = regression_tasks([6])
+    inputs, expected = (
+        {"x": x[:, :2], "k": x[:, 2:]},
+        sg.finetune(Plain(), tasks, mse_loss, 2).deltas,
+    )
+    for model, given in (
+        (torch.jit.script(Typed()), inputs),
+        (nn.DataParallel(Whole()), inputs),
+        (torch.compile(Whole(), backend="eager"), inputs),
+        (Named(), namedtuple("Inputs", "x k")(**inputs)),
+    ):
+        assert_near(sg.finetune(model, [(given, y)], mse_loss, 2).deltas, expected, 1e-4)

@@ -90,3 +90,10 @@ def test_a_model_without_a_loss_of_its_own():
 def test_a_dataset_is_no_input_to_predict_from():
     with pytest.raises(sg.InputError, match=r"inputs of task 0 .* not a TensorDataset"):
         sg.finetune(mlp(), [(X, Y)], mse_loss, 0).predict([TensorDataset(X)])
+
+
+def test_meta_learning_names_the_row_too():
+    ids, bad = torch.zeros(6).long(), torch.tensor([0, 0, 0, 0, 99, 0])
+    tasks = {"a": (ids, torch.ones(6, 1)), "b": (bad, torch.ones(6, 1))}
+    with pytest.raises(sg.InputError, match=r"task 'b'.* Row 4"):
+        sg.maml(torch.nn.Embedding(3, 1), tasks, mse_loss, iterations=5, shots=2, queries=2)

@@ -181,3 +181,39 @@ def test_a_model_or_a_loss_that_handles_nan_may_have_it():
         sgd(nn.Sequential(nn.ReLU(), nn.Linear(3, 1)), tasks, mse_loss).predict(
             {0: no_inputs[0][0]}
         )
+
+
+def test_every_call_keeps_the_warm_up_of_such_a_model():
+    model, tasks, w = Running(3, 1), regression_tasks([8]), (torch.arange(8) % 3 > 0).float()
+    for fit in (
+        lambda w: sgd(model, tasks, mse_loss, weights=[w]),
+        lambda w: sg.fit_heads(model, tasks, 0.1, weights=[w]),
+    ):
+        assert_near(fit(w).deltas, fit(w.clamp_min(1e-12)).deltas, 1e-4)
+
+
+def test_a_layer_that_normalizes_over_the_batch_does_not_see_them():
+    model = nn.Sequential(nn.BatchNorm1d(3, track_running_stats=False), nn.Linear(3, 1))
+    tasks, masks = regression_tasks([5, 6, 7]), [n.clamp_max(1) for n in COUNTS]
+    ours = sgd(model, with_junk(tasks, masks, 1e3), mse_loss, weights=masks)
+    assert torch.equal(ours.deltas, sgd(model, repeated(tasks, masks), mse_loss).deltas)
+
+
+@pytest.mark.parametrize("batch_size", [None, 2])
+def test_what_only_a_late_row_shows_is_refused_too(batch_size):
+    x, w, late = torch.randn(60, 3), torch.rand(60), torch.arange(60) == 50
+    by_class = nn.CrossEntropyLoss(weight=torch.tensor([1.0, 10]))
+    nan_aware = lambda out, y: (out - y.nan_to_num())[~y.isnan()].square().mean()  # noqa: E731
+    y = torch.randn(60, 2)
+    for loss_fn, first, second in (
+        (by_class, 0 * late.long(), late.long()),
+        (nan_aware, y, y.masked_fill(late[:, None], torch.nan)),
+    ):
+        with pytest.raises(sg.InputError, match="a mean over its samples"):
+            sgd(
+                nn.Linear(3, 2),
+                [(x, first), (x, second)],
+                loss_fn,
+                weights=[w, w],
+                batch_size=batch_size,
+            )
