@@ -38,10 +38,7 @@ class Pool:
     def rows(self, tasks: Tensor, rows: Tensor) -> Batch:
         """Rows [B, m] of the tasks [B], or rows [N] with the task [N] of each."""
         if self._joined is not None:
-            starts = self._starts[tasks.to(self._device)]
-            places = rows.to(self._device) + (starts[:, None] if rows.ndim > 1 else starts)
-            found = (part.index_select(0, places.flatten()) for part in self._joined)
-            return Batch(self._tasks.form, tuple(x.view(*rows.shape, *x.shape[1:]) for x in found))
+            return self._at(self._places(tasks, rows))
         if not rows.numel():
             empty = (part.new_empty(*rows.shape, *part.shape[1:]) for part in self._tasks.tasks[0])
             return Batch(self._tasks.form, tuple(empty))
@@ -50,6 +47,22 @@ class Pool:
         parts = map(self._tasks.read, owners.tolist(), rows.flatten().cpu().split(counts.tolist()))
         fields = (torch.cat(column).unflatten(0, rows.shape) for column in zip(*parts, strict=True))
         return Batch(self._tasks.form, tuple(part.to(self._device) for part in fields))
+
+    def each(self, tasks: Tensor, rows: Tensor) -> Iterator[Batch]:
+        """`rows` for each entry along axis 0 of both, which is quicker than one by one."""
+        if self._joined is None:
+            return map(self.rows, tasks, rows)
+        return map(self._at, self._places(tasks, rows))
+
+    def _places(self, tasks: Tensor, rows: Tensor) -> Tensor:
+        starts = self._starts[tasks.to(self._device)]
+        return rows.to(self._device) + (starts[..., None] if rows.ndim > tasks.ndim else starts)
+
+    def _at(self, places: Tensor) -> Batch:
+        assert self._joined is not None
+        if places.ndim == 1:
+            return Batch(self._tasks.form, tuple(x.index_select(0, places) for x in self._joined))
+        return Batch(self._tasks.form, tuple(x[places] for x in self._joined))
 
 
 def check_alike(tasks: TaskSet) -> None:
@@ -127,12 +140,10 @@ class Episodes:
             tasks = self._random.integers(len(self._lengths), size=(_DRAWN_TOGETHER, self._count))
             rows = torch.from_numpy(self._distinct_samples(self._lengths[tasks]))
             keys = torch.from_numpy(self._random.integers(2**62, size=tasks.shape)).to(self._device)
-            for chosen, some, key in zip(torch.from_numpy(tasks), rows, keys, strict=True):
-                support, query = (
-                    self._pool.rows(chosen, part).with_keys(key)
-                    for part in (some[:, : self._shots], some[:, self._shots :])
-                )
-                yield support, query
+            parts = rows.tensor_split([self._shots], dim=2)
+            supports, queries = (self._pool.each(torch.from_numpy(tasks), part) for part in parts)
+            for support, query, key in zip(supports, queries, keys, strict=True):
+                yield support.with_keys(key), query.with_keys(key)
 
     def _distinct_samples(self, lengths: np.ndarray) -> np.ndarray:
         """Floyd's algorithm, for all episodes at once."""

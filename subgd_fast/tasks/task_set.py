@@ -1,5 +1,6 @@
 """Checked tasks of one form and any lengths, in memory or in Datasets."""
 
+import cmath
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
@@ -270,7 +271,7 @@ def _surely_finite(values: Tensor) -> bool:
     """A sum is quicker than a look at each value. It may overflow, and 8-bit floats have none."""
     if not values.is_floating_point() and not values.is_complex():
         return True
-    return values.itemsize > 1 and bool(values.sum().isfinite())
+    return values.itemsize > 1 and cmath.isfinite(values.sum().item())
 
 
 def _at(fields: Iterable[Tensor], rows: Tensor | slice) -> Fields:
