@@ -34,8 +34,10 @@ def free_port():
         return server.getsockname()[1]
 
 
+# Three ranks divide the work unevenly, which is the harder case. Two add FSDP's even shards.
 @pytest.mark.parametrize(
-    ("count", "chosen"), [(2, "not resuming"), (3, "not compiled and not (resuming and dtype0)")]
+    ("count", "chosen"),
+    [(2, "fsdp or compiled"), (3, "not compiled and not (resuming and dtype0)")],
 )
 def test_on_ranks(count, chosen, tmp_path):
     output = pytest_run(
