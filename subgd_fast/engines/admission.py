@@ -60,7 +60,7 @@ def evaluable(model: FlatModel, tasks: TaskSet) -> Callable[[Batch], bool]:
 
 def stays_finite(loop: Engine, batch: Batch) -> bool:
     """Whether the loss and its gradient do."""
-    batch = batch.with_weights(None).map(lambda part: part.to(loop.model.device, copy=True))
+    batch = batch.with_weights(None).to(loop.model.device, copy=True)
     with suppress(*MODEL_ERRORS):
         return all(
             part.isfinite().all() for part in loop.gradients(loop.model.base[None], batch, 0)
@@ -102,4 +102,4 @@ def without_idle_samples(
 def at_base(model: FlatModel) -> Callable[[Batch], Any]:
     """For `without_idle_samples`."""
     loop, theta = LoopEngine(model, None), model.base[None]
-    return lambda batch: loop.outputs(theta, batch.map(lambda part: part.to(model.device)))[0]
+    return lambda batch: loop.outputs(theta, batch.to(model.device))[0]

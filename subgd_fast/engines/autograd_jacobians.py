@@ -36,15 +36,17 @@ class AutogradJacobians:
     def __init__(self, budget: Budget, basis: Basis, key: str | None) -> None:
         self._engine, self._budget = budget.engine.with_loss(partial(_selected, key)), budget
         self._basis, self._key = basis, key
-        self._forward_modes: list[_Forward] | None = None
+        self._forward_mode: _Forward | None = None
+        self._modes_tried = False
 
     def __call__(self, theta: Tensor, batch: Batch, output_indices: Tensor, outputs: int) -> Tensor:
         """[B, m, r]: the rows `output_indices` [B, m], out of a task's flattened `outputs`."""
         if output_indices.shape[1] > self._basis.rank:
-            if self._forward_modes is None:
-                self._forward_modes = self._sound_forward_modes(batch[:1], outputs)
-            for mode in self._forward_modes:
-                return indexed_rows(mode(theta, batch), output_indices)
+            if not self._modes_tried:
+                self._forward_mode = self._sound_forward_mode(batch[:1], outputs)
+                self._modes_tried = True
+            if self._forward_mode is not None:
+                return indexed_rows(self._forward_mode(theta, batch), output_indices)
         rows = []
         for tasks, places in self._pairs(output_indices, batch):
             selectors = theta.new_zeros((len(tasks), outputs)).scatter_(1, places[:, None], 1)
@@ -70,7 +72,7 @@ class AutogradJacobians:
     def _most(self, batch: Batch) -> int:
         return max(1, self._budget.tasks_in_prediction(batch) // 2)
 
-    def _sound_forward_modes(self, one_task: Batch, outputs: int) -> list[_Forward]:
+    def _sound_forward_mode(self, one_task: Batch, outputs: int) -> _Forward | None:
         """The first that agrees with the engine's own backward pass. Not every op has one."""
         theta, generator = self._engine.model.near_base(1), torch.Generator().manual_seed(0)
         selectors = torch.randn(1, outputs, generator=generator, device="cpu").to(theta)
@@ -81,8 +83,8 @@ class AutogradJacobians:
             except MODEL_ERRORS:
                 continue
             if agree(ours, true, self._engine.model.tolerance):
-                return [mode]
-        return []
+                return mode
+        return None
 
     def _call(self, working: WorkingCopy, samples: Batch, theta: Tensor) -> Tensor:
         outputs = working.call(samples.copied_inputs(), theta)

@@ -133,7 +133,7 @@ def _with_loss(engine: NativeEngine, original: nn.Module, backend: Backend, work
 def _with_any_loss(
     engine: NativeEngine, original: nn.Module, loss_fn: LossFn, work: Work
 ) -> NativeEngine:
-    batch = work.examples[0].map(lambda part: part.to(engine.model.device, copy=True))
+    batch = work.examples[0].to(engine.model.device, copy=True)
     (outputs,) = engine.outputs(engine.model.base[None], batch)
     with blaming_a_row(engine, work.tasks, 0, work.batch_size):
         outputs = outputs.detach().requires_grad_().clone()
@@ -179,7 +179,7 @@ def _general_engine(name: str, original: nn.Module, model: FlatModel, work: Work
 def _failure(vmap: Engine, loop: Engine, first: Batch, examples: Sequence[Batch]) -> str | None:
     """The loss is called in one way with weights and in another without, so both are tried."""
     others = [b for b in examples if (b.weights is None) != (first.weights is None)][:1]
-    batches = first, *(batch.map(lambda part: part.to(vmap.model.device)) for batch in others)
+    batches = first, *(batch.to(vmap.model.device) for batch in others)
     return next(filter(None, (trials.failure_of(vmap, loop, batch) for batch in batches)), None)
 
 

@@ -55,7 +55,7 @@ def labels_skipped(
     if isinstance(labels, Tensor) and labels.dtype == torch.int64:
         candidates = [0, 1, None] if loop.loss_fn is None and labels.ndim > 1 else [0, None]
     theta, most = loop.model.near_base(1), max(batch_size or len(samples), 2)
-    samples, errors = samples.map(lambda part: part.to(theta.device)), [0.0] * len(candidates)
+    samples, errors = samples.to(theta.device), [0.0] * len(candidates)
     for start in range(0, max(len(samples) - 1, 1), most - 1):  # they overlap, to compare all rows
         some = samples[start : start + most]
         if not (whole := loop.losses(theta, some.with_weights(None)[None])).isfinite():

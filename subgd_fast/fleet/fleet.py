@@ -84,7 +84,7 @@ class Fleet:
             file = StoredFile(path, fleet_file.FORMAT)
             model = cls._base_for(file, model)
             predictor, basis = fleet_file.read_base(file, model, space, memory, backend, device)
-            names, columns = fleet_file.read_tasks(file, predictor.model.base, basis)
+            names, columns = fleet_file.read_table(file, predictor.model.base, basis)
             return cls._restored(file, (predictor, basis, names, columns))
 
     @classmethod

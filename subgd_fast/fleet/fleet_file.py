@@ -95,7 +95,7 @@ def read_base(
     return Predictor(flat, memory, chosen, name, reason), basis
 
 
-def read_tasks(file: StoredFile, base: Tensor, basis: Basis) -> tuple[list[Name], Columns]:
+def read_table(file: StoredFile, base: Tensor, basis: Basis) -> tuple[list[Name], Columns]:
     rows = file.tensor("coefficients", None, basis.rank).to(base)
     columns = {
         "coefficients": rows,

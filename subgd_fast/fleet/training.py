@@ -164,13 +164,10 @@ class Training:
         )
 
     def _train(self, ids: range, bar: Any) -> Outcome:
-        done, base = (
-            self.descend(ids, [float(self.options.lr)] * len(ids), bar.update),
-            self._at(ids),
-        )
+        done = self.descend(ids, [float(self.options.lr)] * len(ids), bar.update)
         if self._subspace:
             return Outcome(done.coefficients, done.path, done.steps, done.diverged)
-        base = self.engine.model.base if base is None else base
+        base = self.engine.model.base if (start := self._at(ids)) is None else start
         deltas, path = done.theta.sub_(base), done.path.sub_(base.unsqueeze(-2))
         # A task's path ends at the weights that it keeps, so its increments add up to its delta.
         for place, step in reversed(list(enumerate(self.options.recorded_steps))):

@@ -64,7 +64,7 @@ class Body:
         """Refuses NaN, unless the features stay finite and the loss can take the targets."""
 
         def takes(batch: Batch) -> bool:
-            samples = batch[0].map(lambda part: part.to(self.device, copy=True))
+            samples = batch[0].to(self.device, copy=True)
             with suppress(InputError):
                 values = features_in(self._outputs(samples, tasks, [0]), self.key)
                 y = samples.fields[tasks.form.input_count]
@@ -76,7 +76,7 @@ class Body:
         tasks.form.check_one_target()
 
         def forward(batch: Batch) -> Any:
-            return self._outputs(batch[0].map(lambda part: part.to(self.device)), tasks, [0])
+            return self._outputs(batch[0].to(self.device), tasks, [0])
 
         return admitted(without_idle_samples(tasks, forward), takes, None)
 

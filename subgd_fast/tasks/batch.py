@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from .form import Fields, Form, filled
@@ -43,6 +44,9 @@ class Batch:
     def copied_inputs(self) -> Any:
         """For a model whose first layer may work in place."""
         return filled(self.form.inputs, [field.clone() for field in self.input_fields])
+
+    def to(self, device: torch.device, copy: bool = False) -> "Batch":
+        return self.map(lambda field: field.to(device, copy=copy))
 
     def only_inputs(self) -> "Batch":
         return Batch(self.form.only_inputs(), self.input_fields, self.keys)
