@@ -10,6 +10,7 @@ from torch import Tensor, get_num_threads
 from ..errors import BackendError
 from ..reference.networks import Loss, Network
 from ..reference.spectra import Spectra
+from . import factored_blas
 from .basis import Tiles, unit_of
 from .interface import Differences, Slot, SubAdamGroup, SubGDGroup, Tensors
 from .networks import GaussNewtonJob, Job, Results, flat_layers, job_fields, kept_features
@@ -211,6 +212,14 @@ class CpuBackend:
         product = X.new_empty((len(X), B.shape[-1]), dtype=torch.float64)
         _cpu.thin_product(self._isa, X.contiguous(), B.contiguous(), product, get_num_threads())
         return product
+
+    def factored_project(self, left: Tensor, right: Tensor, G: Tensor) -> Tensor:
+        return factored_blas.factored_project(left, right, G)
+
+    def factored_back_project(
+        self, left: Tensor, right: Tensor, amounts: Tensor, W: Tensor, residual: Tensor | None
+    ) -> None:
+        factored_blas.factored_back_project(left, right, amounts, W, residual)
 
     def gram(self, block: Differences, sums: Tensor) -> None:
         _cpu.gram(self._isa, _by_rows(block.values), block.base, sums, get_num_threads())

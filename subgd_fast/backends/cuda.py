@@ -189,6 +189,14 @@ class CudaBackend:
     def fleet_adam_step(self, *arguments: Any, **named: Any) -> None:
         self._rest.fleet_adam_step(*arguments, **named)
 
+    def factored_project(self, left: Tensor, right: Tensor, G: Tensor) -> Tensor:
+        return self._rest.factored_project(left, right, G)
+
+    def factored_back_project(
+        self, left: Tensor, right: Tensor, amounts: Tensor, W: Tensor, residual: Tensor | None
+    ) -> None:
+        self._rest.factored_back_project(left, right, amounts, W, residual)
+
     def gram(self, block: Differences, sums: Tensor) -> None:
         self._rest.gram(block, sums)
 

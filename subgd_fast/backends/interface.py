@@ -128,6 +128,19 @@ class Backend(Protocol):
     ) -> None:
         """Leaves a task with rate 0 alone, whatever its gradient."""
 
+    def factored_project(self, left: Tensor, right: Tensor, G: Tensor) -> Tensor:
+        """Returns left[i] · G · right[i] for each of R terms, in float32.
+
+        `left` [R, m] and `right` [R, k] are contiguous and of one storage type; their values count
+        as they are, without scales. G [m, k] has any floating-point type and any strides.
+        """
+
+    def factored_back_project(
+        self, left: Tensor, right: Tensor, amounts: Tensor, W: Tensor, residual: Tensor | None
+    ) -> None:
+        """Adds leftᵀ · diag(amounts) · right to W [m, k]. `amounts` is float32 [R]. A W of
+        HALF_TYPES comes with its flat residual."""
+
     def gram(self, block: Differences, sums: Tensor) -> None:
         """Adds D Dᵀ to float64 `sums`."""
 

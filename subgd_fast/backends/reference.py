@@ -6,19 +6,60 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from ..errors import InputError
 from ..reference import ops
 from ..reference.networks import Network
 from ..reference.spectra import Spectra
-from .basis import Tiles
-from .checks import check_sources, check_targets
+from .basis import STORAGE_TYPES, Tiles
+from .checks import check_dense, check_exactly, check_sources, check_targets
 from .interface import HALF_TYPES, Backend, Differences, LeastSquaresOps, Slot, Tensors
 from .networks import NetworkPlan, Unsupported
 from .split_step import SplitStep
+from .strides import may_overlap_itself
 
 
 def _exact(device: torch.device) -> torch.autocast:
     """Keeps a surrounding autocast from rounding the projection."""
     return torch.autocast("cpu" if device.type == "meta" else device.type, enabled=False)
+
+
+def _add(change: Tensor, param: Tensor, residual: Tensor | None) -> None:
+    """Adds a flat float32 change. What a 16-bit parameter cannot take stays in its residual."""
+    if param.dtype in HALF_TYPES:
+        assert residual is not None
+        before, change = param.float().reshape(-1), change + residual
+        param.copy_((before + change).view(param.shape))
+        residual.copy_(change - (param.float().reshape(-1) - before))
+    else:
+        param.add_(change.view(param.shape))
+
+
+def check_factored_source(left: Tensor, right: Tensor, matrix: Tensor) -> None:
+    """Whether the factors are terms of a matrix of this shape, on its device."""
+    check_dense(matrix, "The matrix")
+    if matrix.ndim != 2 or matrix.dtype not in (torch.float32, torch.float64, *HALF_TYPES):
+        raise InputError(
+            "The matrix must have two axes and be float32, bfloat16, float16 or float64, not "
+            f"{matrix.dtype} {list(matrix.shape)}."
+        )
+    if left.ndim != 2 or left.dtype not in STORAGE_TYPES.values():
+        raise InputError(f"The factors must be matrices of one of {', '.join(STORAGE_TYPES)}.")
+    terms, (rows, columns) = left.shape[0], matrix.shape
+    check_exactly(left, (terms, rows), matrix.device, "The left factor", left.dtype)
+    check_exactly(right, (terms, columns), matrix.device, "The right factor", left.dtype)
+
+
+def check_factored_target(
+    left: Tensor, right: Tensor, amounts: Tensor, matrix: Tensor, residual: Tensor | None
+) -> None:
+    check_factored_source(left, right, matrix)
+    check_exactly(amounts, left.shape[:1], matrix.device, "The amounts")
+    if matrix.numel() and may_overlap_itself(matrix):
+        raise InputError("The matrix has entries that share memory. Replace it with a clone().")
+    if matrix.dtype in HALF_TYPES:
+        if residual is None:
+            raise InputError(f"A {matrix.dtype} matrix needs a rounding residual.")
+        check_exactly(residual, (matrix.numel(),), matrix.device, "The rounding residual")
 
 
 class ReferencePlan(SplitStep):
@@ -51,13 +92,7 @@ class ReferencePlan(SplitStep):
                 continue
             with _exact(V.device):
                 change = ops.back_project(V, steps[slot.group])
-            if param.dtype in HALF_TYPES:
-                assert residual is not None
-                before, change = param.float().reshape(-1), change + residual
-                param.copy_((before + change).view(slot.shape))
-                residual.copy_(change - (param.float().reshape(-1) - before))
-            else:
-                param.add_(change.view(slot.shape))
+            _add(change, param, residual)
 
     def fleet_subgd_step(
         self, rates: Tensor, grads: Tensor, theta: Tensor, coefficients: Tensor
@@ -102,6 +137,21 @@ class ReferenceBackend:
     def thin_product(self, X: Tensor, B: Tensor) -> Tensor:
         B = B.T.contiguous().T  # BLAS is twice as fast on B's columns
         return ops.thin_product(X, B).double()
+
+    @torch.no_grad()
+    def factored_project(self, left: Tensor, right: Tensor, G: Tensor) -> Tensor:
+        check_factored_source(left, right, G)
+        with _exact(G.device):
+            return ops.factored_project(left.float(), right.float(), G.float())
+
+    @torch.no_grad()
+    def factored_back_project(
+        self, left: Tensor, right: Tensor, amounts: Tensor, W: Tensor, residual: Tensor | None
+    ) -> None:
+        check_factored_target(left, right, amounts, W, residual)
+        with _exact(W.device):
+            change = ops.factored_back_project(left.float(), right.float(), amounts)
+        _add(change.view(-1), W, residual)
 
     def gram(self, block: Differences, sums: Tensor) -> None:
         sums += ops.gram(block.dense().double())

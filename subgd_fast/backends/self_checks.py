@@ -79,6 +79,25 @@ class OptimizerSteps:
 
 
 @dataclass(frozen=True)
+class FactoredSteps:
+    storage: torch.dtype
+
+    def __call__(self, backend: Backend, device: torch.device) -> None:
+        _as_reference("the step in a factored basis", self._run, backend, device)
+
+    def _run(self, backend: Backend, draw: _Numbers) -> list[Tensor]:
+        results = []
+        # A GPU compiler makes different code for aligned rows and for ragged, transposed ones.
+        for W in (draw(144, 272).bfloat16(), draw(131, 75).T):
+            left, right = ((20 * draw(_RANK, n)).clamp(-127, 127).to(self.storage) for n in W.shape)
+            residual = 0 * draw(W.numel()) if W.dtype in HALF_TYPES else None
+            results.append(backend.factored_project(left, right, W))
+            backend.factored_back_project(left, right, draw(_RANK) / 2000, W, residual)
+            results.append(W if residual is None else W.float().view(-1) + residual)
+        return results
+
+
+@dataclass(frozen=True)
 class FleetSteps:
     storage: torch.dtype = torch.float32
 

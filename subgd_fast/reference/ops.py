@@ -24,6 +24,17 @@ def back_project(V: Tensor, c: Tensor) -> Tensor:
     return c @ V.T
 
 
+def factored_project(left: Tensor, right: Tensor, G: Tensor) -> Tensor:
+    """[R]: the inner product of G [m, k] with each term left[i]ᵀ right[i], of left [R, m] and right
+    [R, k]."""
+    return ((left @ G) * right).sum(dim=1)
+
+
+def factored_back_project(left: Tensor, right: Tensor, amounts: Tensor) -> Tensor:
+    """[m, k]: the sum of the terms, each times its entry of `amounts` [R]."""
+    return (left.T * amounts) @ right
+
+
 def subgd_step(
     p: Tensor,
     w: Tensor,
