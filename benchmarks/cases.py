@@ -67,6 +67,7 @@ def ranks_goal(name: str) -> Goal:
 
 
 STORAGES = "float32", "bfloat16", "float16", "int8"
+FACTORED_OPS = "ops.factored_project", "ops.factored_back_project"
 SMALL_STEP = speed_up("step at n = 1,761, against eager", 3, "eager")
 WITHIN_BUDGET = Goal(
     "extraction: peak memory over its budget of 1GB",
@@ -201,6 +202,7 @@ FULL = [
         for T, n, r in ((1024, 1761, 16), (32, M // 10, 32))
     ),
     case("ops.fleet_adam_step", T=1024, n=1761),
+    *(case(op, m=2048, k=2048, R=256, dtype=d) for op in FACTORED_OPS for d in STORAGES[:2]),
     case("ops.gram", T=256, n=1 << 15),
     case("ops.combine", T=256, n=1 << 15, r=32),
     *(
@@ -245,6 +247,7 @@ TINY = [
     case("ranks", job="finetune", T=4, steps=3),
     case("ops.fleet_subgd_step", T=4, n=100, r=4),
     case("ops.fleet_adam_step", T=4, n=100),
+    *(case(op, m=12, k=20, R=4) for op in FACTORED_OPS),
     case("ops.gram", T=4, n=100),
     *(case(f"ops.{op}", T=4, n=100, r=2) for op in ("combine", "sketch")),
     case("engine_choice", model="normalized", width=4, length=4, samples=4),
@@ -296,6 +299,11 @@ ON_A_GPU = [
             case("ops.combine", T=T, n=n, r=r, backend="triton"),
             case("ops.sketch", T=T, n=n, r=r, backend="triton"),
         )
+    ),
+    *(
+        case(op, m=4096, k=4096, R=256, dtype=dtype, backend="triton")
+        for op in FACTORED_OPS
+        for dtype in STORAGES[:2]
     ),
 ]
 

@@ -7,7 +7,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from subgd_fast.backends.basis import Tiles
+from subgd_fast.backends.basis import STORAGE_TYPES, Tiles
 from subgd_fast.backends.interface import Backend, Differences, Slot
 from subgd_fast.backends.selection import select
 
@@ -45,6 +45,39 @@ def fleet_adam_step(setting: Setting, T: int, n: int) -> Race:
     return _race(ours, lambda: adam.step() or [theirs], {"bandwidth": 7 * g.nbytes})
 
 
+def factored_project(setting: Setting, m: int, k: int, R: int, dtype: str = "float32") -> Race:
+    """`dtype` is that of the factors and of the matrix."""
+    left, right, G = _factors_and_matrix(setting, m, k, R, dtype)
+    backend = _backend(setting)
+
+    def eager() -> list[Tensor]:
+        near, far, matrix = (left, right, G) if m >= k else (right, left, G.T)
+        return [(near.float() @ matrix.float()).mul_(far).sum(dim=1)]
+
+    needs = {"bandwidth": G.nbytes + left.nbytes + right.nbytes, "sgemm": 2 * R * m * k}
+    return _race(lambda: [backend.factored_project(left, right, G)], eager, needs)
+
+
+def factored_back_project(setting: Setting, m: int, k: int, R: int, dtype: str = "float32") -> Race:
+    left, right, W = _factors_and_matrix(setting, m, k, R, dtype)
+    backend, amounts = _backend(setting), torch.randn(R, device=setting.device) / R
+    # Torch's quickest way to the same result is a float32 master copy, rounded after each step.
+    theirs, master = W.clone(), W.to(torch.float32, copy=True)
+    residual = None if W.dtype == torch.float32 else torch.zeros_like(master).view(-1)
+
+    def ours() -> list[Tensor]:
+        backend.factored_back_project(left, right, amounts, W, residual)
+        return [W]
+
+    def eager() -> list[Tensor]:
+        master.addmm_((left * amounts[:, None]).T, right.float())
+        return [master if residual is None else theirs.copy_(master)]
+
+    moved = 2 * (W.nbytes + (0 if residual is None else residual.nbytes))
+    needs = {"bandwidth": moved + left.nbytes + right.nbytes, "sgemm": 2 * R * m * k}
+    return _race(ours, eager, needs)
+
+
 def gram(setting: Setting, T: int, n: int) -> Race:
     def op(backend: Backend, block: Differences) -> list[Tensor]:
         backend.gram(block, sums := block.values.new_zeros((T, T), dtype=torch.float64))
@@ -67,6 +100,11 @@ def sketch(setting: Setting, T: int, n: int, r: int) -> Race:
 
 def _backend(setting: Setting) -> Backend:
     return select(setting.backend, setting.device)
+
+
+def _factors_and_matrix(setting: Setting, m: int, k: int, R: int, dtype: str) -> list[Tensor]:
+    shapes = (R, m), (R, k), (m, k)
+    return [torch.randn(s, device=setting.device).to(STORAGE_TYPES[dtype]) for s in shapes]
 
 
 def _product(
