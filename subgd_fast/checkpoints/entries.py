@@ -141,3 +141,5 @@ class Checkpoint:
     is_adapter: bool = False  # then what it lacks is as in the base
     ties_embeddings: bool = False  # by its config, which says more than its tensors do
     format: str | None = None  # by the metadata of a safetensors file
+    # A live PeftModel under its own names, and the frozen ones: the base of its whole state dicts.
+    wrapped: "tuple[Checkpoint, frozenset[str]] | None" = None

@@ -5,13 +5,14 @@ import re
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from ..errors import InputError
 from .entries import FLOAT_TYPES, Checkpoint, Entry, copy_from_rows, rows_holding
+from .names import unwrapped_name
 
 _FACTOR = re.compile(r"(?P<module>.+)\.lora_(?P<embedding>embedding_)?(?P<factor>[AB])(\.weight)?")
 
@@ -49,8 +50,20 @@ class LowRankDifference(Entry):
         copy_from_rows(self.scale * left[first:stop] @ right, skipped, out)
 
 
+class LiveLayer(NamedTuple):
+    """What a live layer says of itself, and what must be worked out for a saved one."""
+
+    parameter: str
+    scale: float
+    transposed: bool
+
+
 def adapter_checkpoint(
-    label: str, config: dict[str, Any], entries: Mapping[str, Entry], base: Mapping[str, Entry]
+    label: str,
+    config: dict[str, Any],
+    entries: Mapping[str, Entry],
+    base: Mapping[str, Entry],
+    live_layers: Mapping[str, LiveLayer] | None = None,
 ) -> Checkpoint:
     """Reads an adapter as differences from the base, under the base's names.
 
@@ -60,12 +73,12 @@ def adapter_checkpoint(
     whole: dict[str, Entry] = {}
     factors: dict[tuple[str, bool], dict[str, Entry]] = defaultdict(dict)
     for key, entry in entries.items():
-        name = key.removeprefix("base_model.model.").replace(".base_layer.", ".")
+        name = unwrapped_name(key)
         if match := _FACTOR.fullmatch(name):
             factors[match["module"], bool(match["embedding"])][match["factor"]] = entry
         elif "lora_" in name:
             raise _refusal(label, f"holds {key!r}, which is not a plain LoRA factor")
-        elif ".modules_to_save." not in name and ".original_module." not in name:  # mere copies
+        elif ".modules_to_save." not in key and ".original_module." not in key:  # mere copies
             whole[name] = entry
 
     has_conv1d = _has_conv1d(base)
@@ -73,16 +86,18 @@ def adapter_checkpoint(
         a, b = pair.get("A"), pair.get("B")
         if a is None or b is None or not _fit(a, b):
             raise InputError(f"{label} lacks a fitting A and B for {module!r}. Save it again.")
-        lora_rank = a.shape[0]
-        divisor = math.sqrt(lora_rank) if config.get("use_rslora") else lora_rank
-        scale = _alpha(label, config, module) / divisor
-        target = f"{module}.weight"
-        if _in_base(f"{module}.in_proj_weight", base):  # nn.MultiheadAttention
-            target = f"{module}.in_proj_weight"
-        shape = (b.shape[0], *a.shape[1:])
-        transposed = is_embedding or _is_transposed(
-            module, shape, _in_base(target, base), has_conv1d, config
-        )
+        lora_rank, shape = a.shape[0], (b.shape[0], *a.shape[1:])
+        if live_layers is not None:
+            parameter, scale, transposed = live_layers[module]
+        else:
+            divisor = math.sqrt(lora_rank) if config.get("use_rslora") else lora_rank
+            scale = _alpha(label, config, module) / divisor
+            is_attention = _in_base(f"{module}.in_proj_weight", base)  # nn.MultiheadAttention
+            parameter = "in_proj_weight" if is_attention else "weight"
+            transposed = is_embedding or _is_transposed(
+                module, shape, _in_base(f"{module}.{parameter}", base), has_conv1d, config
+            )
+        target = f"{module}.{parameter}"
         difference = LowRankDifference(
             shape[::-1] if transposed else shape, torch.float32, a, b, scale, transposed
         )

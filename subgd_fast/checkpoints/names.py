@@ -12,6 +12,11 @@ _Value = TypeVar("_Value")
 
 _WRAPPER_SEGMENTS = {"module", "_orig_mod"}  # added by DistributedDataParallel and torch.compile
 
+_PEFT_PREFIX = re.compile(r"(?<![^.])base_model\.model\.")
+_PEFT_SEGMENTS = re.compile(r"\.(base_layer|original_module|modules_to_save\.[^.]+)(?=\.)")
+_SAVED_COPY = re.compile(r"(?<![^.])modules_to_save\.([^.]+)\.")
+_LORA_FACTOR = re.compile(r"(?<![^.])lora_(?:embedding_)?[AB]\.([^.]+)")
+
 # A state dict does not say what is a buffer. These are the floating-point ones of common layers.
 _BUFFERS = ("running_mean", "running_var", "inv_freq", "masked_bias")
 _MASKS = ("attn.bias", "attention.bias")  # unless it is a vector: then it is a layer's bias
@@ -26,6 +31,26 @@ IF_RENAMED = (
 def plain_name(name: str) -> str:
     *path, leaf = name.split(".")
     return ".".join([*(part for part in path if part not in _WRAPPER_SEGMENTS), leaf])
+
+
+def unwrapped_name(name: str) -> str:
+    """The plain model's name for a tensor of a PeftModel. A saved module's copies share one."""
+    return plain_name(_PEFT_SEGMENTS.sub("", _PEFT_PREFIX.sub("", name, count=1)))
+
+
+def plain_path(path: str) -> str:
+    """`unwrapped_name` for a module."""
+    return unwrapped_name(f"{path}.").removesuffix(".")
+
+
+def saved_copy_of(name: str) -> str | None:
+    """The adapter whose copy of one of PEFT's modules_to_save holds this tensor."""
+    return match[1] if (match := _SAVED_COPY.search(name)) else None
+
+
+def lora_factor_of(name: str) -> str | None:
+    """The adapter that has this parameter of a live model as a LoRA factor."""
+    return match[1] if (match := _LORA_FACTOR.search(name)) else None
 
 
 def with_plain_names(label: str, named: Mapping[str, _Value]) -> dict[str, _Value]:

@@ -2,14 +2,17 @@
 
 import copy
 
+import peft
 import pytest
 import torch
 from torch import nn
 
 import subgd_fast as sg
+from subgd_fast.checkpoints.peft_model import base_weights
 from subgd_fast.subspace.layout import Layout
 from subgd_fast.subspace.matching import match_named
 
+from ..checkpoints.peft_models import add_adapter, gpt2, gpt2_classifier, inject, with_lora
 from ..helpers import backward, flat, mlp, not_the_base, random_space, train
 
 
@@ -123,3 +126,55 @@ def test_a_lone_tensor_of_the_right_shape_but_another_name():
     space = random_space(model)
     with pytest.raises(sg.InputError, match="for certain"):
         sg.SubGD([model[0].weight.requires_grad_()], space)
+
+
+def by_names(layout, model):
+    return match_named(layout, model.named_parameters(), partial=True)
+
+
+@pytest.mark.parametrize("wrap", [peft.get_peft_model, inject])
+@pytest.mark.parametrize("prefix", ["", "transformer."])
+def test_a_plain_model_and_its_peft_model_match_alike(wrap, prefix):
+    plain = gpt2_classifier()
+    model = with_lora(plain, wrap=wrap, modules_to_save=["ln_f"])
+    named = {
+        n.removeprefix(prefix): p for n, p in plain.transformer.named_parameters("transformer")
+    }
+    running = {n: p for n, p in model.named_parameters() if n in base_weights(model)}
+    running = {name: param for name, param in running.items() if "score" not in name}
+    assert list(map(id, by_names(Layout.of(named), model))) == list(map(id, running.values()))
+    assert list(map(id, by_names(Layout.of(running), plain))) == list(map(id, named.values()))
+
+
+def test_the_copy_of_the_active_adapter_stands_for_a_saved_module():
+    plain = gpt2_classifier()
+    model = with_lora(plain, modules_to_save=["score"])
+    add_adapter(model, "second", modules_to_save=["score"])
+    add_adapter(model, "without")
+    layout = Layout.of({"score.weight": plain.score.weight})
+    copies = {**model.score.modules_to_save, "without": model.score.original_module}
+    for adapter, running in copies.items():
+        model.set_adapter(adapter, inference_mode=True)
+        assert by_names(layout, model)[0] is running.weight
+
+
+def test_tied_weights_in_a_peft_model():
+    aliases = {"transformer.wte.weight": ["lm_head.weight"]}
+    layout = Layout(tuple(aliases), ((20, 8),), aliases)
+    model = with_lora(gpt2(), ["wte"])
+    assert by_names(layout, model)[0] is model.lm_head.weight
+    with pytest.raises(sg.InputError, match="ensure_weight_tying"):
+        by_names(layout, with_lora(gpt2(), modules_to_save=["lm_head"]))
+
+
+@not_the_base
+@pytest.mark.parametrize("listing", ["parameters", "named_parameters"])
+def test_an_optimizer_on_a_peft_model(listing):
+    space, model = random_space(mlp()), with_lora(mlp(), ["0"], modules_to_save=["2"])
+    with pytest.raises(sg.InputError, match=r"lora_A.*adapt and tune.*freeze the LoRA"):
+        sg.SubGD(getattr(model, listing)(), space)
+    weights = base_weights(model)
+    for name, param in model.named_parameters():
+        param.requires_grad_(name in weights)
+    optimizer = sg.SubGD(getattr(model, listing)(), space)
+    assert set(optimizer._binding.params) == {p for p in model.parameters() if p.requires_grad}

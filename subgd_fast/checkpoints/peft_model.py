@@ -1,0 +1,211 @@
+"""A live model that PEFT has wrapped or injected adapters into. PEFT itself is never imported."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from torch import Tensor, nn
+
+from ..errors import InputError, some_of
+from .entries import Checkpoint, HeldTensor
+from .lora import LiveLayer, adapter_checkpoint
+from .names import plain_path, saved_copy_of, unwrapped_name
+
+_FACTOR_HOLDERS = ("lora_A", "lora_B", "lora_embedding_A", "lora_embedding_B")
+
+
+def has_adapters(model: nn.Module) -> bool:
+    return any(map(_is_tuner_layer, model.modules()))
+
+
+def base_weights(model: nn.Module) -> set[str]:
+    """The names of the parameters that would be the plain model's. Empty without adapters.
+
+    That leaves out the adapters' own, and each copy of a saved module but the one that runs.
+    """
+    if not has_adapters(model):
+        return set()
+    in_use = {param for _, param in weights_in_use(model)}
+    return {name for name, param in model.named_parameters() if param in in_use}
+
+
+def weights_in_use(model: nn.Module) -> list[tuple[str, Tensor]]:
+    """The parameters of `base_weights`, tied ones under all their names."""
+    return [
+        (_joined(path, name), param)
+        for path, module in plain_modules(model, running=True)
+        for name, param in module.named_parameters(recurse=False, remove_duplicate=False)
+    ]
+
+
+def plain_modules(
+    module: nn.Module, *, running: bool, path: str = ""
+) -> Iterator[tuple[str, nn.Module]]:
+    """Like named_modules(), without PEFT's layers. The paths keep PEFT's segments.
+
+    A saved module is the copy that is `running`, or else the original.
+    """
+    if _is_tuner_layer(module):
+        module.named_modules()  # makes PEFT's attention register the weights that a call removes
+        children = {"base_layer": module.get_submodule("base_layer")}
+    elif is_saved_module(module):
+        inner = running_copy(module) if running else "original_module"
+        children = {inner: module.get_submodule(inner)}
+    else:
+        yield path, module
+        children = {name: child for name, child in module._modules.items() if child is not None}
+    for name, child in children.items():
+        yield from plain_modules(child, running=running, path=_joined(path, name))
+
+
+def is_saved_module(module: nn.Module) -> bool:
+    """Whether this is the wrapper that PEFT puts around each of modules_to_save."""
+    return {"original_module", "modules_to_save"} <= module._modules.keys()
+
+
+def running_copy(wrapper: Any) -> str:
+    """The path within a saved module's wrapper of the copy that a call runs."""
+    active = [name for name in wrapper.active_adapters if name in wrapper.modules_to_save]
+    if wrapper.disable_adapters or not active:
+        return "original_module"
+    return f"modules_to_save.{active[0]}"
+
+
+def base_state(model: nn.Module) -> dict[str, Any]:
+    """The part of the state dict that the model had before PEFT wrapped it."""
+    _check_not_merged(model, "The base model")
+    paths = {path for path, _ in plain_modules(model, running=False)}
+    return {n: t for n, t in model.state_dict().items() if n.rpartition(".")[0] in paths}
+
+
+def live_adapter(model: nn.Module, values: Mapping[str, Tensor], label: str) -> Checkpoint:
+    """The model's active LoRA adapter, as if it had been saved and opened. Nothing is copied.
+
+    `values` stand in for the parameters that have their names in model.named_parameters().
+    """
+    adapter, config, layers = _active_lora(model, label)
+    tensors = _whole_tensors(model, config, layers)
+    for path, layer in layers.items():
+        for holder in _FACTOR_HOLDERS:
+            if adapter in (factors := getattr(layer, holder)):
+                factor = factors[adapter]
+                tensors[f"{path}.{holder}"] = getattr(factor, "weight", factor)
+
+    stand_ins = _stand_ins(model, values, label)
+    tensors |= {name: param for name, param in weights_in_use(model) if param in stand_ins}
+    used = set(tensors.values())
+    if idle := [n for n, p in model.named_parameters() if p in stand_ins and p not in used]:
+        raise InputError(
+            f"{label} has values for {some_of(idle)}, which the active adapter {adapter!r} does "
+            "not use. Leave them out, or call set_adapter() first."
+        )
+    entries = {
+        # A saved adapter has this prefix, whether or not the model has.
+        f"base_model.model.{unwrapped_name(name)}": HeldTensor.of(stand_ins.get(t, t), False)
+        for name, t in tensors.items()
+    }
+    known = {plain_path(path): _described(layer, adapter) for path, layer in layers.items()}
+    return adapter_checkpoint(label, config, entries, {}, known)
+
+
+def _whole_tensors(
+    model: nn.Module, config: dict[str, Any], layers: Mapping[str, Any]
+) -> dict[str, Tensor]:
+    """What an adapter holds beside its factors. In inference mode none of it is trainable."""
+    biases = {f"{path}.base_layer.bias" for path in layers if config.get("bias") == "lora_only"}
+    tensors = {
+        name: param
+        for name, param in weights_in_use(model)
+        if param.requires_grad
+        or saved_copy_of(name) is not None
+        or name in biases
+        or (config.get("bias") == "all" and name.rpartition(".")[2] == "bias")
+    }
+    for path, module in plain_modules(model, running=True):
+        if saved_copy_of(f"{path}.") is not None:
+            for name, buffer in module.named_buffers(recurse=False):
+                if name not in module._non_persistent_buffers_set:
+                    tensors[f"{path}.{name}"] = buffer
+    return tensors
+
+
+def _stand_ins(model: nn.Module, values: Mapping[str, Tensor], label: str) -> dict[Tensor, Tensor]:
+    params: dict[str, Tensor] = dict(model.named_parameters(remove_duplicate=False))
+    for name, value in values.items():
+        if name not in params or value.shape != params[name].shape:
+            raise InputError(
+                f"{label} has {name!r} in shape {list(value.shape)}, and the model has no such "
+                "parameter. Use the names and shapes of model.named_parameters()."
+            )
+    return {params[name]: value for name, value in values.items()}
+
+
+def _described(layer: Any, adapter: str) -> LiveLayer:
+    inner = layer.get_base_layer()
+    return LiveLayer(
+        "in_proj_weight" if isinstance(inner, nn.MultiheadAttention) else "weight",
+        float(layer.scaling[adapter]),
+        transposed=stores_transposed(inner),
+    )
+
+
+def stores_transposed(layer: nn.Module) -> bool:
+    """Whether the weight is [inputs, outputs], as in an embedding and Hugging Face's Conv1D."""
+    kinds = type(layer).__mro__
+    return isinstance(layer, nn.Embedding) or any(
+        kind.__name__ == "Conv1D" and kind.__module__.startswith("transformers.") for kind in kinds
+    )
+
+
+def _active_lora(model: nn.Module, label: str) -> tuple[str, dict[str, Any], dict[str, Any]]:
+    """The one active adapter's name, its config, and its layers by their paths."""
+    _check_not_merged(model, label)
+    layers: dict[str, Any] = {p: m for p, m in model.named_modules() if _is_tuner_layer(m)}
+    if any(layer.disable_adapters for layer in layers.values()):
+        raise InputError(
+            f"{label} has its adapters disabled. Leave disable_adapter(), or call "
+            "enable_adapter_layers()."
+        )
+    active = sorted({name for layer in layers.values() for name in layer.active_adapters})
+    if not active:
+        raise InputError(f"{label} has no active LoRA adapter. Add one with get_peft_model().")
+    if len(active) > 1:
+        raise InputError(
+            f"{label} has several active adapters, {some_of(active)}. Choose one with "
+            "set_adapter(), or join them with add_weighted_adapter()."
+        )
+    adapter = active[0]
+    configs = (vars(module).get("peft_config") or {} for module in model.modules())
+    if (config := next((vars(c[adapter]) for c in configs if adapter in c), None)) is None:
+        raise InputError(f"{label} lacks the config of {adapter!r}. Pass the whole PeftModel.")
+    if (kind := getattr(config["peft_type"], "value", config["peft_type"])) != "LORA":
+        raise _not_plain_lora(label, f"an adapter of type {kind}")
+    layers = {p: layer for p, layer in layers.items() if adapter in getattr(layer, "scaling", ())}
+    for path, layer in layers.items():
+        if variant := getattr(layer, "lora_variant", {}).get(adapter):
+            raise _not_plain_lora(label, f"a {type(variant).__name__} at {path!r}")
+        if getattr(layer.get_base_layer(), "groups", 1) != 1:
+            raise _not_plain_lora(label, f"an adapter on the grouped convolution {path!r}")
+    return adapter, config, layers
+
+
+def _not_plain_lora(label: str, what: str) -> InputError:
+    return InputError(
+        f"{label} has {what}, whose difference is not scale · B A. Use plain LoRA, or merge it "
+        "with merge_and_unload() and use the model that this returns."
+    )
+
+
+def _check_not_merged(model: nn.Module, label: str) -> None:
+    if any(_is_tuner_layer(module) and module.merged for module in model.modules()):
+        raise InputError(
+            f"{label} has an adapter merged into its weights, so they are not the base's. Call "
+            "unmerge_adapter() first."
+        )
+
+
+def _is_tuner_layer(module: nn.Module) -> bool:
+    return "base_layer" in module._modules and hasattr(type(module), "adapter_layer_names")
+
+
+def _joined(path: str, name: str) -> str:
+    return f"{path}.{name}" if path else name
