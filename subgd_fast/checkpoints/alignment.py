@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from ..errors import InputError, some_of
 from .entries import FLOAT_TYPES, Checkpoint, Entry
-from .names import IF_RENAMED, added_prefix
+from .names import IF_RENAMED, added_prefix, lora_factor_of, unwrapped_name
 from .selection import OR_EXCLUDE, Selection, check_patterns
 from .ties import same_values, tie_groups
 from .warning_signs import warn_if_rounding_shows, warn_if_untied
@@ -26,6 +26,9 @@ class Alignment:
 def align(base: Checkpoint, checkpoints: Sequence[Checkpoint], selection: Selection) -> Alignment:
     if base.is_adapter:
         raise InputError(f"The base {base.label} is an adapter. Name the model that it adapts.")
+    if base.wrapped and any(_is_wrapped_state(checkpoint, base) for checkpoint in checkpoints):
+        base, frozen = base.wrapped
+        selection = replace(selection, frozen=frozen)
     checkpoints = [_with_base_prefix(checkpoint, base) for checkpoint in checkpoints]
     check_patterns(selection, base, checkpoints)
     wanted = {name: entry for name, entry in base.entries.items() if selection.wants(name, entry)}
@@ -68,6 +71,12 @@ def align(base: Checkpoint, checkpoints: Sequence[Checkpoint], selection: Select
     )
     warn_if_rounding_shows(alignment.base, alignment.tasks, alignment.labels)
     return alignment
+
+
+def _is_wrapped_state(checkpoint: Checkpoint, base: Checkpoint) -> bool:
+    """Whether this is a PeftModel's state dict, whose factors count as weights like any other."""
+    foreign = () if checkpoint.is_adapter else checkpoint.entries.keys() - base.entries.keys()
+    return any(lora_factor_of(name) or unwrapped_name(name) != name for name in foreign)
 
 
 def _rarity(name: str, base: Checkpoint, checkpoints: Sequence[Checkpoint]) -> tuple[int, bool]:

@@ -12,7 +12,8 @@ from ..errors import InputError
 from . import safetensors_file, torch_file
 from .entries import Checkpoint, Entry, HeldTensor, check_limits
 from .lora import adapter_checkpoint
-from .names import natural_order, plain_name, with_plain_names
+from .names import natural_order, plain_name, unwrapped_name, with_plain_names
+from .peft_model import base_state, has_adapters
 from .selection import Selection
 
 # The files by which a folder is one model, the preferred first.
@@ -31,7 +32,12 @@ def open_checkpoint(path: Path, base: Checkpoint | None = None) -> Checkpoint:
     if path.stem == "adapter_model":
         config = _read_json(path.with_name("adapter_config.json"))
         return adapter_checkpoint(label, config, entries, base.entries if base else {})
-    if base and _has_lora_factors(entries) and not _has_lora_factors(base.entries):
+    if (
+        base
+        and not base.wrapped
+        and _has_lora_factors(entries)
+        and not _has_lora_factors(base.entries)
+    ):
         raise InputError(
             f"{path} holds LoRA factors without their config. Save the adapter with PEFT's "
             "save_pretrained(), and name that folder."
@@ -43,15 +49,31 @@ def open_checkpoint(path: Path, base: Checkpoint | None = None) -> Checkpoint:
 
 
 def open_module(model: nn.Module, selection: Selection) -> tuple[Checkpoint, Selection]:
-    """A live model as a base checkpoint, and the selection narrowed to what it trains."""
+    """A live model as a base checkpoint, and the selection narrowed to what it trains.
+
+    A PeftModel is opened as the plain model within it, none of whose parameters counts as frozen.
+    """
+    opened, frozen = _open_state(model, selection)
+    if has_adapters(model):
+        state = {unwrapped_name(name): value for name, value in base_state(model).items()}
+        wanted = {unwrapped_name(n) for n, _ in model.named_parameters(remove_duplicate=False)}
+        opened = Checkpoint("model", _held(state), wrapped=(opened, frozen))
+        frozen = frozenset(() if selection.buffers else state.keys() - wanted)
+    return opened, replace(selection, buffers=True, frozen=frozen)
+
+
+def _open_state(model: nn.Module, selection: Selection) -> tuple[Checkpoint, frozenset[str]]:
+    """A model's state dict, and the names in it that are not trained."""
     state = with_plain_names("The base model", model.state_dict())
     params = model.named_parameters(remove_duplicate=False)
     wanted = {plain_name(name) for name, param in params if param.requires_grad}
     if selection.buffers:
         wanted |= {plain_name(name) for name, _ in model.named_buffers(remove_duplicate=False)}
-    entries = {n: HeldTensor.of(t, counted=False) for n, t in state.items() if hasattr(t, "shape")}
-    selection = replace(selection, buffers=True, frozen=frozenset(state.keys() - wanted))
-    return Checkpoint("model", dict(entries)), selection
+    return Checkpoint("model", _held(state)), frozenset(state.keys() - wanted)
+
+
+def _held(state: Mapping[str, Any]) -> dict[str, Entry]:
+    return {n: HeldTensor.of(t, counted=False) for n, t in state.items() if hasattr(t, "shape")}
 
 
 def _has_lora_factors(entries: Mapping[str, Entry]) -> bool:
