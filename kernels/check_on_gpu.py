@@ -23,12 +23,16 @@ ROOT = Path(__file__).resolve().parent.parent
 SECONDS, SECONDS_FOR_BENCHMARKS = 580, 150
 
 _PYTEST = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider"]
-_CASES = "descent", "(int8-torch.bfloat16 and slivers)", "(float32-torch.float32 and high)"
+_CASES = (
+    *("descent", "(int8-torch.bfloat16 and slivers)", "(float32-torch.float32 and high)"),
+    "test_shapes_and_strides",
+)
 _SMALL = f"(triton or cuda) and ({' or '.join(_CASES)})"
 _SANITIZED = [
     *_PYTEST,
     "tests/backends/test_ops.py",
     "tests/backends/test_gpu_descent.py",
+    "tests/backends/test_factored_ops.py",
     "-k",
     _SMALL,
 ]
@@ -38,6 +42,7 @@ CHECKS = {
     "table of ops, triton": [*_PYTEST, "tests/backends/test_ops.py", "-k", "triton"],
     "table of ops, cuda": [*_PYTEST, "tests/backends/test_ops.py", "-k", "cuda"],
     "optimizers, self-checks, offsets above 2^31": [*_PYTEST, "tests/backends/test_gpu_steps.py"],
+    "factored ops": [*_PYTEST, "tests/backends/test_factored_ops.py", "-k", "triton or cuda"],
     "whole loops": [*_PYTEST, "tests/backends/test_gpu_descent.py"],
     "graphs and side streams": [*_PYTEST, "tests/backends/test_gpu_streams.py"],
     **{

@@ -65,17 +65,20 @@ def factored_back_project(setting: Setting, m: int, k: int, R: int, dtype: str =
     theirs, master = W.clone(), W.to(torch.float32, copy=True)
     residual = None if W.dtype == torch.float32 else torch.zeros_like(master).view(-1)
 
-    def ours() -> list[Tensor]:
-        backend.factored_back_project(left, right, amounts, W, residual)
-        return [W]
-
-    def eager() -> list[Tensor]:
+    def eager() -> Tensor:
         master.addmm_((left * amounts[:, None]).T, right.float())
-        return [master if residual is None else theirs.copy_(master)]
+        if residual is not None:
+            theirs.copy_(master)
+        return master
 
+    def unrounded(_: None) -> Tensor:
+        return W if residual is None else W + residual.view(m, k)
+
+    ours = partial(backend.factored_back_project, left, right, amounts, W, residual)
+    contenders = {OURS: Contender(ours, 1e-5, unrounded), "eager": Contender(eager, 0.0)}
     moved = 2 * (W.nbytes + (0 if residual is None else residual.nbytes))
     needs = {"bandwidth": moved + left.nbytes + right.nbytes, "sgemm": 2 * R * m * k}
-    return _race(ours, eager, needs)
+    return Race(contenders, "eager", relative_error, needs)
 
 
 def gram(setting: Setting, T: int, n: int) -> Race:

@@ -17,6 +17,7 @@ from .checks import check_addressable, check_exactly
 from .interface import HALF_TYPES, Differences, Slot
 from .networks import NetworkPlan, Unsupported
 from .queues import on_device
+from .reference import check_factored_source, check_factored_target
 from .tables import BACK_PROJECT, PROJECT, Table, TablePlan
 
 _OLDEST_TRITON = 3, 6
@@ -100,9 +101,9 @@ class TritonBackend:
     name = "triton"
 
     def __init__(self) -> None:
-        from ..triton import fleet, products
+        from ..triton import factored, fleet, products
 
-        self._fleet, self._products = fleet, products
+        self._factored, self._fleet, self._products = factored, fleet, products
 
     def plan(self, basis: Tiles, weights: Tensor, slots: Sequence[Slot]) -> TritonPlan:
         return TritonPlan(basis, weights, slots)
@@ -127,6 +128,22 @@ class TritonBackend:
         with on_device(theta.device):
             self._fleet.fleet_adam_step(rates, grads, theta, mean, square, count, beta1, beta2, eps)
         increment_version([theta, mean, square])
+
+    def factored_project(self, left: Tensor, right: Tensor, G: Tensor) -> Tensor:
+        check_factored_source(left, right, G)
+        check_addressable(G, "The matrix")
+        with on_device(G.device):
+            return self._factored.factored_project(left, right, G)
+
+    def factored_back_project(
+        self, left: Tensor, right: Tensor, amounts: Tensor, W: Tensor, residual: Tensor | None
+    ) -> None:
+        check_factored_target(left, right, amounts, W, residual)
+        check_addressable(W, "The matrix")
+        held = residual if W.dtype in HALF_TYPES else None
+        with on_device(W.device):
+            self._factored.factored_back_project(left, right, amounts, W, held)
+        increment_version([W] if held is None else [W, held])
 
     def gram(self, block: Differences, sums: Tensor) -> None:
         with on_device(sums.device):

@@ -23,12 +23,18 @@ def test_every_triton_launch_compiles(architecture):
     launches = json.loads(report)
     sources = "".join(file.read_text() for file in (ROOT / "kernels" / "triton").glob("*.py"))
     assert {row["kernel"] for row in launches} == set(re.findall(r"def (\w+_kernel)\(", sources))
-    assert len(launches) == 4 * 4 + 1 + 3 * 3  # for each storage type, Adam, and for each dtype
+    # For each storage type, Adam, for each dtype, and the factored ops.
+    assert len(launches) == 4 * 4 + 1 + 3 * 3 + 4
     for row in launches:
         assert row["shared"] <= 99 << 10, row  # the least of any GPU from sm_80 on
         assert not row["tf32"], row
         assert not row["float atomics"], row  # whose order varies
-        assert row["tensor cores"] == bool(re.match("fleet_.*project", row["kernel"])), row
+        assert row["tensor cores"] == bool(re.match("(fleet|factored)_.*project", row["kernel"])), (
+            row
+        )
+        assert not (row["kernel"].startswith("factored") and row["stack"]), row
+        assert not (row["aligned tiles"] and row["scalar loads"]), row
+    assert sum(row["aligned tiles"] for row in launches) == 3
 
 
 @every_architecture
