@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 import torch
@@ -9,6 +10,7 @@ from torch import Tensor
 
 from ..errors import InputError
 from ..storage.safetensors_file import MAX_HEADER_BYTES, File
+from .names import CONV1D_NAMES
 
 MAX_TENSORS = 100_000
 FLOAT_TYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
@@ -131,7 +133,9 @@ class HeldTensor(Entry):
         return hash(self._place())
 
     def _place(self) -> tuple[object, ...]:
-        return self.tensor.data_ptr(), self.shape, self.tensor.stride(), self.dtype
+        # On the meta device every address is 0.
+        memory = self.tensor.untyped_storage() if self.tensor.is_meta else self.tensor.data_ptr()
+        return memory, self.shape, self.tensor.stride(), self.dtype
 
 
 @dataclass(frozen=True)
@@ -143,3 +147,13 @@ class Checkpoint:
     format: str | None = None  # by the metadata of a safetensors file
     # A live PeftModel under its own names, and the frozen ones: the base of its whole state dicts.
     wrapped: "tuple[Checkpoint, frozenset[str]] | None" = None
+
+    @cached_property
+    def has_conv1d(self) -> bool:
+        """Whether it has Conv1D layers. nn.Linear may have their names, so biases decide."""
+        for name, weight in self.entries.items():
+            module = name.removesuffix(".weight")
+            bias = self.entries.get(f"{module}.bias") if module.endswith(CONV1D_NAMES) else None
+            if bias and weight.shape[1:] == bias.shape != weight.shape[:1]:
+                return True
+        return False

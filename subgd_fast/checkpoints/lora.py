@@ -12,12 +12,9 @@ from torch import Tensor
 
 from ..errors import InputError
 from .entries import FLOAT_TYPES, Checkpoint, Entry, copy_from_rows, rows_holding
-from .names import unwrapped_name
+from .names import CONV1D_NAMES, unwrapped_name
 
 _FACTOR = re.compile(r"(?P<module>.+)\.lora_(?P<embedding>embedding_)?(?P<factor>[AB])(\.weight)?")
-
-# Hugging Face's Conv1D, a linear layer that stores its weight transposed, goes by these names.
-_CONV1D = ("c_attn", "q_attn", "c_proj", "c_fc")
 
 # Under these, the difference is not scale · B A.
 _UNSUPPORTED = (
@@ -62,14 +59,14 @@ def adapter_checkpoint(
     label: str,
     config: dict[str, Any],
     entries: Mapping[str, Entry],
-    base: Mapping[str, Entry],
+    base: Checkpoint,
     live_layers: Mapping[str, LiveLayer] | None = None,
 ) -> Checkpoint:
     """Reads an adapter as differences from the base, under the base's names.
 
     Tensors that were saved whole (modules_to_save, biases) stay as they are.
     """
-    _check_config(label, config)
+    check_config(label, config)
     whole: dict[str, Entry] = {}
     factors: dict[tuple[str, bool], dict[str, Entry]] = defaultdict(dict)
     for key, entry in entries.items():
@@ -81,7 +78,6 @@ def adapter_checkpoint(
         elif ".modules_to_save." not in key and ".original_module." not in key:  # mere copies
             whole[name] = entry
 
-    has_conv1d = _has_conv1d(base)
     for (module, is_embedding), pair in factors.items():
         a, b = pair.get("A"), pair.get("B")
         if a is None or b is None or not _fit(a, b):
@@ -92,10 +88,14 @@ def adapter_checkpoint(
         else:
             divisor = math.sqrt(lora_rank) if config.get("use_rslora") else lora_rank
             scale = _alpha(label, config, module) / divisor
-            is_attention = _in_base(f"{module}.in_proj_weight", base)  # nn.MultiheadAttention
+            if _is_applied_twice(module, entries, config):
+                scale *= 2
+            is_attention = _in_base(
+                f"{module}.in_proj_weight", base.entries
+            )  # nn.MultiheadAttention
             parameter = "in_proj_weight" if is_attention else "weight"
             transposed = is_embedding or _is_transposed(
-                module, shape, _in_base(f"{module}.{parameter}", base), has_conv1d, config
+                module, shape, _in_base(f"{module}.{parameter}", base.entries), base, config
             )
         target = f"{module}.{parameter}"
         difference = LowRankDifference(
@@ -107,6 +107,17 @@ def adapter_checkpoint(
     return Checkpoint(label, whole, is_adapter=True)
 
 
+def _is_applied_twice(module: str, entries: Mapping[str, Entry], config: dict[str, Any]) -> bool:
+    """Before 0.22, PEFT added nn.MultiheadAttention's out_proj twice, and still loads it so."""
+    attention, _, last = module.rpartition(".")
+    if last != "out_proj" or f"base_model.model.{attention}.lora_A.weight" not in entries:
+        return False
+    version = re.match(r"(\d{1,9})\.(\d{1,9})\.(\d{1,9})(\.dev)?", str(config.get("peft_version")))
+    if version is None:
+        return True
+    return tuple(map(int, version.groups()[:3])) < ((0, 21, 1) if version[4] else (0, 22, 0))
+
+
 def _in_base(name: str, base: Mapping[str, Entry]) -> Entry | None:
     """Finds a tensor in the base, which may have been saved without the outer modules' names."""
     while name and name not in base:
@@ -114,21 +125,11 @@ def _in_base(name: str, base: Mapping[str, Entry]) -> Entry | None:
     return base.get(name)
 
 
-def _has_conv1d(base: Mapping[str, Entry]) -> bool:
-    """Whether the base has Conv1D layers. nn.Linear may have their names, so biases decide."""
-    for name, weight in base.items():
-        module = name.removesuffix(".weight")
-        bias = base.get(f"{module}.bias")
-        if module.endswith(_CONV1D) and bias and weight.shape[1:] == bias.shape != weight.shape[:1]:
-            return True
-    return False
-
-
 def _is_transposed(
     module: str,
     shape: tuple[int, ...],
     stored: Entry | None,
-    has_conv1d: bool,
+    base: Checkpoint,
     config: dict[str, Any],
 ) -> bool:
     """Whether the base stores this weight as [inputs, outputs].
@@ -139,7 +140,7 @@ def _is_transposed(
         return False
     if stored is not None and shape[0] != shape[1]:
         return stored.shape == shape[::-1]
-    return module.endswith(_CONV1D) if has_conv1d else bool(config.get("fan_in_fan_out"))
+    return module.endswith(CONV1D_NAMES) if base.has_conv1d else bool(config.get("fan_in_fan_out"))
 
 
 @dataclass(frozen=True, slots=True)
@@ -170,7 +171,7 @@ def _refusal(label: str, problem: str) -> InputError:
     return InputError(f"{label} {problem}. Merge it with PEFT's merge_and_unload(), and save that.")
 
 
-def _check_config(label: str, config: dict[str, Any]) -> None:
+def check_config(label: str, config: dict[str, Any]) -> None:
     if (kind := config.get("peft_type", "LORA")) != "LORA":
         raise _refusal(label, f"has peft_type={kind!r} in its config, and only 'LORA' can be read")
     for flag in ("use_rslora", "fan_in_fan_out"):  # the text "false" would count as true

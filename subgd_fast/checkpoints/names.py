@@ -4,6 +4,7 @@ import re
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping
 from fnmatch import fnmatchcase
+from functools import lru_cache
 from typing import TypeVar
 
 from ..errors import InputError
@@ -21,6 +22,9 @@ _LORA_FACTOR = re.compile(r"(?<![^.])lora_(?:embedding_)?[AB]\.([^.]+)")
 _BUFFERS = ("running_mean", "running_var", "inv_freq", "masked_bias")
 _MASKS = ("attn.bias", "attention.bias")  # unless it is a vector: then it is a layer's bias
 
+# Hugging Face's Conv1D, a linear layer that stores its weight transposed, goes by these names.
+CONV1D_NAMES = ("c_attn", "q_attn", "c_proj", "c_fc")
+
 # For where two sides each have names that the other lacks.
 IF_RENAMED = (
     " Transformers 5 saves some models under other names than they have in memory: save such "
@@ -28,14 +32,28 @@ IF_RENAMED = (
 )
 
 
+# Hundreds of checkpoints have the same names.
+_remembered = lru_cache(maxsize=4096)
+
+
+@_remembered
 def plain_name(name: str) -> str:
     *path, leaf = name.split(".")
     return ".".join([*(part for part in path if part not in _WRAPPER_SEGMENTS), leaf])
 
 
+@_remembered
 def unwrapped_name(name: str) -> str:
     """The plain model's name for a tensor of a PeftModel. A saved module's copies share one."""
-    return plain_name(_PEFT_SEGMENTS.sub("", _PEFT_PREFIX.sub("", name, count=1)))
+    return plain_name(without_peft_segments(_PEFT_PREFIX.sub("", name, count=1)))
+
+
+def without_peft_segments(name: str) -> str:
+    return _PEFT_SEGMENTS.sub("", name)
+
+
+def joined(path: str, name: str) -> str:
+    return f"{path}.{name}" if path else name
 
 
 def plain_path(path: str) -> str:
@@ -91,7 +109,8 @@ def matches(name: str, patterns: Iterable[str]) -> bool:
     return any(name == p or fnmatchcase(name, p) or fnmatchcase(name, f"{p}.*") for p in patterns)
 
 
-def natural_order(name: str) -> list[str | int]:
+@_remembered
+def natural_order(name: str) -> tuple[str | int, ...]:
     """Puts l.2 before l.10."""
     parts = re.split(r"([0-9]{1,18})", name)
-    return [int(part) if place % 2 else part for place, part in enumerate(parts)]
+    return tuple(int(part) if place % 2 else part for place, part in enumerate(parts))

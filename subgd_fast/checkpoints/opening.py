@@ -31,7 +31,7 @@ def open_checkpoint(path: Path, base: Checkpoint | None = None) -> Checkpoint:
     label, entries = str(path), with_plain_names(str(path), stored)
     if path.stem == "adapter_model":
         config = _read_json(path.with_name("adapter_config.json"))
-        return adapter_checkpoint(label, config, entries, base.entries if base else {})
+        return adapter_checkpoint(label, config, entries, base or Checkpoint(label, {}))
     if (
         base
         and not base.wrapped
@@ -102,13 +102,19 @@ def _read_json(path: Path) -> dict[str, Any]:
     return document
 
 
-def _read_shards(index: Path) -> dict[str, Entry]:
+def read_weight_map(index: Path) -> dict[str, str]:
+    """The name of the shard that holds each tensor."""
     shard_of = _read_json(index).get("weight_map")
     if not isinstance(shard_of, dict) or not all(isinstance(s, str) for s in shard_of.values()):
         raise InputError(
             f"{index} has no weight_map of file names. Name a checkpoint or its index."
         )
     check_limits(index, tensors=len(shard_of))
+    return shard_of
+
+
+def _read_shards(index: Path) -> dict[str, Entry]:
+    shard_of = read_weight_map(index)
     names = dict.fromkeys(shard_of.values())
     shards = {name: _read_file(_shard_path(index, name))[0] for name in names}
     for name, shard in shard_of.items():
@@ -121,8 +127,11 @@ def _read_shards(index: Path) -> dict[str, Entry]:
 
 def _shard_path(index: Path, shard: str) -> Path:
     folder = index.parent.resolve()
-    # Hugging Face's cache links each snapshot's files to the same model's blobs.
-    blobs = [p.parent / "blobs" for p in folder.parents if p.name == "snapshots"]
+    # Hugging Face's cache links a snapshot's files to the model's blobs, and may link those on to
+    # blobs that all its models share.
+    models = [p.parent for p in folder.parents if p.name == "snapshots"]
+    caches = [model.parent for model in models if model.name.startswith("models--")]
+    blobs = [place / "blobs" for place in (*models, *caches)]
     plain = shard.isprintable() and not Path(shard).is_absolute() and ".." not in Path(shard).parts
     if not plain or not any(map((folder / shard).resolve().is_relative_to, [folder, *blobs])):
         raise InputError(

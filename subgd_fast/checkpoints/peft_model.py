@@ -1,16 +1,23 @@
 """A live model that PEFT has wrapped or injected adapters into. PEFT itself is never imported."""
 
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
 from ..errors import InputError, some_of
 from .entries import Checkpoint, HeldTensor
-from .lora import LiveLayer, adapter_checkpoint
-from .names import plain_path, saved_copy_of, unwrapped_name
+from .lora import LiveLayer, adapter_checkpoint, check_config
+from .names import joined, plain_path, saved_copy_of, unwrapped_name
 
-_FACTOR_HOLDERS = ("lora_A", "lora_B", "lora_embedding_A", "lora_embedding_B")
+
+class ActiveLora(NamedTuple):
+    """A model's active adapter, under the model's own names."""
+
+    config: dict[str, Any]
+    layers: dict[str, LiveLayer]
+    factors: dict[str, tuple[Tensor, Tensor]]  # A and B of each layer
+    whole: dict[str, Tensor]  # the biases that it trains, and the state of its saved modules
 
 
 def has_adapters(model: nn.Module) -> bool:
@@ -31,7 +38,7 @@ def base_weights(model: nn.Module) -> set[str]:
 def weights_in_use(model: nn.Module) -> list[tuple[str, Tensor]]:
     """The parameters of `base_weights`, tied ones under all their names."""
     return [
-        (_joined(path, name), param)
+        (joined(path, name), param)
         for path, module in plain_modules(model, running=True)
         for name, param in module.named_parameters(recurse=False, remove_duplicate=False)
     ]
@@ -54,7 +61,7 @@ def plain_modules(
         yield path, module
         children = {name: child for name, child in module._modules.items() if child is not None}
     for name, child in children.items():
-        yield from plain_modules(child, running=running, path=_joined(path, name))
+        yield from plain_modules(child, running=running, path=joined(path, name))
 
 
 def is_saved_module(module: nn.Module) -> bool:
@@ -82,20 +89,16 @@ def live_adapter(model: nn.Module, values: Mapping[str, Tensor], label: str) -> 
 
     `values` stand in for the parameters that have their names in model.named_parameters().
     """
-    adapter, config, layers = _active_lora(model, label)
-    tensors = _whole_tensors(model, config, layers)
-    for path, layer in layers.items():
-        for holder in _FACTOR_HOLDERS:
-            if adapter in (factors := getattr(layer, holder)):
-                factor = factors[adapter]
-                tensors[f"{path}.{holder}"] = getattr(factor, "weight", factor)
-
+    adapter = active_lora(model, label)
+    tensors = dict(adapter.whole)
+    for path, (a, b) in adapter.factors.items():
+        tensors |= {f"{path}.lora_A": a, f"{path}.lora_B": b}
     stand_ins = _stand_ins(model, values, label)
-    tensors |= {name: param for name, param in weights_in_use(model) if param in stand_ins}
+    tensors |= {n: p for n, p in weights_in_use(model) if p.requires_grad or p in stand_ins}
     used = set(tensors.values())
     if idle := [n for n, p in model.named_parameters() if p in stand_ins and p not in used]:
         raise InputError(
-            f"{label} has values for {some_of(idle)}, which the active adapter {adapter!r} does "
+            f"{label} has values for {some_of(idle)}, which the active adapter does "
             "not use. Leave them out, or call set_adapter() first."
         )
     entries = {
@@ -103,8 +106,8 @@ def live_adapter(model: nn.Module, values: Mapping[str, Tensor], label: str) -> 
         f"base_model.model.{unwrapped_name(name)}": HeldTensor.of(stand_ins.get(t, t), False)
         for name, t in tensors.items()
     }
-    known = {plain_path(path): _described(layer, adapter) for path, layer in layers.items()}
-    return adapter_checkpoint(label, config, entries, {}, known)
+    known = {plain_path(path): layer for path, layer in adapter.layers.items()}
+    return adapter_checkpoint(label, adapter.config, entries, Checkpoint(label, {}), known)
 
 
 def _whole_tensors(
@@ -115,17 +118,19 @@ def _whole_tensors(
     tensors = {
         name: param
         for name, param in weights_in_use(model)
-        if param.requires_grad
-        or saved_copy_of(name) is not None
+        if saved_copy_of(name) is not None
         or name in biases
         or (config.get("bias") == "all" and name.rpartition(".")[2] == "bias")
     }
     for path, module in plain_modules(model, running=True):
         if saved_copy_of(f"{path}.") is not None:
-            for name, buffer in module.named_buffers(recurse=False):
-                if name not in module._non_persistent_buffers_set:
-                    tensors[f"{path}.{name}"] = buffer
+            tensors |= {f"{path}.{name}": t for name, t in persistent_buffers(module).items()}
     return tensors
+
+
+def persistent_buffers(module: nn.Module) -> dict[str, Tensor]:
+    buffers = module.named_buffers(recurse=False, remove_duplicate=False)
+    return {name: t for name, t in buffers if name not in module._non_persistent_buffers_set}
 
 
 def _stand_ins(model: nn.Module, values: Mapping[str, Tensor], label: str) -> dict[Tensor, Tensor]:
@@ -139,6 +144,12 @@ def _stand_ins(model: nn.Module, values: Mapping[str, Tensor], label: str) -> di
     return {params[name]: value for name, value in values.items()}
 
 
+def _factors(layer: Any, adapter: str) -> tuple[Tensor, Tensor]:
+    if adapter in layer.lora_A:
+        return layer.lora_A[adapter].weight, layer.lora_B[adapter].weight
+    return layer.lora_embedding_A[adapter], layer.lora_embedding_B[adapter]
+
+
 def _described(layer: Any, adapter: str) -> LiveLayer:
     inner = layer.get_base_layer()
     return LiveLayer(
@@ -149,15 +160,18 @@ def _described(layer: Any, adapter: str) -> LiveLayer:
 
 
 def stores_transposed(layer: nn.Module) -> bool:
-    """Whether the weight is [inputs, outputs], as in an embedding and Hugging Face's Conv1D."""
+    """Whether the weight is [inputs, outputs]."""
+    return isinstance(layer, nn.Embedding) or is_conv1d(layer)
+
+
+def is_conv1d(layer: nn.Module) -> bool:
+    """Whether this is Hugging Face's Conv1D, which is a linear layer."""
     kinds = type(layer).__mro__
-    return isinstance(layer, nn.Embedding) or any(
-        kind.__name__ == "Conv1D" and kind.__module__.startswith("transformers.") for kind in kinds
-    )
+    return any(k.__name__ == "Conv1D" and k.__module__.startswith("transformers.") for k in kinds)
 
 
-def _active_lora(model: nn.Module, label: str) -> tuple[str, dict[str, Any], dict[str, Any]]:
-    """The one active adapter's name, its config, and its layers by their paths."""
+def active_lora(model: nn.Module, label: str) -> ActiveLora:
+    """Refuses all but one active adapter whose differences are scale · B A."""
     _check_not_merged(model, label)
     layers: dict[str, Any] = {p: m for p, m in model.named_modules() if _is_tuner_layer(m)}
     if any(layer.disable_adapters for layer in layers.values()):
@@ -185,7 +199,13 @@ def _active_lora(model: nn.Module, label: str) -> tuple[str, dict[str, Any], dic
             raise _not_plain_lora(label, f"a {type(variant).__name__} at {path!r}")
         if getattr(layer.get_base_layer(), "groups", 1) != 1:
             raise _not_plain_lora(label, f"an adapter on the grouped convolution {path!r}")
-    return adapter, config, layers
+    check_config(label, config)
+    return ActiveLora(
+        config,
+        {path: _described(layer, adapter) for path, layer in layers.items()},
+        {path: _factors(layer, adapter) for path, layer in layers.items()},
+        _whole_tensors(model, config, layers),
+    )
 
 
 def _not_plain_lora(label: str, what: str) -> InputError:
@@ -205,7 +225,3 @@ def _check_not_merged(model: nn.Module, label: str) -> None:
 
 def _is_tuner_layer(module: nn.Module) -> bool:
     return "base_layer" in module._modules and hasattr(type(module), "adapter_layer_names")
-
-
-def _joined(path: str, name: str) -> str:
-    return f"{path}.{name}" if path else name

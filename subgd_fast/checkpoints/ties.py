@@ -20,6 +20,12 @@ def same_values(a: Entry, b: Entry) -> bool:
 
 def tie_groups(base: dict[str, Entry], checkpoints: Sequence[Checkpoint]) -> list[list[str]]:
     """Each of the base's weights with all its names, in the base's order."""
+    full = [checkpoint.entries for checkpoint in checkpoints if not checkpoint.is_adapter]
+    if not full:  # then nothing can show that two copies are one weight, so no value is read
+        by_place = defaultdict(list)
+        for name, entry in base.items():
+            by_place[entry].append(name)
+        return list(by_place.values())
     by_shape = defaultdict(list)
     for name, entry in base.items():
         by_shape[entry.shape].append(name)
@@ -31,7 +37,7 @@ def tie_groups(base: dict[str, Entry], checkpoints: Sequence[Checkpoint]) -> lis
         # Layers that start as constants are alike without being tied.
         varied = len(sample.unique()) > 1 or entry.size > 100 * _SAMPLE
         for group in candidates:
-            if base[group[0]] == entry or (varied and _copies(group[0], name, base, checkpoints)):
+            if base[group[0]] == entry or (varied and _copies(group[0], name, base, full)):
                 group.append(name)
                 break
         else:
@@ -41,14 +47,13 @@ def tie_groups(base: dict[str, Entry], checkpoints: Sequence[Checkpoint]) -> lis
 
 
 def _copies(
-    first: str, second: str, base: dict[str, Entry], checkpoints: Sequence[Checkpoint]
+    first: str, second: str, base: dict[str, Entry], full: Sequence[dict[str, Entry]]
 ) -> bool:
     """Whether two separately stored tensors are one weight.
 
     They must be equal everywhere. Since frozen copies of a layer are too, some checkpoint must
     also store just one of them, or have changed them.
     """
-    full = [checkpoint.entries for checkpoint in checkpoints if not checkpoint.is_adapter]
     both = [entries for entries in full if first in entries and second in entries]
     if not all(same_values(entries[first], entries[second]) for entries in [*both, base]):
         return False

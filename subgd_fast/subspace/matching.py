@@ -202,7 +202,8 @@ def _owners(params: list[Tensor]) -> list[list[tuple[str, Tensor]]]:
     # can find the module. No plainer rule is as safe: values cannot tell apart fresh norm layers,
     # or anything in a cast or adapted model, and order would silently swap tensors of one shape
     # when they are regrouped, or when the subspace has the order of a checkpoint file.
-    given, owners = set(params), []
+    given = set(params)
+    owners: list[list[tuple[str, Tensor]]] = []
     for module in _live_modules():
         with suppress(AttributeError):  # one that is half built
             named = module.named_parameters(remove_duplicate=False)

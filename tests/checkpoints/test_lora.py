@@ -6,6 +6,10 @@ import pytest
 import torch
 
 import subgd_fast as sg
+from subgd_fast.checkpoints.alignment import align
+from subgd_fast.checkpoints.opening import open_checkpoint
+from subgd_fast.checkpoints.selection import Selection
+from subgd_fast.storage.safetensors_file import File
 
 from ..checkpoint_files import as_safetensors, assert_decomposes
 from ..helpers import least_memory
@@ -167,3 +171,15 @@ def test_update_with_an_adapter_of_fewer_layers(tmp_path, base):
     assert_decomposes(sg.Subspace.load(out), base, states, ["layer.q.weight", "layer.v.weight"])
     with pytest.raises(sg.InputError, match="one of the checkpoints"):
         sg.Extraction(base_file, adapter, out=adapter / "adapter_config.json")
+
+
+def test_adapters_are_aligned_without_reading_the_base(tmp_path, base, monkeypatch):
+    state = {name: torch.zeros_like(tensor) for name, tensor in base.items()}
+    torch.save(state | {"twin.weight": state["head.weight"]}, tmp_path / "base.pt")
+    folder = write_adapter(tmp_path / "a", plain()[0])
+    opened = open_checkpoint(tmp_path / "base.pt")
+    monkeypatch.setattr(File, "read_into", lambda *_: pytest.fail("a value was read"))
+    adapter = open_checkpoint(folder / "adapter_model.safetensors", opened)
+    aligned = align(opened, [adapter], Selection(kept=frozenset(["head.weight"])))
+    assert aligned.names == ["layer.q.weight", "twin.weight"]
+    assert aligned.aliases == {"twin.weight": ["head.weight"]}

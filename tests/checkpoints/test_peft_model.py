@@ -1,6 +1,7 @@
 """A live PeftModel as a base and as an adapter."""
 
 import copy
+import json
 
 import peft
 import pytest
@@ -8,7 +9,7 @@ import torch
 
 import subgd_fast as sg
 from subgd_fast.checkpoints.alignment import align
-from subgd_fast.checkpoints.opening import open_module
+from subgd_fast.checkpoints.opening import open_checkpoint, open_module
 from subgd_fast.checkpoints.peft_model import base_weights, has_adapters, live_adapter
 from subgd_fast.checkpoints.selection import Selection
 
@@ -77,6 +78,31 @@ def test_a_live_adapter_is_what_peft_merges(build, targets, options):
     assert (output - expected).norm() < 1e-4 * expected.norm()
     held = [getattr(entry, "a", entry).tensor.data_ptr() for entry in adapter.entries.values()]
     assert set(held) <= {value.data_ptr() for value in values.values()}
+
+
+@pytest.mark.filterwarnings("ignore:Adapter 'default' was saved with PEFT")
+@pytest.mark.parametrize("version", ["0.17.1", "0.21.1", "0.21.1.dev0@abc", "0.22.0"])
+def test_an_attention_adapter_of_an_earlier_peft_is_read_as_peft_loads_it(tmp_path, version):
+    plain, config = Attending(), tmp_path / "adapter_config.json"
+    with_lora(plain, ["attention"]).save_pretrained(tmp_path)
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"peft_version": version}))
+    merged = peft.PeftModel.from_pretrained(copy.deepcopy(plain), tmp_path).merge_and_unload()
+    base = open_module(plain, Selection())[0]
+    entries = open_checkpoint(tmp_path / "adapter_model.safetensors", base).entries
+    assert len(entries) == 2
+    for name, entry in entries.items():
+        difference = merged.state_dict()[name] - plain.state_dict()[name]
+        torch.testing.assert_close(entry.read(), difference.flatten())
+
+
+def test_a_base_on_the_meta_device_keeps_its_ties_and_gains_none():
+    model = with_lora(gpt2())
+    with torch.device("meta"):
+        base = open_module(gpt2(), Selection())[0]
+    kept = Selection(kept=frozenset(["lm_head.weight"]))
+    aligned = align(base, [live_adapter(model, {}, "task")], kept)
+    assert len(aligned.names) == 3
+    assert aligned.aliases == {"transformer.wte.weight": ["lm_head.weight"]}
 
 
 def both_active(model):
