@@ -9,6 +9,7 @@ from pathlib import Path
 
 from ..errors import InputError, some_of, warn
 from ..files import PathLike
+from .hub import could_be_hub_name, fetch_weights
 from .names import natural_order
 from .opening import MODEL_FILES
 
@@ -18,6 +19,10 @@ _TRAINER_FILES = ("optimizer", "scheduler", "scaler", "training_args", "rng_stat
 
 
 def find_base(path: PathLike) -> Path:
+    """The base's file. A string that is no local path may name a model on the Hugging Face Hub."""
+    if isinstance(path, str) and could_be_hub_name(path):
+        in_a_folder = os.path.isdir(os.path.dirname(path))
+        return fetch_weights(path, looks_local=in_a_folder or path.endswith((*_SUFFIXES, ".json")))
     found = _expand(path)
     if len(found) > 1:
         raise InputError(
