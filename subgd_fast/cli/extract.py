@@ -9,9 +9,9 @@ from ..errors import InputError
 from ..ranks import Ranks
 from ..sizes import format_size
 from ..subspace.extraction import Extraction
-from ..subspace.file_format import SubspaceFile
+from ..subspace.subspace_file import SubspaceFile
 from .job import joined_job
-from .tables import facts
+from .tables import facts, form_of
 
 # Passed on only where they are given, so that the defaults live in one place.
 _OPTIONS = (
@@ -23,6 +23,9 @@ _OPTIONS = (
     "weighting",
     "scaling",
     "dtype",
+    "form",
+    "per_tensor",
+    "compress",
     "backend",
     "device",
 )
@@ -58,10 +61,13 @@ def _extract(args: Namespace, distributed: bool) -> dict[str, Any]:
         "parameters": source.layout.size,
         "ranks": source.share.processes.count,
         "tensors": len(source.layout.names),
+        "form": schedule.form,
+        "per_tensor": bool(args.per_tensor),
+        "compression_loss": None,
         "method": schedule.method,
         "method_reason": schedule.reason,
         "passes": schedule.passes,
-        "read_bytes": schedule.passes * source.bytes_per_pass,
+        "read_bytes": schedule.passes * extraction.bytes_per_pass,
         "memory_bytes": schedule.memory_bytes,
         "disk_bytes": extraction.disk_bytes,
     }
@@ -76,6 +82,8 @@ def _extract(args: Namespace, distributed: bool) -> dict[str, Any]:
         "file": args.out,
         "disk_bytes": Path(args.out).stat().st_size,
         "rank": file.rank,
+        "per_tensor": file.contents.per_tensor,
+        "compression_loss": file.contents.compression_loss,
         "task_count": file.contents.task_count,
         "effective_rank": file.contents.effective_rank,
         "captured_energy": file.contents.captured_energy(file.rank),
@@ -87,6 +95,7 @@ def render(report: dict[str, Any]) -> str:
     lines: dict[str, Any] = {
         "checkpoints": len(report["checkpoints"]),
         "parameters": f"{report['parameters']:,} in {report['tensors']} tensors",
+        "form": form_of(report),
         "method": f"{report['method']}, because {report['method_reason']}",
         "passes": f"{report['passes']}, reading {format_size(report['read_bytes'])} in all",
         "memory": f"about {format_size(report['memory_bytes'])}",

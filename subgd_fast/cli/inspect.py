@@ -7,15 +7,14 @@ from typing import Any
 
 from matplotlib.figure import Figure
 
-from ..backends.basis import decode
 from ..diagnosis.diagnosing import of_contents
 from ..diagnosis.plots import figure_of
 from ..diagnosis.verdict import Diagnosis
 from ..sizes import format_size
-from ..subspace.file_format import SubspaceFile
 from ..subspace.spectrum import NOISE_FLOOR
+from ..subspace.subspace_file import SubspaceFile
 from .pictures import check_picture_path, save_picture
-from .tables import facts, table
+from .tables import facts, form_of, table
 
 _SHOWN = 16
 
@@ -27,8 +26,7 @@ def run(args: Namespace) -> dict[str, Any]:
     if picture:
         check_picture_path(picture)
     contents, diagnosis = file.contents, of_contents(file.contents)
-    rows = (decode(block.stored, block.scales) for block in file.blocks())
-    energy = contents.energy_by_tensor(rows)
+    energy = file.energy_by_tensor()
     if picture:
         save_picture(_draw(file, diagnosis), picture)
     return {
@@ -38,6 +36,9 @@ def run(args: Namespace) -> dict[str, Any]:
         "parameters": contents.layout.size,
         "task_count": contents.task_count,
         "dtype": str(file.dtype).removeprefix("torch."),
+        "form": file.form,
+        "per_tensor": contents.per_tensor,
+        "compression_loss": contents.compression_loss,
         "basis_bytes": file.basis_bytes,
         "weighting": contents.weighting,
         "scaling": contents.scaling,
@@ -76,7 +77,7 @@ def render(report: dict[str, Any]) -> str:
         "tasks": report["task_count"],
         "rank": f"{report['rank']}, holding {report['captured_energy']:.1%} of their energy",
         "effective rank": f"{report['effective_rank']:.2f}",
-        "basis": f"{format_size(report['basis_bytes'])} as {report['dtype']}",
+        "basis": f"{format_size(report['basis_bytes'])} as {report['dtype']}, {form_of(report)}",
         "weights": f"{report['weighting']}, scaling {report['scaling']}",
         "base fingerprint": report["base_fingerprint"],
         "method": report["method"],

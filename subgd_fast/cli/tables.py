@@ -1,6 +1,7 @@
 """Plain-text tables."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
@@ -18,3 +19,9 @@ def facts(pairs: dict[str, object]) -> str:
     """Formats names and their values, one pair to a line."""
     width = max(map(len, pairs))
     return "\n".join(f"{name:<{width}}  {value}" for name, value in pairs.items())
+
+
+def form_of(report: Mapping[str, Any]) -> str:
+    """How a subspace keeps its basis, in words."""
+    form, loss = report["form"] + ", per tensor" * report["per_tensor"], report["compression_loss"]
+    return form if loss is None else f"{form}, compressed at a loss of {loss:.1%} of the energy"

@@ -12,6 +12,7 @@ from ..backends.selection import select
 from ..backends.self_checks import OptimizerSteps
 from ..errors import InputError
 from ..ranks import Distributed, Ranks
+from ..subspace.bases import kernel_check
 from ..subspace.layout import common_device
 from ..subspace.matching import match_bare, match_named
 from ..subspace.sharding import check_supported, local, shaped_like, sharding_of
@@ -129,9 +130,8 @@ class Binding:
     def prepare(self) -> None:
         """Sets up for the device and dtypes that the parameters have now."""
         self.device = common_device(self.params)
-        self._backend = select(
-            self._requested_backend, self.device, check=OptimizerSteps(self.space.dtype)
-        )
+        check = kernel_check(self.space.form, self.space.dtype, OptimizerSteps)
+        self._backend = select(self._requested_backend, self.device, check=check)
         self.backend, self.weights = self._backend.name, self._weights.to(self.device)
         self.sharding = sharding_of(self.space.names, self.params)
         if self.sharding.applies and self._replicas is not None:

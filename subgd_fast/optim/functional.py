@@ -11,7 +11,7 @@ from ..backends.selection import select
 from ..backends.self_checks import FleetSteps
 from ..backends.torch_ops import TracedPlan, plan_of
 from ..errors import InputError, some_of
-from ..subspace.layout import Layout, common_device, trainable
+from ..subspace.layout import Layout, common_device, movable
 from ..subspace.subspace import Subspace, check_subspace
 
 
@@ -53,12 +53,14 @@ def precondition_fn(
     constants.
     """
     check_subspace(space)
-    ordered, params = space.for_model(model), trainable(model).values()
+    ordered, params = space.for_model(model), movable(model).values()
     layout, device = ordered.contents.layout, common_device(params)
     wide = any(param.dtype == torch.float64 for param in params)
     dtype = torch.float64 if wide else torch.float32
     chosen = select(backend, device, dtype, FleetSteps(ordered.dtype))
-    plan = chosen.plan(ordered.storage.to(device), ordered.weights, [Slot("theta", (layout.size,))])
+    plan = ordered.operator.to(device).plan(
+        chosen, ordered.weights, [Slot("theta", (layout.size,))]
+    )
     traced = TracedPlan(plan, ordered.weights, 1)
     # Dynamo would break its graph at a function with a jvp. As a decorator, this would make the
     # import wait seconds for Dynamo.

@@ -1,17 +1,19 @@
 """Builds an optimizer's step plan: the back end's object that applies V to the parameters."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from itertools import accumulate
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from ..backends.basis import Tiles, take_rows
-from ..backends.interface import Backend, Slot, StepPlan
+from ..backends.interface import Backend, Plan, Slot, StepPlan
 from ..backends.torch_ops import TracedPlan
 from ..ranks import Ranks
+from ..subspace.block_file import Arrangement, BlockReader
+from ..subspace.blocks import BlockBasis
 from ..subspace.sharding import Sharding
 from ..subspace.stored import StoredSubspace
 from ..subspace.subspace import Subspace
@@ -33,13 +35,39 @@ class OwnRows:
         self.space = space
         self._rows: list[range] | None = None
 
+    def blocks(self, sharding: Sharding, device: torch.device) -> BlockBasis | None:
+        """Those rows of a factored or per-tensor subspace, and None for any other."""
+        space, held = self.space, [own.values for own in sharding.held]
+        read: Callable[[int], Any]
+        if isinstance(space, StoredSubspace):
+            if not isinstance(reader := space.file.reader, BlockReader):
+                return None
+            arrangement, read = reader.arrangement, reader.read
+        elif isinstance(V := space.operator, BlockBasis):
+            arrangement, read = Arrangement.of(V), V.block
+        else:
+            return None
+
+        def own_part(index: int) -> Any:
+            basis = read(index)
+            return (basis if len(held[index]) == basis.size else basis.part(held[index])).to(device)
+
+        if held != self._rows:
+            columns = {index: own for index, own in arrangement.columns.items() if held[index]}
+            with torch.inference_mode(False):
+                sizes = list(map(len, held))
+                self._blocks = arrangement._replace(columns=columns).filled(sizes, own_part, device)
+        self._rows, self._blocks = held, self._blocks.to(device)
+        return self._blocks
+
     def take(self, sharding: Sharding, device: torch.device) -> tuple[Tiles, list[int]]:
         """Returns those rows as a basis, and where in it each parameter's rows start."""
         space, layout = self.space, self.space.contents.layout
         pairs = zip(accumulate(layout.sizes, initial=0), sharding.held, strict=False)
         rows = [range(first + own.values.start, first + own.values.stop) for first, own in pairs]
         if rows != self._rows:
-            read = space.read if isinstance(space, StoredSubspace) else space.storage.read
+            stored: Any = space.file if isinstance(space, StoredSubspace) else space.operator
+            read = stored.reader.read if isinstance(space, StoredSubspace) else stored.tiles.read
             shape = layout.size, space.rank
             self._basis, self._starts = take_rows(read, rows, shape, space.dtype, device)
         self._rows, self._basis = rows, self._basis.to(device)
@@ -56,19 +84,27 @@ def make_plans(
 ) -> Plans:
     """Builds the step plan, for eager and for compiled use, on the device of `weights`."""
     space, device = rows.space, weights.device
-    if sharding.applies:
+    basis: Tiles | BlockBasis
+    if blocks := rows.blocks(sharding, device):
+        pairs = list(zip(slots, sharding.held, strict=True))
+        basis, slots = blocks, [slot._replace(shape=own.shape) for slot, own in pairs]
+        owners = [index if own.values else None for index, (_, own) in enumerate(pairs)]
+    elif sharding.applies:
         basis, starts = rows.take(sharding, device)
         slots, owners = local_slots(slots, sharding.held, starts, basis.size)
     elif isinstance(space, StoredSubspace):
         basis = replace(rows.take(sharding, device)[0], size=space.contents.layout.size)
     else:
-        basis = space.storage.to(device)
+        basis = space.operator.tiled().tiles.to(device)
 
     def across_processes(plan: StepPlan) -> StepPlan:
         if sharding.applies:
             return ShardedPlan(plan, weights, owners, sharding)
         return plan if replicas is None else AveragedPlan(plan, weights, replicas)
 
-    plan = backend.plan(basis, weights, slots)
+    if isinstance(basis, BlockBasis):
+        plan: Plan = basis.plan(backend, weights, slots)
+    else:
+        plan = backend.plan(basis, weights, slots)
     traced = TracedPlan(plan, weights, len(slots))
     return Plans(across_processes(plan), across_processes(traced), basis.nbytes)

@@ -1,17 +1,16 @@
 """One subspace for each parameter tensor."""
 
-from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
 
 from ..errors import check_count
-from ..subspace import exact
 from ..subspace.bases import MatrixBasis
+from ..subspace.blocks import BlockBasis
 from ..subspace.layout import Layout, trainable
-from ..subspace.sources import MatrixSource, Reader, checked_deltas
-from ..subspace.spectrum import check_moved
+from ..subspace.sources import checked_deltas
+from ..subspace.subspace import Subspace
 from .base import Preconditioner
 
 
@@ -35,6 +34,7 @@ class PerTensorSubspace(Preconditioner):
     """The blocks of C = DᵀD / T on its diagonal, each cut to `rank`, over the whole trace of C.
 
     Each tensor moves independently of the others, so there are more directions for the same memory.
+    `Subspace.from_deltas(..., per_tensor=True)` gives the same step on the kernels, and saves it.
     """
 
     def __init__(self, model: nn.Module, blocks: list[LowRank]) -> None:
@@ -46,14 +46,19 @@ class PerTensorSubspace(Preconditioner):
         cls, deltas: Tensor, model: nn.Module, rank: int | None = None, *, backend: str = "auto"
     ) -> "PerTensorSubspace":
         """Each tensor keeps at most `rank` directions. None keeps all that it spans."""
-        layout = Layout.of(trainable(model))
-        D = checked_deltas(deltas, layout.size).flatten(0, -2)
+        D = checked_deltas(deltas, Layout.of(trainable(model)).size)
         if rank is not None:
             check_count("rank", rank, 1)
-        pairs = [_eigenpairs(part, rank, backend) for part in D.split(layout.sizes, dim=1)]
-        trace = sum(part_trace for _, _, part_trace in pairs)
-        check_moved(trace)
-        return cls(model, [LowRank(V, eigenvalues / trace) for V, eigenvalues, _ in pairs])
+            rank = min(rank, D.shape[:-1].numel(), D.shape[-1])
+        space = Subspace.from_deltas(D, model, rank, per_tensor=True, backend=backend)
+        V, w = cast(BlockBasis, space.operator), space.weights
+        blocks = [
+            LowRank(V.block(index).dense(), w[block.columns.cpu()])
+            if block
+            else LowRank(D.new_zeros((size, 0), dtype=torch.float32), w[:0])
+            for index, (size, block) in enumerate(zip(V.sizes, V.blocks, strict=True))
+        ]
+        return cls(model, blocks)
 
     @property
     def ranks(self) -> dict[str, int]:
@@ -63,14 +68,3 @@ class PerTensorSubspace(Preconditioner):
     def forward(self, g: Tensor) -> Tensor:
         pieces = zip(self.blocks, g.split(self.layout.sizes, dim=1), strict=True)
         return torch.cat([block(piece) for block, piece in pieces], dim=1)
-
-
-def _eigenpairs(D: Tensor, rank: int | None, backend: str) -> tuple[Tensor, Tensor, float]:
-    """V, the eigenvalues and the trace, of one tensor's block of C."""
-    if not D.any():
-        return D.new_zeros((D.shape[1], 0), dtype=torch.float32), torch.zeros(0), 0.0
-    # A tensor often spans fewer directions than were asked for, which is no cause for a warning.
-    factors = exact.factor(Reader.of_all(MatrixSource(D), backend), None)
-    factors = replace(factors, mixing=factors.mixing[:, :rank])
-    V = torch.cat([rows for _, rows, _ in factors.rows()])
-    return V, factors.squares[: V.shape[1]] / len(D), factors.energy / len(D)

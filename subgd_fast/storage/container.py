@@ -111,6 +111,10 @@ class StreamedFile:
             raise self.damaged(f"invalid {name}")
         return info.dtype, info.shape
 
+    def nbytes(self, name: str) -> int:
+        dtype, shape = self.spec(name)
+        return math.prod(shape) * dtype.itemsize
+
     def rows(self, name: str, start: int, stop: int) -> Tensor:
         """Reads tensor[start:stop]. The values are not checked."""
         _, (length, *row) = self.spec(name)

@@ -1,6 +1,7 @@
 """A basis is a linear map V from r coefficients to n weights. These are its kinds."""
 
-from collections.abc import Collection
+from bisect import bisect_right
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 from itertools import accumulate
 from typing import Any, Protocol
@@ -8,10 +9,13 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from ..backends import cpu
-from ..backends.basis import Tiles
-from ..backends.interface import Slot
+from ..backends.self_checks import Check, FactoredSteps
+from .blocks import BlockBasis
 from .layout import Layout, digest_blocks
+from .terms import Change
+from .tiled import TiledBasis
+
+SubspaceBasis = TiledBasis | BlockBasis
 
 
 class Basis(Protocol):
@@ -29,48 +33,6 @@ class Basis(Protocol):
 
     def stored_form(self) -> dict[str, Any]:
         """What a file of coefficients keeps, to know this basis again."""
-
-
-@dataclass(frozen=True, eq=False)
-class TiledBasis:
-    """A subspace's V, as the kernels read it."""
-
-    tiles: Tiles
-
-    @property
-    def size(self) -> int:
-        return self.tiles.size
-
-    @property
-    def rank(self) -> int:
-        return self.tiles.rank
-
-    def project(self, g: Tensor) -> Tensor:
-        parts = (g[:, a:b] @ self.tiles.rows(a, b).to(g) for a, b in self.tiles.blocks())
-        return sum(parts, g.new_zeros((len(g), self.rank)))
-
-    def expand(self, c: Tensor) -> Tensor:
-        """On the CPU a row at a time, since BLAS would round by the number of rows."""
-        deltas = c.new_zeros((len(c), self.size))
-        if c.is_cpu and c.dtype == torch.float32 and not cpu.UNAVAILABLE:
-            slots = [Slot("theta", (self.size,))]
-            plan = cpu.CpuBackend().plan(self.tiles, torch.ones(self.rank, device="cpu"), slots)
-            for row, delta in zip(c.contiguous()[:, None], deltas, strict=True):
-                plan.back_project(row, [delta], [None])
-            return deltas
-        for start, stop in self.tiles.blocks():
-            V, most = self.tiles.rows(start, stop).to(c), 1 if c.is_cpu else max(len(c), 1)
-            for rows, some in zip(c.split(most), deltas.split(most), strict=True):
-                torch.mm(rows, V.T, out=some[:, start:stop])
-        return deltas
-
-    def stored_form(self) -> dict[str, Any]:
-        return {
-            "size": self.size,
-            "rank": self.rank,
-            "storage": str(self.tiles.values.dtype).removeprefix("torch."),
-            "basis_digest": digest_blocks(self.tiles.rows(*rows) for rows in self.tiles.blocks()),
-        }
 
 
 @dataclass(frozen=True, eq=False)
@@ -131,6 +93,12 @@ class Coordinates:
             deltas[:, start:stop] = piece
         return deltas
 
+    def names(self, layout: Layout) -> list[str]:
+        """Of the tensors that have any weights, in the order of the coefficients."""
+        ends = list(accumulate(layout.sizes))
+        runs = (range(bisect_right(ends, a), bisect_right(ends, b)) for a, b in self.spans)
+        return [layout.names[index] for run in runs for index in run if layout.sizes[index]]
+
     def stored_form(self) -> dict[str, Any]:
         return {"size": self.size, "spans": [list(span) for span in self.spans]}
 
@@ -144,7 +112,7 @@ class JoinedBasis:
     """The columns of a head's coordinates, and then those of a subspace."""
 
     head: Coordinates
-    subspace: TiledBasis
+    subspace: SubspaceBasis
 
     @property
     def size(self) -> int:
@@ -165,7 +133,38 @@ class JoinedBasis:
         return {**self.head.stored_form(), **self.subspace.stored_form()}
 
 
-def subspace_in(basis: Basis) -> TiledBasis | None:
+def subspace_in(basis: Basis) -> SubspaceBasis | None:
     if isinstance(basis, JoinedBasis):
         return basis.subspace
-    return basis if isinstance(basis, TiledBasis) else None
+    return basis if isinstance(basis, SubspaceBasis) else None
+
+
+def coordinates_in(basis: Basis) -> Coordinates | None:
+    if isinstance(basis, JoinedBasis):
+        return basis.head
+    return basis if isinstance(basis, Coordinates) else None
+
+
+def changes_of(basis: Basis, layout: Layout, c: Tensor) -> Iterator[tuple[str, Change, int]]:
+    """What the rows of c add to the tensors that they move, in factors where the basis has them.
+
+    With each comes the first column of c that it depends on. A tensor that lies both among the
+    coordinates and in the subspace comes twice.
+    """
+    if head := coordinates_in(basis):
+        names, size_of = head.names(layout), dict(zip(layout.names, layout.sizes, strict=True))
+        pieces = c[:, : head.rank].split(sizes := [size_of[name] for name in names], dim=1)
+        yield from zip(names, map(Change, pieces), accumulate(sizes, initial=0), strict=False)
+    if subspace := subspace_in(basis):
+        own = c[:, (first := c.shape[1] - subspace.rank) :]
+        if isinstance(subspace, BlockBasis):
+            changes = subspace.changes(own)
+        else:
+            changes = map(Change, subspace.expand(own).split(layout.sizes, dim=1))
+        pairs = zip(layout.names, changes, strict=True)
+        yield from ((name, change, first) for name, change in pairs if change)
+
+
+def kernel_check(form: str, dtype: torch.dtype, dense: Callable[[torch.dtype], Check]) -> Check:
+    """What a GPU's kernels must pass before they step in a subspace of this form."""
+    return FactoredSteps(dtype) if form == "factored" else dense(dtype)

@@ -3,6 +3,7 @@
 from bisect import bisect_right
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from itertools import accumulate
 
 import torch
@@ -54,6 +55,22 @@ class CheckpointSource:
             if entry.dtype and not entry.is_difference
         )
 
+    def by_tensor(self) -> dict[int, "CheckpointSource"]:
+        """A source for each tensor, by its index."""
+        whole = self._aligned
+        return {
+            index: CheckpointSource(
+                replace(
+                    whole,
+                    names=[name],
+                    base=[whole.base[index]],
+                    tasks=[[entries[index]] for entries in whole.tasks],
+                ),
+                self.share.processes,
+            )
+            for index, name in enumerate(whole.names)
+        }
+
     def buffer_bytes(self, tasks: int, width: int) -> int:
         block = tasks * self._values_dtype.itemsize + self._base_dtype.itemsize
         return self._fixed_bytes + width * (2 * block + 24)  # and one row being converted
@@ -83,7 +100,7 @@ class CheckpointSource:
             for start in range(0, entry.size, _CHECK_BLOCK):
                 block = entry.read(start, _CHECK_BLOCK)
                 if not block.sum().isfinite() and not block.isfinite().all():
-                    raise _not_finite(self._aligned.base_label, name)
+                    raise not_finite(self._aligned.base_label, name)
                 yield block
 
         # Each process takes the tensors that start among its columns.
@@ -106,7 +123,7 @@ class CheckpointSource:
         for index, offset, columns in self._spans(start, stop - start):
             entry = self._aligned.tasks[tasks[0]][index]
             if entry and not entry.read(offset, columns.stop - columns.start).isfinite().all():
-                return _not_finite(label, self.layout.names[index])
+                return not_finite(label, self.layout.names[index])
         return InputError(f"{label} is so far from the base that float32 overflows. Leave it out.")
 
     def _spans(self, start: int, count: int) -> Iterator[tuple[int, int, slice]]:
@@ -138,7 +155,7 @@ class CheckpointSource:
         return Differences(values[:, :count], base[:count] if self._as_stored else None)
 
 
-def _not_finite(label: str, name: str) -> InputError:
+def not_finite(label: str, name: str) -> InputError:
     return InputError(
         f"{label} has values that are not finite (NaN or infinity) in {name!r}. Leave the file "
         "out, or the tensor with --exclude (exclude= in Python)."

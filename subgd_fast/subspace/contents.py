@@ -37,6 +37,9 @@ class Contents:
     recorded_held_out: HeldOut | None = None
     gram: Tensor | None = None
     rows_per_task: int = 1  # above 1 if the differences were increments, which `task_count` counts
+    # Then C has only its blocks on the diagonal, and `spectrum` has the kept directions first.
+    per_tensor: bool = False
+    compression_loss: float | None = None
 
     @cached_property
     def held_out(self) -> HeldOut | None:
@@ -85,6 +88,12 @@ class Contents:
         bound = missed / (missed + (1 - bound) * self.captured_energy(fewer))
         return replace(self, error_bound=bound)
 
+    def keeping(self, kept: Tensor) -> "Contents":
+        """For a per-tensor subspace with only those of its directions."""
+        own, dropped = self.spectrum.tensor_split([len(kept)])
+        dropped = torch.cat([own[~kept], dropped]).sort(descending=True).values
+        return replace(self, spectrum=torch.cat([own[kept], dropped]))
+
     def energy_by_tensor(self, blocks: Iterable[Tensor]) -> dict[str, float]:
         """Each tensor's fraction of Σₖ λₖ ‖Vₖ‖², from successive blocks of the rows of V."""
         ends = list(accumulate(self.layout.sizes))
@@ -96,5 +105,8 @@ class Contents:
                 own, by_row = by_row[: ends[index] - done], by_row[ends[index] - done :]
                 energies[index] += float(own.sum())
                 done += len(own)
+        return self.fractions(energies)
+
+    def fractions(self, energies: list[float]) -> dict[str, float]:
         total = sum(energies) or 1
         return {name: e / total for name, e in zip(self.layout.names, energies, strict=True)}

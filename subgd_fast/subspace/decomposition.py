@@ -4,33 +4,28 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-import torch
-from torch import Tensor
-
-from ..backends.basis import Tiles, encode
 from ..backends.selection import select
 from ..progress import progress_bar
 from ..ranks import ALONE, Ranks
 from . import exact, randomized
 from .contents import Contents
-from .file_format import Block, gather
+from .dense_file import PendingRows
+from .file_format import Payload
 from .layout import Layout
 from .one_pass import RowSketch
-from .planning import Options, Strategy, storage_type
+from .planning import Options, Strategy
 from .share import Share
 from .sources import Reader, Source
 from .spectrum import Factors
-
-Parts = tuple[Contents, Tiles, Tensor]  # of a Subspace
+from .tiled import TiledBasis
 
 
 @dataclass(frozen=True)
 class Decomposition:
-    """A subspace whose basis is not computed yet. `blocks` computes it in one more pass."""
+    """A subspace whose basis is not computed yet. Either method does that in one more pass."""
 
     contents: Contents
-    factors: Factors
-    dtype: torch.dtype
+    rows: PendingRows
 
     @classmethod
     def of(
@@ -57,22 +52,13 @@ class Decomposition:
             gram=factors.gram,
             rows_per_task=factors.rows_per_task,
         )
-        return cls(contents, factors, storage_type(options.dtype))
+        return cls(contents, PendingRows(factors, options.dense_type))
 
-    @property
-    def rank(self) -> int:
-        return self.factors.mixing.shape[1]
+    def in_memory(self) -> TiledBasis:
+        return self.rows.gathered()
 
-    def blocks(self) -> Iterator[Block]:
-        """Computes this process's rows of the basis, rounded to the storage type."""
-        for start, rows, mean in self.factors.rows():
-            yield Block(start, *encode(rows, self.dtype), mean)
-
-    def in_memory(self) -> Parts:
-        share, device = self.factors.reader.share, self.factors.reader.source.device
-        basis, mean = gather(self.blocks(), share.size, self.rank, self.dtype, device)
-        share.complete(basis, mean)
-        return self.contents, basis, mean
+    def payload(self) -> Payload:
+        return self.rows.payload("")
 
 
 @contextmanager
@@ -83,7 +69,7 @@ def decompose(
     options: Options,
     strategy: Strategy,
     progress: bool | None,
-    earlier: Parts | None = None,
+    earlier: tuple[Contents, TiledBasis] | None = None,
     processes: Ranks = ALONE,
 ) -> Iterator[Decomposition]:
     """Decomposes the source, adding to the `earlier` subspace if there is one.

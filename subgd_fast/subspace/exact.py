@@ -1,5 +1,7 @@
 """The exact eigenpairs of C = DᵀD / T, uncentered, from the Gram matrix D Dᵀ in float64."""
 
+from collections.abc import Callable
+
 import torch
 
 from ..backends.reference import ReferenceBackend
@@ -7,15 +9,20 @@ from .held_out import sampled
 from .sources import MatrixSource, Reader
 from .spectrum import Factors, eigenpairs, growth_of, kept_rank, mixing_for
 
+_Kept = Callable[[torch.Tensor, int | None], int]
 
-def factor(reader: Reader, rank: int | None) -> Factors:
-    """Takes one pass, and decomposes a T × T or an n × n matrix, whichever is smaller."""
+
+def factor(reader: Reader, rank: int | None, kept: _Kept = kept_rank) -> Factors:
+    """Takes one pass, and decomposes a T × T or an n × n matrix, whichever is smaller.
+
+    `kept` turns the squared singular values and `rank` into the number of directions to keep.
+    """
     source, share = reader.source, reader.share
     if source.tasks > share.size:
-        return _factor_tall(reader, rank)
+        return _factor_tall(reader, rank, kept)
     gram, some = reader.gram(), sampled(source.tasks)
     squares, U = eigenpairs(gram, share.processes)
-    mixing = mixing_for(squares, U, rank)
+    mixing = mixing_for(squares, U, kept(squares, rank))
     return Factors(
         reader=reader,
         mixing=mixing,
@@ -28,7 +35,7 @@ def factor(reader: Reader, rank: int | None) -> Factors:
     )
 
 
-def _factor_tall(reader: Reader, rank: int | None) -> Factors:
+def _factor_tall(reader: Reader, rank: int | None, kept: _Kept) -> Factors:
     source, share = reader.source, reader.share
     D = torch.zeros(source.tasks, share.size, dtype=torch.float64, device=source.device)
     own = D[:, share.columns]
@@ -37,7 +44,7 @@ def _factor_tall(reader: Reader, rank: int | None) -> Factors:
         reader.check_finite(columns.sum(dim=1), start, piece)
     D = share.processes.total(D)
     squares, V = eigenpairs(D.T @ D, share.processes)
-    V, mean, some = V[:, : kept_rank(squares, rank)], D.mean(dim=0), D[sampled(len(D))]
+    V, mean, some = V[:, : kept(squares, rank)], D.mean(dim=0), D[sampled(len(D))]
     V = torch.where(mean @ V < 0, -V, V)
     return Factors(
         reader=Reader(MatrixSource(V[share.columns].T), ReferenceBackend(), reader.width, share),

@@ -2,14 +2,15 @@
 
 import shutil
 from collections.abc import Iterable, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
+import torch
 from torch import Tensor, nn
 
-from ..backends.basis import CPU
+from ..backends.basis import encoded_bytes
 from ..backends.selection import select
 from ..checkpoints.alignment import Alignment, align
 from ..checkpoints.entries import StoredTensor
@@ -23,14 +24,21 @@ from ..progress import progress_bar
 from ..ranks import Distributed, Ranks
 from ..sizes import format_size
 from . import file_format
+from .adapter_source import AdapterSource
+from .bases import SubspaceBasis
+from .by_tensor import BlockDecomposition, ByTensor
 from .checkpoint_source import CheckpointSource
 from .contents import Contents
-from .decomposition import Decomposition, Parts, decompose
-from .planning import Options, choose_strategy, inherited_options
-from .sources import Reader
+from .decomposition import Decomposition, decompose
+from .planning import Options, Strategy, choose_strategy, fits, inherited_options, too_little
+from .sources import Reader, Source
+from .subspace_file import SubspaceFile
+from .tiled import TiledBasis
 from .transfer import streamed_to
 
 DEFAULT_MEMORY = "2GB"
+# The dense form needs less working memory. Up to this size, "auto" takes it for that reason.
+_MOST_UNASKED_BYTES = 1 << 32
 
 
 def _patterns(patterns: str | Sequence[str] | None) -> tuple[str, ...]:
@@ -44,11 +52,12 @@ class Extraction:
 
     Args:
         out: the file that `save` writes.
-        update: a subspace file of the same base, to whose tasks these are added by a sketch.
+        update: a subspace file of the same base, to whose tasks these are added: exactly if it is
+            factored, and by a sketch if it is dense.
 
     Attributes:
         files: one for each task.
-        plan: `method`, `reason`, `passes` and `memory_bytes`.
+        plan: `form`, `method`, `reason`, `passes` and `memory_bytes`.
         disk_bytes: the size of the output, at most.
     """
 
@@ -69,22 +78,39 @@ class Extraction:
     ) -> None:
         self._out, self._processes = out, Ranks.of(distributed)
         with self._processes.together():
-            self._earlier = None if update is None else file_format.SubspaceFile(update)
+            self._earlier = None if update is None else SubspaceFile(update)
             self._options = self._options_of(rank, {"memory": memory, **options})
             selection = Selection(_patterns(include), _patterns(exclude), buffers)
-            self.source = CheckpointSource(
-                self._align(base, checkpoints, selection), self._processes
-            )
+            aligned = self._align(base, checkpoints, selection)
+            self.source = CheckpointSource(aligned, self._processes)
+            self._adapters = AdapterSource(aligned, self._earlier)
+            self._by_tensor = ByTensor(self.source.layout, self._options, self._processes)
             self._choose_strategy()
 
     def _options_of(self, rank: int | None, given: dict[str, Any]) -> Options:
         """An update takes the options that are not given from the subspace that it adds to."""
         if (earlier := self._earlier) is None:
             return Options.of(rank, given)
-        if given.get("method", "auto") not in ("auto", "sketch"):
+        contents, fixed = earlier.contents, dict[str, Any](form=earlier.form)
+        inherited = inherited_options(contents, earlier.dtype)
+        if contents.compression_loss is not None or (
+            contents.per_tensor and earlier.form == "dense"
+        ):
+            raise InputError(
+                "Tasks cannot be added to a subspace that is compressed, or both dense and "
+                "per-tensor. Extract it again from all checkpoints."
+            )
+        if given.get("form", "auto") not in ("auto", earlier.form):
+            raise InputError(f"The subspace to update is {earlier.form}. Leave form as 'auto'.")
+        if earlier.form == "factored":
+            inherited["per_tensor"] = contents.per_tensor
+            if earlier.dtype != torch.int8:  # it may be no more than the type of those adapters
+                del inherited["dtype"]
+        elif given.get("method", "auto") not in ("auto", "sketch"):
             raise InputError("Only the sketch can add tasks to a subspace. Leave method as 'auto'.")
-        given = {**inherited_options(earlier.contents, earlier.dtype), **given, "method": "sketch"}
-        return Options.of(earlier.rank if rank is None else rank, given)
+        else:
+            fixed["method"] = "sketch"
+        return Options.of(earlier.asked_rank if rank is None else rank, inherited | given | fixed)
 
     def _align(
         self,
@@ -110,24 +136,60 @@ class Extraction:
         aligned = align(opened, [task for _, task in tasks], selection)
         if out is not None:
             _check_not_an_input(out, [*base_files, *self.files], aligned)
-        return aligned if earlier is None else _in_order_of(earlier.contents, aligned)
+        if earlier is None:
+            return aligned
+        return _in_order_of(earlier.contents, aligned, may_grow=earlier.form == "factored")
 
     def _choose_strategy(self) -> None:
-        earlier, share, layout = self._earlier, self.source.share, self.source.layout
+        layout, tasks = self.source.layout, self._adapters.tasks
         self._streamed = streamed_to(self.source, self._options.target)
-        if earlier is None:
-            self.plan = choose_strategy(self._streamed, self._options, share)
-        else:
-            held = (earlier.basis_bytes + 4 * share.size) * share.widest // share.size
-            known = earlier.contents.task_count
-            strategy = choose_strategy(self._streamed, self._options, share, known, held)
-            self.plan = replace(strategy, reason="tasks are added to a saved subspace")
-        header_bytes = 6144 + sum(len(name) + 80 for name in layout.names)
-        self.disk_bytes = (
-            self.plan.basis_bytes + 4 * share.size + 8 * len(self.files) + header_bytes
-        )
+        self.plan = self._factored_strategy() or self._dense_strategy()
+        blocks = self.plan.form == "factored" or self._options.per_tensor
+        # A block has up to six tensors in the header, and a value for each task in the spectrum.
+        each = 80 + blocks * (640 + 24 * tasks)
+        header_bytes = 6144 + sum(len(name) + each for name in layout.names)
+        mean_bytes = 4 * layout.size * (self.plan.form == "dense")
+        factored = self.plan.form == "factored"
+        self.bytes_per_pass = self.plan.basis_bytes if factored else self.source.bytes_per_pass
+        self.disk_bytes = self.plan.basis_bytes + mean_bytes + 8 * tasks + header_bytes
         if self._processes.count > 1:
             self._check_processes_agree()
+
+    def _factored_strategy(self) -> Strategy | None:
+        """None if the form is to be dense."""
+        o, size, tasks = self._options, self.source.layout.size, self._adapters.tasks
+        if o.asks_for_factors and not self._adapters.has_factors:
+            raise InputError(
+                "The factored form is made of LoRA's factors, and the checkpoints have none. Leave "
+                "form and compress out, or name adapters."
+            )
+        if o.form == "dense" or not self._adapters.has_factors or o.method not in ("auto", "exact"):
+            return None
+        strategy = self._by_tensor.factored_strategy(self._adapters)
+        if not o.asks_for_factors:
+            dense_bytes = encoded_bytes(size, strategy.directions, o.dense_type) + 4 * size
+            if dense_bytes <= strategy.basis_bytes:
+                return None
+        if not fits(strategy.memory_bytes, o.memory):
+            if o.asks_for_factors or dense_bytes > _MOST_UNASKED_BYTES:
+                raise too_little(o.memory, strategy.memory_bytes, tasks, size)
+            return None
+        return strategy
+
+    def _dense_strategy(self) -> Strategy:
+        earlier, share = self._earlier, self.source.share
+        if self._options.per_tensor:
+            return self._by_tensor.dense_strategy(self._tensor_sources())
+        if earlier is None:
+            return choose_strategy(self._streamed, self._options, share)
+        held = (earlier.basis_bytes + 4 * share.size) * share.widest // share.size
+        known = earlier.contents.task_count
+        strategy = choose_strategy(self._streamed, self._options, share, known, held)
+        return replace(strategy, reason="tasks are added to a saved subspace")
+
+    def _tensor_sources(self) -> dict[int, Source]:
+        sources = self.source.by_tensor().items()
+        return {index: streamed_to(source, self._options.target) for index, source in sources}
 
     def _check_processes_agree(self) -> None:
         earlier, layout = self._earlier, self.source.layout
@@ -137,7 +199,7 @@ class Extraction:
                 "the checkpoints": self.files,
                 "the tensors": (layout.names, layout.shapes),
                 "the options": self._options.to_agree_on,
-                "the method that their memory allows": self.plan.method,
+                "the method that their memory allows": (self.plan.form, self.plan.method),
                 "the subspace to update": earlier and earlier.contents.trace,
             }
         )
@@ -146,14 +208,13 @@ class Extraction:
         """Writes the file atomically and block by block, so the basis need not fit in memory."""
         with self._processes.together():
             out = self._checked_out()
-            with self._decompose(progress) as result:
-                parts = result.contents, result.rank, result.dtype, result.blocks()
-                file_format.write(out, *parts, self._processes)
+            with self._decompose(progress, keep=False) as result:
+                file_format.write(out, result.contents, result.payload(), self._processes)
 
-    def in_memory(self, progress: bool | None = None) -> Parts:
+    def in_memory(self, progress: bool | None = None) -> tuple[Contents, SubspaceBasis]:
         """The parts from which `Subspace.from_checkpoints` builds its result."""
-        with self._processes.together(), self._decompose(progress) as result:
-            return result.in_memory()
+        with self._processes.together(), self._decompose(progress, keep=True) as result:
+            return result.contents, result.in_memory()
 
     def _checked_out(self) -> PathLike:
         if self._out is None:
@@ -169,33 +230,35 @@ class Extraction:
 
     def gram(self, progress: bool | None = None) -> Tensor:
         """Computes D Dᵀ in float64. It takes one pass, and makes no basis."""
+        if self.plan.form == "factored":
+            with self._processes.together():
+                return self._by_tensor.gram(self._adapters, progress)
         source, total = self._streamed, self.source.tasks * self.source.size
         backend = select(self._options.backend, source.device, source.dtype)
         bar = progress_bar("reading", total, " values", self._processes.shows(progress))
         with self._processes.together(), bar:
             return Reader(source, backend, self.plan.width, self.source.share, bar.update).gram()
 
-    def _decompose(self, progress: bool | None) -> AbstractContextManager[Decomposition]:
-        source, digests, parts = self.source, self.source.base_digests(), None
-        if (earlier := self._earlier) is not None:
-            if digests != earlier.contents.base_digests:
-                raise InputError(
-                    "The subspace to update was made from other base weights. Name that base."
-                )
-            stored = file_format.gather(
-                earlier.blocks(source.share.columns), source.size, earlier.rank, earlier.dtype, CPU
+    def _decompose(
+        self, progress: bool | None, keep: bool
+    ) -> AbstractContextManager[Decomposition | BlockDecomposition]:
+        source, digests, earlier = self.source, self.source.base_digests(), self._earlier
+        known = earlier.contents.base_digests if earlier else ()
+        if digests[: len(known)] != known:
+            raise InputError(
+                "The subspace to update was made from other base weights. Name that base."
             )
-            parts = (earlier.contents, *stored)
-        return decompose(
-            self._streamed,
-            source.layout,
-            digests,
-            self._options,
-            self.plan,
-            progress,
-            parts,
-            self._processes,
-        )
+        if self.plan.form == "factored":
+            if earlier is not None:
+                earlier.verify()
+            return nullcontext(self._by_tensor.factored(self._adapters, digests, progress, keep))
+        if self._options.per_tensor:
+            return nullcontext(self._by_tensor.dense(self._tensor_sources(), digests, progress))
+        parts = None
+        if earlier is not None:
+            parts = earlier.contents, cast(TiledBasis, earlier.load(source.share.columns))
+        settings = self._options, self.plan, progress, parts, self._processes
+        return decompose(self._streamed, source.layout, digests, *settings)
 
 
 def _check_not_an_input(out: PathLike, files: list[Path], aligned: Alignment) -> None:
@@ -209,7 +272,8 @@ def _check_not_an_input(out: PathLike, files: list[Path], aligned: Alignment) ->
         raise InputError(f"The output {out} is one of the checkpoints. Name another file.")
 
 
-def _in_order_of(contents: Contents, aligned: Alignment) -> Alignment:
+def _in_order_of(contents: Contents, aligned: Alignment, may_grow: bool) -> Alignment:
+    """With `may_grow`, tensors that the subspace lacks follow its own."""
     layout = contents.layout
     place = {
         alias: i
@@ -222,17 +286,19 @@ def _in_order_of(contents: Contents, aligned: Alignment) -> Alignment:
         for n, s, i in zip(layout.names, layout.shapes, order, strict=True)
         if i < 0 or aligned.base[i].shape != s
     ]
-    placed = set(order)
-    if odd := missing + [name for i, name in enumerate(aligned.names) if i not in placed]:
+    more = sorted(set(range(len(aligned.names))).difference(order))
+    added = [aligned.names[i] for i in more]
+    if odd := missing + ([] if may_grow else added):
         raise InputError(
             f"The subspace to update and the checkpoints disagree about {some_of(odd)}. Use the "
             "base, --include and --exclude that it was made with."
         )
+    order += more
     tasks = [[entries[i] for i in order] for entries in aligned.tasks]
     return replace(
         aligned,
-        names=list(layout.names),
-        aliases=layout.aliases,
+        names=[*layout.names, *added],
+        aliases=layout.aliases | {n: others for n, others in aligned.aliases.items() if n in added},
         base=[aligned.base[i] for i in order],
         tasks=tasks,
     )

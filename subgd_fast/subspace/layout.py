@@ -9,6 +9,7 @@ from functools import cached_property
 import torch
 from torch import Tensor, nn
 
+from ..checkpoints.peft_model import base_weights
 from ..errors import InputError
 from .sharding import whole
 
@@ -60,6 +61,13 @@ def trainable(model: nn.Module) -> dict[str, Tensor]:
     if not any(tensor.numel() for tensor in tensors.values()):
         raise InputError("The model has no trainable parameters. Set requires_grad on some.")
     return tensors
+
+
+def movable(model: nn.Module) -> dict[str, Tensor]:
+    """What a subspace may move: the trainable parameters, and the base weights of a PeftModel."""
+    if not isinstance(model, nn.Module) or not (frozen_by_peft := base_weights(model)):
+        return trainable(model)
+    return {n: p for n, p in model.named_parameters() if p.requires_grad or n in frozen_by_peft}
 
 
 def common_device(tensors: Iterable[Tensor]) -> torch.device:

@@ -9,12 +9,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..backends.basis import Tiles, allocate
+from ..backends.basis import allocate
 from ..backends.interface import Backend
 from .contents import Contents
 from .share import Share
 from .sources import PIECE_VALUES, MatrixSource, Reader
-from .spectrum import Factors, Growth, effective_rank, eigenpairs, growth_of, mixing_for
+from .spectrum import Factors, Growth, effective_rank, eigenpairs, growth_of, kept_rank, mixing_for
+from .tiled import TiledBasis
 
 
 def sketch_bytes(size: int, directions: int) -> int:
@@ -48,16 +49,16 @@ class RowSketch:
         """A sketch that an earlier release pickled may lack `share`. It then has all columns."""
         self.__dict__.update({"share": Share(len(state["_sum"])), **state})
 
-    def start_from(self, contents: Contents, basis: Tiles, mean: Tensor) -> None:
+    def start_from(self, contents: Contents, saved: TiledBasis) -> None:
         """Takes over a saved subspace, as if its tasks had been added."""
-        basis = basis.truncate(min(basis.rank, len(self._rows)))
+        basis = saved.tiles.truncate(min(saved.rank, len(self._rows)))
         self.tasks, self._filled = contents.task_count, basis.rank
         self.rows_per_task, self._analysis = contents.rows_per_task, None
         squares = contents.spectrum * self.tasks
         lengths = squares[: basis.rank].sqrt().to(self._rows)
         for start, stop in basis.blocks():
             self._rows[: basis.rank, start:stop] = (basis.rows(start, stop).to(lengths) * lengths).T
-        self._sum.copy_(mean).mul_(self.tasks)
+        self._sum.copy_(saved.mean_delta).mul_(self.tasks)
         energy = contents.trace * self.tasks
         self._dropped_trace = max(energy - float(squares[: basis.rank].sum()), 0)
         unknown = max(energy - float(squares.sum()), 0)
@@ -92,7 +93,7 @@ class RowSketch:
         squares = squares[: min(self.tasks, self.share.size)]
         return Factors(
             reader=self._reader(),
-            mixing=mixing_for(squares, U, rank),
+            mixing=mixing_for(squares, U, kept_rank(squares, rank)),
             squares=squares,
             energy=float(squares.sum()) + self._dropped_trace,
             tasks=self.tasks,

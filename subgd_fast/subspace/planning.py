@@ -16,6 +16,7 @@ from .sources import PIECE_VALUES, Source
 from .weights import check_weighting
 
 METHODS = ("auto", "exact", "randomized", "sketch")
+FORMS = ("auto", "dense", "factored")
 
 _ALWAYS_EXACT_TASKS = 1024
 # A block has this many values, however large the budget, unless its reads would then be short.
@@ -43,9 +44,12 @@ class Options:
     seed: int = 0
     weighting: str = "eigenvalue"
     scaling: str = "sum"
-    dtype: torch.dtype | str = torch.float32
+    dtype: torch.dtype | str | None = None
     backend: str = "auto"
     device: torch.device | str | None = None
+    form: str = "auto"
+    per_tensor: bool = False
+    compress: int | None = None
 
     def __post_init__(self) -> None:
         check_choice("method", self.method, METHODS)
@@ -58,7 +62,18 @@ class Options:
         check_count("iterations", self.iterations, 1)
         check_seed(self.seed)
         check_weighting(self.weighting, self.scaling)
-        storage_type(self.dtype)
+        check_choice("form", self.form, FORMS)
+        if self.compress is not None:
+            check_count("compress", self.compress, 1)
+            if self.form == "dense":
+                raise InputError("compress is for the factored form. Leave form='dense' out.")
+        if (self.per_tensor or self.asks_for_factors) and self.method not in ("auto", "exact"):
+            raise InputError(
+                f"A factored or per-tensor subspace is always exact. Leave method={self.method!r} "
+                "out."
+            )
+        if self.dtype is not None:
+            storage_type(self.dtype)
         if self.memory is not None:
             parse_size(self.memory)
 
@@ -68,6 +83,14 @@ class Options:
         taken = "rank", *fixed
         check_options(given, [option.name for option in fields(cls) if option.name not in taken])
         return cls(rank, **given, **fixed)
+
+    @property
+    def asks_for_factors(self) -> bool:
+        return self.form == "factored" or self.compress is not None
+
+    @property
+    def dense_type(self) -> torch.dtype:
+        return storage_type(self.dtype or torch.float32)
 
     @property
     def to_agree_on(self) -> "Options":
@@ -85,7 +108,7 @@ class Options:
         spare = max(self.rank // 2, 16) if self.oversampling is None else self.oversampling
         return int(self.rank + spare)
 
-    def check_rank(self, tasks: float, size: int) -> None:
+    def check_rank(self, tasks: float, size: float) -> None:
         for limit, what in ((tasks, "tasks"), (size, "parameters")):
             if self.rank is not None and self.rank > limit:
                 raise InputError(
@@ -110,6 +133,7 @@ class Strategy:
     directions: int
     memory_bytes: int  # estimated working memory of one process
     basis_bytes: int  # of the whole basis
+    form: str = "dense"
 
 
 def choose_strategy(
@@ -127,7 +151,7 @@ def choose_strategy(
     options.check_rank(tasks + earlier_tasks, size)
     rank = int(options.rank or min(tasks, size))
     directions = min(options.directions if options.rank else rank, tasks + earlier_tasks, size)
-    basis_bytes = encoded_bytes(size, rank, storage_type(options.dtype))
+    basis_bytes = encoded_bytes(size, rank, options.dense_type)
     narrowest = round_rows_up(1)
 
     def needs(method: str, width: int) -> int:
@@ -142,15 +166,19 @@ def choose_strategy(
     widest = min(share.widest, max(_BLOCK_VALUES // max(tasks, 32), _LONG_READ))
     for method, reason in candidates.items():
         width = round_rows_up(widest)
-        while width > narrowest and not _fits(needs(method, width), options.memory):
+        while width > narrowest and not fits(needs(method, width), options.memory):
             width = round_rows_down(width * 3 // 4)
-        if _fits(needed := needs(method, width), options.memory):
+        if fits(needed := needs(method, width), options.memory):
             return Strategy(method, reason, passes[method], width, directions, needed, basis_bytes)
 
-    least = _with_reserve(min(needs(method, narrowest) for method in candidates))
-    raise InputError(
-        f"memory={options.memory!r} is too small for {tasks} tasks of {size:,} parameters. "
-        f"Allow at least {format_size(least)}; more makes the reads longer and faster."
+    least = min(needs(method, narrowest) for method in candidates)
+    raise too_little(options.memory, least, tasks, size)
+
+
+def too_little(memory: str | int | None, needed: int, tasks: int, size: int) -> InputError:
+    return InputError(
+        f"memory={memory!r} is too small for {tasks} tasks of {size:,} parameters. Allow at least "
+        f"{format_size(_with_reserve(needed))}; more makes the reads longer and faster."
     )
 
 
@@ -189,5 +217,5 @@ def _with_reserve(needed: int) -> int:
     return needed + min(int(needed * _RESERVE_FRACTION), _MOST_RESERVE)
 
 
-def _fits(needed: int, memory: str | int | None) -> bool:
+def fits(needed: int, memory: str | int | None) -> bool:
     return memory is None or _with_reserve(needed) <= parse_size(memory)

@@ -7,7 +7,7 @@ import torch
 
 from ..backends.interface import Differences
 from .sources import Reader
-from .spectrum import Factors, eigenpairs, growth_of, mixing_for
+from .spectrum import Factors, eigenpairs, growth_of, kept_rank, mixing_for
 
 
 def factor(reader: Reader, rank: int, directions: int, iterations: int, seed: int) -> Factors:
@@ -38,7 +38,7 @@ def factor(reader: Reader, rank: int, directions: int, iterations: int, seed: in
     U = torch.where(U.sum(dim=0) < 0, -U, U)
     return Factors(
         reader=reader,
-        mixing=mixing_for(squares, U, rank),
+        mixing=mixing_for(squares, U, kept_rank(squares, rank)),
         squares=squares,
         energy=max(float(energies.sum()), float(squares.sum())),
         tasks=source.tasks,

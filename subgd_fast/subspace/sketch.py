@@ -16,6 +16,9 @@ from .planning import Options, inherited_options
 from .share import Share
 from .sources import PIECE_VALUES, MatrixSource, Reader, checked_deltas
 from .subspace import Subspace, check_subspace
+from .tiled import TiledBasis
+
+_FIXED: dict[str, Any] = {"memory": None, "form": "dense", "per_tensor": False, "compress": None}
 
 
 class Sketch:
@@ -44,7 +47,7 @@ class Sketch:
         processes = Ranks.of(distributed)
         with processes.together():
             options["oversampling"] = oversampling
-            self._options = Options.of(rank, options, method="sketch", memory=None)
+            self._options = Options.of(rank, options, method="sketch", **_FIXED)
             base = trainable(model)
             self._layout, self._digests = Layout.of(base), tuple(map(digest, base.values()))
             self._options.check_rank(math.inf, self._layout.size)
@@ -64,6 +67,8 @@ class Sketch:
     ) -> "Sketch":
         """Goes on from a saved subspace of `model`. What it had dropped counts toward the error."""
         check_subspace(space)
+        if space.per_tensor:
+            raise InputError("A per-tensor subspace cannot be sketched. Decompose all tasks anew.")
         ordered, c = space.for_model(model), space.contents
         if ordered.size != space.size:
             raise InputError("The subspace covers layers that are frozen now. Unfreeze them first.")
@@ -71,7 +76,8 @@ class Sketch:
         sketch = cls(model, space.rank if rank is None else rank, **options)
         own = sketch._rows.share.columns
         sketch._rows.share.processes.check_same({"the subspace": space.identity})
-        sketch._rows.start_from(c, ordered.storage.part(own), ordered.mean_delta[own])
+        V = ordered.operator.tiled()
+        sketch._rows.start_from(c, TiledBasis(V.tiles.part(own), V.mean_delta[own]))
         return sketch
 
     @property
@@ -115,4 +121,4 @@ class Sketch:
         with self._rows.share.processes.together():
             factors = self._rows.factor(self._rank)
             result = Decomposition.of(factors, self._layout, self._digests, self._options, *origin)
-            return Subspace(*result.in_memory())
+            return Subspace(result.contents, result.in_memory())

@@ -59,17 +59,21 @@ def check_moved(energy: float) -> None:
         )
 
 
+def spanned(squares: Tensor) -> int:
+    """How many directions lie above the noise floor."""
+    return int((squares > squares[0] * NOISE_FLOOR**2).sum())
+
+
 def kept_rank(squares: Tensor, rank: int | None) -> int:
     check_moved(float(squares[0]))
-    available = int((squares > squares[0] * NOISE_FLOOR**2).sum())
+    available = spanned(squares)
     if rank is not None and rank > available:
         warn(f"The differences span only {available} directions, so the rank is that, not {rank}.")
     return min(available, rank or available)
 
 
-def mixing_for(squares: Tensor, vectors: Tensor, rank: int | None) -> Tensor:
+def mixing_for(squares: Tensor, vectors: Tensor, rank: int) -> Tensor:
     """The matrix U Σ⁻¹ that mixes the differences into the basis: V = Dᵀ U Σ⁻¹."""
-    rank = kept_rank(squares, rank)
     return vectors[:, :rank] / squares[:rank].sqrt()
 
 
@@ -86,6 +90,11 @@ def effective_rank(known: Tensor, total: float, directions: int) -> float:
     if rest > 0 and directions > len(known):
         entropy -= rest * math.log(rest / (directions - len(known)))
     return math.exp(entropy)
+
+
+def growth_of_gram(gram: Tensor, size: int) -> Growth:
+    squares, U = eigenpairs(gram)
+    return growth_of(U * squares.sqrt(), gram.diagonal(), size)
 
 
 def growth_of(coordinates: Tensor, energies: Tensor, size: int) -> Growth:

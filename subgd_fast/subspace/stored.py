@@ -5,18 +5,17 @@ from typing import Any
 
 from torch import Tensor
 
-from ..backends.basis import decode
 from ..files import PathLike
-from .file_format import SubspaceFile
+from .subspace_file import SubspaceFile
 
 
 class StoredSubspace:
     """What `Subspace.open` returns. An optimizer reads the rows that its process needs, once."""
 
     def __init__(self, path: PathLike) -> None:
-        file = SubspaceFile(path)
+        self.file, self._path = (file := SubspaceFile(path)), path
         self.contents, self.rank, self.dtype = file.contents, file.rank, file.dtype
-        self.read, self._path = file.read, path
+        self.form = file.form
 
     @property
     def names(self) -> list[str]:
@@ -29,8 +28,7 @@ class StoredSubspace:
     @cached_property
     def identity(self) -> str:
         """Equals the loaded subspace's identity, so optimizer state works with either."""
-        rows = (decode(*self.read(*block)) for block in self.contents.sampled_rows())
-        return self.contents.identity(self.rank, self.dtype, rows)
+        return self.file.identity()
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "StoredSubspace":
         return self

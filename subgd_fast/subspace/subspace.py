@@ -8,21 +8,26 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..backends.basis import CPU, STORAGE_TYPES, Tiles
+from ..backends.basis import STORAGE_TYPES
 from ..backends.selection import checked_device
+from ..checkpoints.peft_model import has_adapters
 from ..errors import InputError, check_count, check_seed, warn
 from ..files import PathLike
 from ..ranks import Distributed
-from . import file_format
+from . import subspace_file
+from .bases import SubspaceBasis
+from .blocks import BlockBasis, energies_of, sample_of
+from .by_tensor import ByTensor
 from .contents import Contents
 from .decomposition import decompose
 from .extraction import DEFAULT_MEMORY, Extraction
-from .layout import Layout, digest, trainable
+from .layout import Layout, digest, movable, trainable
 from .matching import match_named, warn_if_not_base
 from .planning import Options, choose_strategy, storage_type
 from .share import Share
 from .sources import MatrixSource, checked_deltas
 from .stored import StoredSubspace
+from .tiled import TiledBasis
 from .transfer import streamed_to
 from .weights import check_weighting
 
@@ -49,10 +54,14 @@ class Subspace:
     engine: str | None = None
     engine_reason: str | None = None
 
-    def __init__(self, contents: Contents, storage: Tiles, mean_delta: Tensor) -> None:
-        self.contents = contents
-        self.storage = storage
-        self._mean_delta = mean_delta
+    def __init__(self, contents: Contents, operator: SubspaceBasis) -> None:
+        self.contents, self.operator = contents, operator
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """An optimizer that an earlier release pickled has the two parts of a dense basis."""
+        if "storage" in state:
+            state["operator"] = TiledBasis(state.pop("storage"), state.pop("_mean_delta"))
+        vars(self).update(state)
 
     @classmethod
     def from_deltas(
@@ -81,6 +90,8 @@ class Subspace:
                 and at least 16.
             iterations, seed: the randomized method's power iterations (2) and its start (0).
             weighting, scaling: see `reweight`. By default w = λ / trace(C).
+            per_tensor: decompose each tensor on its own, exactly, and keep up to `rank` directions
+                in each. The tensors then move independently of each other.
             dtype: how the basis is stored; see `to`. By default float32.
             backend: "auto", or a back end that must then run.
             device: where to compute, and to keep the basis. By default where the differences are.
@@ -88,13 +99,27 @@ class Subspace:
         """
         settings, base = Options.of(rank, options), trainable(model)
         layout = Layout.of(base)
-        source = streamed_to(MatrixSource(checked_deltas(deltas, layout.size)), settings.target)
-        if not source.tasks:
+        if settings.asks_for_factors:
+            raise InputError(
+                "The factored form is made of LoRA's factors, and these differences are dense. Use "
+                "from_checkpoints on adapters, or learn_subspace on a PeftModel."
+            )
+        D = checked_deltas(deltas, layout.size)
+        if not D.numel():
             raise InputError("There are no differences. Fine-tune on at least one task.")
-        strategy = choose_strategy(source, settings, Share(layout.size))
         digests = tuple(map(digest, base.values()))
+        if settings.per_tensor:
+            sources = {
+                index: streamed_to(MatrixSource(part), settings.target)
+                for index, part in enumerate(D.split(layout.sizes, dim=-1))
+                if part.numel()
+            }
+            blocks = ByTensor(layout, settings).dense(sources, digests, progress)
+            return cls(blocks.contents, blocks.in_memory())
+        source = streamed_to(MatrixSource(D), settings.target)
+        strategy = choose_strategy(source, settings, Share(layout.size))
         with decompose(source, layout, digests, settings, strategy, progress) as result:
-            return cls(*result.in_memory())
+            return cls(result.contents, result.in_memory())
 
     @classmethod
     def from_checkpoints(
@@ -114,7 +139,8 @@ class Subspace:
         """Decomposes fine-tuned checkpoints, a block of columns at a time.
 
         Args:
-            base: the checkpoint from before fine-tuning, or that model itself.
+            base: the checkpoint from before fine-tuning, its name on the Hugging Face hub, or that
+                model itself, which may be a PeftModel.
             checkpoints: files, folders or wildcards. docs/large-models.md lists the formats.
             memory: a limit on the working memory. The result comes on top; for a basis that does
                 not fit either, use `Extraction(..., out=path).save()`.
@@ -122,7 +148,13 @@ class Subspace:
             buffers: also take floating-point buffers, such as BatchNorm's statistics.
             distributed: True or a process group, whose processes all make this call and divide
                 the parameters. `memory` then applies to each, and each gets the whole result.
-            options: those of `from_deltas`.
+            options: those of `from_deltas`, and two for LoRA adapters.
+
+        Options:
+            form: "factored" keeps V as the adapters' own factors, in their own type, and a small
+                mixing matrix. It is exact. "dense" stores V itself. "auto" takes the smaller.
+            compress: first puts each tensor's differences onto this many left and right factors
+                that all tasks share, which makes steps cheaper. See `compression_loss`.
         """
         if options.pop("out", None) is not None:
             warn(
@@ -156,10 +188,8 @@ class Subspace:
     @classmethod
     def load(cls, path: PathLike) -> "Subspace":
         """Reads a file that `save` or `subgd extract` wrote, onto the CPU."""
-        file = file_format.SubspaceFile(path)
-        size = file.contents.layout.size
-        basis, mean = file_format.gather(file.blocks(), size, file.rank, file.dtype, CPU)
-        return cls(file.contents, basis, mean)
+        file = subspace_file.SubspaceFile(path)
+        return cls(file.contents, file.load())
 
     @staticmethod
     def open(path: PathLike) -> StoredSubspace:
@@ -169,11 +199,22 @@ class Subspace:
 
     def save(self, path: PathLike) -> None:
         """Writes one safetensors file, atomically."""
-        blocks = (
-            file_format.Block(start, *self.storage.read(start, stop), self._mean_delta[start:stop])
-            for start, stop in self.storage.blocks()
-        )
-        file_format.write(path, self.contents, self.rank, self.dtype, blocks)
+        subspace_file.save(path, self.contents, self.operator)
+
+    @property
+    def form(self) -> str:
+        """How V is kept: "dense" or "factored"."""
+        return self.operator.form
+
+    @property
+    def per_tensor(self) -> bool:
+        """Whether each direction lies within one tensor."""
+        return self.contents.per_tensor
+
+    @property
+    def compression_loss(self) -> float | None:
+        """The fraction of the differences' squared length that `compress` has dropped."""
+        return self.contents.compression_loss
 
     @property
     def method(self) -> str:
@@ -191,12 +232,13 @@ class Subspace:
 
     @property
     def rank(self) -> int:
-        return self.storage.rank
+        """r, the number of directions. With `per_tensor`, those of all tensors together."""
+        return self.operator.rank
 
     @property
     def size(self) -> int:
         """n, the number of parameters."""
-        return self.storage.size
+        return self.operator.size
 
     @property
     def names(self) -> list[str]:
@@ -213,7 +255,7 @@ class Subspace:
 
     @property
     def spectrum(self) -> Tensor:
-        """All known eigenvalues of C, in float64: those of dropped directions too."""
+        """All known eigenvalues of C, in float64: the kept ones, and then those dropped."""
         return self.contents.spectrum.clone()
 
     @property
@@ -241,20 +283,20 @@ class Subspace:
 
     @property
     def mean_delta(self) -> Tensor:
-        return self._mean_delta.clone()
+        return self.operator.mean()
 
     @property
     def dtype(self) -> torch.dtype:
-        return self.storage.values.dtype
+        return self.operator.dtype
 
     @property
     def device(self) -> torch.device:
-        return self.storage.values.device
+        return self.operator.device
 
     @property
     def nbytes(self) -> int:
         """The size of the basis in memory."""
-        return self.storage.nbytes
+        return self.operator.nbytes
 
     @property
     def base_fingerprint(self) -> str:
@@ -264,26 +306,31 @@ class Subspace:
     @cached_property
     def identity(self) -> str:
         """Identifies this subspace: base, layout, spectrum, rank, weights and storage type."""
-        blocks = [] if self.device.type == "meta" else self.contents.sampled_rows()
-        return self.contents.identity(
-            self.rank, self.dtype, (self.storage.rows(*b) for b in blocks)
-        )
+        V, c = self.operator, self.contents
+        if isinstance(V, BlockBasis):
+            sample = sample_of(V.blocks)
+        else:
+            sample = (V.tiles.rows(*rows) for rows in c.sampled_rows())
+        return c.identity(self.rank, self.dtype, () if self.device.type == "meta" else sample)
 
     def basis(self) -> Tensor:
-        """V as a dense [n, r] float32 copy."""
-        return self.storage.dense()
+        """V as a dense [n, r] float32 copy. It is refused if it cannot fit in memory."""
+        return self.operator.dense()
 
     def energy_by_tensor(self) -> dict[str, float]:
         """Where in the model the directions lie: each tensor's fraction of Σₖ λₖ ‖Vₖ‖²."""
-        return self.contents.energy_by_tensor(self.storage.rows(*b) for b in self.storage.blocks())
+        if isinstance(V := self.operator, BlockBasis):
+            return self.contents.fractions(energies_of(V.blocks, self.contents.spectrum))
+        return self.contents.energy_by_tensor(V.contents())
 
     def for_model(self, model: nn.Module) -> "Subspace":
         """This subspace with the order and the names of the model's trainable parameters.
 
         That is the order of `deltas`. A subspace from checkpoints has that of its base's file.
         """
-        c, params = self.contents, trainable(model)
-        covered = match_named(c.layout, model.named_parameters(remove_duplicate=False))
+        c, params = self.contents, movable(model)
+        named = list(model.named_parameters(remove_duplicate=False))
+        covered = match_named(c.layout, named, partial=has_adapters(model))
         warn_if_not_base(c.base_digests, covered)
         place = {param: index for index, param in enumerate(covered)}
         params = {name: param for name, param in params.items() if param in place}
@@ -291,38 +338,35 @@ class Subspace:
         contents = replace(
             c, layout=Layout.of(params), base_digests=tuple(c.base_digests[i] for i in order)
         )
-        if order == list(range(len(covered))):
-            return Subspace(contents, self.storage, self._mean_delta)
-        rows, means = (whole.split(c.layout.sizes) for whole in (self.basis(), self._mean_delta))
-        # int8 would have to be rounded again, since its scales span neighbouring tensors.
-        dtype = torch.float32 if self.dtype == torch.int8 else self.dtype
-        basis = Tiles.from_dense(torch.cat([rows[i] for i in order]), dtype)
-        return Subspace(contents, basis, torch.cat([means[i] for i in order]))
+        return Subspace(
+            contents, self.operator.arranged(c.layout.sizes, order, contents.layout.sizes)
+        )
 
     def to(self, target: torch.dtype | torch.device | str) -> "Subspace":
         """Moves the basis to a device, or stores it as float32, bfloat16, float16 or int8."""
         if isinstance(target, torch.dtype) or target in STORAGE_TYPES:
-            storage = self.storage.cast(storage_type(str(target)))
-        else:
-            try:
-                device = torch.device(target)
-            except (RuntimeError, TypeError) as error:
-                raise InputError(
-                    f"{target!r} is neither a device nor one of {list(STORAGE_TYPES)}."
-                ) from error
-            storage = self.storage.to(checked_device(device))
-        return Subspace(self.contents, storage, self._mean_delta)
+            return Subspace(self.contents, self.operator.cast(storage_type(str(target))))
+        try:
+            device = torch.device(target)
+        except (RuntimeError, TypeError) as error:
+            raise InputError(
+                f"{target!r} is neither a device nor one of {list(STORAGE_TYPES)}."
+            ) from error
+        return Subspace(self.contents, self.operator.to(checked_device(device)))
 
     def truncate(self, rank: int) -> "Subspace":
-        """Keeps the `rank` strongest directions."""
+        """Keeps the `rank` strongest directions; with `per_tensor`, those of each tensor."""
         check_count("rank", rank, 1)
         if rank > self.rank:
             raise InputError(
                 f"rank={rank} is above this subspace's rank, {self.rank}. Ask for at most that, or "
                 "decompose the differences again."
             )
-        contents = self.contents.truncated(self.rank, int(rank))
-        return Subspace(contents, self.storage.truncate(int(rank)), self._mean_delta)
+        if isinstance(V := self.operator, BlockBasis):
+            contents = self.contents.keeping(V.kept_by(int(rank)).cpu())
+        else:
+            contents = self.contents.truncated(self.rank, int(rank))
+        return Subspace(contents, V.truncate(int(rank)))
 
     def reweight(self, weighting: str | None = None, scaling: str | None = None) -> "Subspace":
         """The same basis with other weights w. A learning rate holds for one choice only.
@@ -336,13 +380,16 @@ class Subspace:
         scaling = self.contents.scaling if scaling is None else scaling
         check_weighting(weighting, scaling)
         contents = replace(self.contents, weighting=weighting, scaling=scaling)
-        return Subspace(contents, self.storage, self._mean_delta)
+        return Subspace(contents, self.operator)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Subspace":
         return self
 
     def __repr__(self) -> str:
+        kind = (
+            ", form='factored'" * (self.form == "factored") + ", per_tensor=True" * self.per_tensor
+        )
         return (
             f"Subspace(rank={self.rank}, size={self.size}, tasks={self.task_count}, "
-            f"effective_rank={self.effective_rank:.2f}, dtype={self.dtype})"
+            f"effective_rank={self.effective_rank:.2f}, dtype={self.dtype}{kind})"
         )

@@ -11,7 +11,7 @@ from subgd_fast.backends.interface import HALF_TYPES, Differences, Slot
 from subgd_fast.reference import ops
 
 from ..helpers import EMULATED, INSTRUCTION_SETS, VARIANTS, assert_near, backend_for, device_for
-from . import test_network_ops, test_system_ops
+from . import test_factored_ops, test_network_ops, test_system_ops
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float16, torch.float64]
 SHAPES = {  # the rank, then the tensors
@@ -238,6 +238,7 @@ def test_the_table_has_every_op():
         test_network_ops.CHECKS,
         test_network_ops.INDEXED_CHECKS,
         test_system_ops.CHECKS,
+        test_factored_ops.CHECKS,
     )
     checks = {check.__name__ for table in tables for check in table}
     assert {f"check_{name}" for name in public if name[0] != "_"} == checks

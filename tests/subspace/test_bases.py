@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from subgd_fast.subspace.bases import Coordinates, JoinedBasis, MatrixBasis, TiledBasis
+from subgd_fast.subspace.bases import Coordinates, JoinedBasis, MatrixBasis
 
 from ..helpers import assert_near, mlp, random_space
 
@@ -12,7 +12,7 @@ from ..helpers import assert_near, mlp, random_space
 def test_products_and_their_independence_of_other_rows(dtype):
     space = random_space(mlp()).to("int8")
     V, layout, identity = space.basis().to(dtype), space.contents.layout, torch.eye(space.size)
-    tiled, head = TiledBasis(space.storage), Coordinates.of(layout, ["6.weight", "6.bias"])
+    tiled, head = space.operator, Coordinates.of(layout, ["6.weight", "6.bias"])
     last = identity[:, -9:].to(dtype)
     for basis, dense in (
         (tiled, V),

@@ -61,8 +61,8 @@ def test_a_file_cut_off_anywhere_is_refused(path):
 
 def test_files_that_are_something_else(path):
     tensors, metadata = {k: t.clone() for k, t in load_file(path).items()}, metadata_of(path)
-    save_file(tensors, path, {**metadata, "format_version": "2"})
-    with pytest.raises(sg.InputError, match=r"version 2, newer .* Upgrade"):
+    save_file(tensors, path, {**metadata, "format_version": "3"})
+    with pytest.raises(sg.InputError, match=r"version 3, newer .* Upgrade"):
         sg.Subspace.load(path)
     save_file(tensors, path)
     with pytest.raises(sg.InputError, match="holds no subspace"):
