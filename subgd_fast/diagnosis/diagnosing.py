@@ -17,7 +17,7 @@ from ..subspace.extraction import DEFAULT_MEMORY, Extraction
 from ..subspace.held_out import cross_validate, sampled
 from ..subspace.layout import Layout, trainable
 from ..subspace.sources import MatrixSource, Reader, checked_deltas
-from ..subspace.spectrum import check_moved, eigenpairs, growth_of
+from ..subspace.spectrum import check_moved, growth_of_gram
 from ..subspace.stored import StoredSubspace
 from ..subspace.subspace import Subspace, check_subspace
 from ..subspace.transfer import streamed_to
@@ -97,7 +97,8 @@ def diagnose(
 
 
 def of_contents(c: Contents) -> Diagnosis:
-    return Diagnosis(c.task_count, c.layout.size, c.effective_rank, c.growth, c.held_out)
+    rank = c.growth[-1][1] if c.per_tensor else c.effective_rank  # that of the whole differences
+    return Diagnosis(c.task_count, c.layout.size, rank, c.growth, c.held_out)
 
 
 def _one_row_per_task(differences: Tensor | TaskModels, base: object) -> Tensor:
@@ -128,7 +129,6 @@ def _gram(D: Tensor, backend: str, device: torch.device | str | None) -> Tensor:
 
 
 def _of_gram(gram: Tensor, tasks: int, size: int) -> Diagnosis:
-    squares, U = eigenpairs(gram := gram.cpu())
-    check_moved(float(squares[0]))
-    growth = growth_of(U * squares.sqrt(), gram.diagonal(), size)
+    check_moved(float(gram.trace()))
+    growth = growth_of_gram(gram := gram.cpu(), size)
     return Diagnosis(tasks, size, growth[-1][1], growth, cross_validate(gram))

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from ..subspace.held_out import LEAST_TASKS, HeldOut
 from ..subspace.spectrum import Growth
-from .measurement import Measurement
+from .measurement import RIVALS, Measurement
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -15,7 +15,12 @@ if TYPE_CHECKING:
 # on either side. A few directions are 16, or one for every four tasks.
 _YES_WITH_FEW, _YES_WITH_ALL, _NO_WITH_FEW = 0.7, 0.9, 0.25
 _FEW, _TASKS_PER_DIRECTION = 16, 4
-_LEAST_TASKS_FOR_NO = 8
+_LEAST_TASKS_FOR_NO, _TIMES_CHANCE = 8, 5
+
+_WEIGHTS_ALONE = (
+    "Weights alone cannot show how much those directions change the model's outputs: pass "
+    "episodes, which measure that."
+)
 
 _ENOUGH = 0.98  # of the best share, for the suggested rank
 _FLAT_GROWTH = 1.15
@@ -144,8 +149,8 @@ class Diagnosis:
             return by_differences
         gain = measured.gain_over(rival := measured.best_rival)
         if gain < _LEAST_GAIN:
-            return "no", f"on the episodes, SubGD did no better than {_RIVALS[rival]}."
-        saved = f"on the episodes, SubGD's loss was {gain:.0%} below that of {_RIVALS[rival]}"
+            return "no", f"on the episodes, SubGD did no better than {RIVALS[rival]}."
+        saved = f"on the episodes, SubGD's loss was {gain:.0%} below that of {RIVALS[rival]}"
         if measured.p_value < _ALPHA:
             return "yes", f"{saved}."
         if by_differences[0] == "unclear":
@@ -175,15 +180,23 @@ class Diagnosis:
                 "unclear",
                 f"{self.tasks} tasks show no shared directions, but are too few to tell.",
             )
+        if self._holds_more_than_chance():
+            return "unclear", (
+                "most of each difference lies outside the subspace, yet it holds far more than "
+                f"chance would. {_WEIGHTS_ALONE}"
+            )
         common = " Add the mean difference instead." * (self.held_out.by_mean > 0.25)
         return "no", (
             "the tasks share no subspace. It holds little more of a new task than the mean "
-            f"difference and random directions do.{common}"
+            f"difference and random directions do.{common} {_WEIGHTS_ALONE}"
         )
 
-
-_RIVALS = {
-    "unadapted": "the unadapted model",
-    "mean difference": "just adding the mean difference",
-    "SGD": "tuned SGD",
-}
+    def _holds_more_than_chance(self) -> bool:
+        """Beside the mean. A few percent of a large model's difference may be all that matters."""
+        assert self.held_out is not None
+        (_, first), (rank, most) = self.held_out.by_rank[0], self.held_out.by_rank[-1]
+        # Of tasks that share only a mean, the first direction holds more than `by_mean`, since it
+        # also finds the best multiple of that mean. Later ones hold a little of it too.
+        mean, tasks = max(self.held_out.by_mean, 0), self.held_out.tasks
+        chance = _TIMES_CHANCE * rank / self.size
+        return first - mean > chance + bool(mean) / tasks or most - first > chance + mean / tasks**2

@@ -101,5 +101,5 @@ def without_idle_samples(
 
 def at_base(model: FlatModel) -> Callable[[Batch], Any]:
     """For `without_idle_samples`."""
-    loop, theta = LoopEngine(model, None), model.base[None]
-    return lambda batch: loop.outputs(theta, batch.to(model.device))[0]
+    loop = LoopEngine(model, None)
+    return lambda batch: loop.outputs(model.base[None], batch.to(model.device))[0]

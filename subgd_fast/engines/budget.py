@@ -11,16 +11,8 @@ from ..tasks.task_set import TaskSet
 from .choice import Work
 from .engine import Engine
 
-DEFAULT_MEMORY = "1GB"
-
 # Weights, Adam's two moments, the best weights so far, and a gradient in its stages.
 _VECTORS_PER_TASK = 9
-# A snapshot, a copy to run, and its gradients.
-_MODEL_COPIES = 3
-
-
-def bytes_in(memory: str | int | None) -> int:
-    return parse_size(DEFAULT_MEMORY if memory is None else memory)
 
 
 @dataclass(frozen=True)
@@ -43,15 +35,14 @@ class Budget:
 
     @cached_property
     def _shared_bytes(self) -> int:
-        model = self.engine.model
-        copies = _MODEL_COPIES * sum(p.nbytes for p in model.module.parameters())
-        return self.reserved_bytes + model.base.nbytes + copies
+        return self.reserved_bytes + self.engine.held_bytes
 
     def _fit(self, batches: Sequence[Batch], data_bytes: int, strict: bool) -> int:
         working, at_a_time = max(map(self.engine.working_bytes, batches), key=lambda w: w[0])
         vectors = _VECTORS_PER_TASK + self.recorded_vectors
-        each = vectors * self.engine.model.base.nbytes + data_bytes
-        left = bytes_in(self.memory) - self._shared_bytes
+        each = vectors * self.engine.origin.nbytes + data_bytes
+        limit = self.engine.default_memory if self.memory is None else parse_size(self.memory)
+        left = limit - self._shared_bytes
         fitting = left // (each + working)
         if at_a_time is not None:
             fitting = max(fitting, (left - at_a_time * working) // each)

@@ -81,12 +81,15 @@ def prediction_of(
     return outputs
 
 
-def own_loss_of(outputs: Any) -> Tensor | None:
+def own_loss_of(outputs: Any, tasks: int = 1) -> Tensor | None:
+    """One number, or one for each of several `tasks`."""
     if isinstance(outputs, Mapping):
         loss = outputs.get("loss")
     else:  # a tuple starts with it, and a model may also return nothing else
         loss = getattr(outputs, "loss", outputs[0] if isinstance(outputs, tuple) else outputs)
-    return loss.reshape(()) if isinstance(loss, Tensor) and loss.numel() == 1 else None
+    if not isinstance(loss, Tensor) or loss.numel() != tasks:
+        return None
+    return loss.reshape(()) if tasks == 1 else loss if loss.ndim == 1 else None
 
 
 def _is_real(value: Any) -> bool:

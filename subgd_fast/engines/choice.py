@@ -28,6 +28,8 @@ from .recognition.eligibility import check_eligible
 from .recognition.recognizer import RecognizedModel, plain_inputs, recognize_loss
 from .vmap import VmapEngine
 
+ENGINES = "auto", "native", "vmap", "loop", "compile"
+
 # Beside what autograd saves, there are the gradients of it and the layer at work.
 _ACTIVATION_FACTOR = 3
 
@@ -65,7 +67,7 @@ class Work:
 def choose_engine(
     name: str, original: nn.Module, model: FlatModel, backend: Backend, work: Work
 ) -> Engine:
-    check_choice("engine", name, ("auto", "native", "vmap", "loop", "compile"))
+    check_choice("engine", name, ENGINES)
     if name not in ("auto", "native"):
         return _general_engine(name, original, model, work)
     try:

@@ -9,6 +9,8 @@ import torch
 from torch import Tensor
 
 from ..reference.randomness import mix
+from ..sizes import parse_size
+from ..subspace.bases import Basis
 from ..tasks.batch import Batch
 from .flat_model import FlatModel, WorkingCopy
 from .losses import LossFn
@@ -16,6 +18,15 @@ from .per_task_ops import PerTaskOps
 from .process_state import differentiable_twice
 
 _Engine = TypeVar("_Engine", bound="Engine")
+
+DEFAULT_MEMORY = "1GB"
+
+# A snapshot, a copy to run, and its gradients.
+_MODEL_COPIES = 3
+
+
+def bytes_in(memory: str | int | None) -> int:
+    return parse_size(DEFAULT_MEMORY if memory is None else memory)
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,6 +39,7 @@ class Engine:
     name: ClassVar[str]
     pads: ClassVar[bool] = False  # whether tasks of unequal lengths may share a batch
     keeps_shapes: ClassVar[bool] = False  # whether stopped tasks should stay in their batches
+    drops_padding: ClassVar[bool] = False  # whether it takes them with `counts`, and exactly
     tasks_at_a_time: ClassVar[int | None] = 1  # whose activations exist at once; None for all
 
     model: FlatModel
@@ -37,6 +49,24 @@ class Engine:
     draws_in_eval: bool = True  # whether the model may draw random numbers in eval mode
     predicts_with_graph: bool = True  # as a model needs that differentiates in its forward pass
     bytes_per_input: float = 0.0  # that one entry of the inputs causes in a training step
+
+    @property
+    def origin(self) -> Tensor:
+        """The row of θ that is the base."""
+        return self.model.base
+
+    @property
+    def held_bytes(self) -> int:
+        """What it needs for any number of tasks."""
+        return self.origin.nbytes + _MODEL_COPIES * self.model.nbytes
+
+    @property
+    def default_memory(self) -> int:
+        return bytes_in(None)
+
+    def at(self, basis: Basis, coefficients: Tensor) -> Tensor:
+        """The rows of θ for tasks with these coefficients."""
+        return self.origin + basis.expand(coefficients)
 
     def with_loss(self: _Engine, loss_fn: LossFn) -> _Engine:
         """For a plain function of tensors, which any engine can run."""

@@ -1,8 +1,9 @@
 """A module as a function of one flat parameter vector."""
 
 import copy
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -10,12 +11,13 @@ from torch import Tensor, nn
 from torch.func import functional_call
 
 from ..backends.selection import checked_device
-from ..subspace.layout import Layout, common_device, trainable
+from ..subspace.layout import Layout, common_device, movable, trainable
 from .calling import call_model
 from .process_state import PROCESS_STATE
 
 
-def copy_module(module: nn.Module) -> nn.Module:
+def copy_module(module: nn.Module, sharing: bool = False) -> nn.Module:
+    """With `sharing`, the copy's parameters lie in the memory of the original's."""
     # deepcopy refuses computed tensors, such as the weight that the old weight_norm caches.
     computed = {
         id(value): value.detach().clone()
@@ -23,6 +25,12 @@ def copy_module(module: nn.Module) -> nn.Module:
         for value in vars(part).values()
         if isinstance(value, Tensor) and not value.is_leaf
     }
+    for param in module.parameters() if sharing else ():
+        computed[id(param)] = (
+            param
+            if type(param) is not nn.Parameter
+            else nn.Parameter(param.detach(), param.requires_grad)
+        )
     with PROCESS_STATE, torch.inference_mode(False):  # another thread's trial may have a hook on it
         copied = copy.deepcopy(module, computed)
     for param in copied.parameters():
@@ -34,7 +42,7 @@ def copy_module(module: nn.Module) -> nn.Module:
 class FlatModel:
     """A snapshot, so the caller's model is never changed, and may change later.
 
-    θ holds the trainable parameters, or with `only` those of them that it names.
+    θ holds the trainable parameters, or else those that `only` names, frozen or not.
     """
 
     def __init__(
@@ -46,11 +54,13 @@ class FlatModel:
         evaluating: bool = False,
         copied: bool = True,
     ) -> None:
-        names = trainable(model)  # its checks come before the copy
+        trainable(model) if only is None else movable(model)  # their checks come before the copy
         self.module = copy_module(model) if copied else model  # engines run only copies of it
-        self._left_alone = [name for name in names if only is not None and name not in only]
-        for name in self._left_alone:
-            self.module.get_parameter(name).requires_grad_(False)
+        self._switched = []  # frozen here and not in the caller's model, or the other way round
+        for name, param in self.module.named_parameters():
+            if only is not None and param.requires_grad != (name in only):
+                self._switched.append(name)
+                param.requires_grad_(name in only)
         if evaluating:
             self.module.eval()
         if device is not None:
@@ -61,9 +71,25 @@ class FlatModel:
         # Weights are kept in float32 or wider, so that small steps add up.
         wide = any(param.dtype == torch.float64 for param in params.values())
         self.dtype = torch.float64 if wide else torch.float32
-        self.base = torch.cat([p.detach().reshape(-1).to(self.dtype) for p in params.values()])
+        self.weights = {name: param.detach() for name, param in params.items()}
         self.tolerance = max(1e-3, *(16 * torch.finfo(p.dtype).eps for p in params.values()))
-        self._idle: list[WorkingCopy] = []
+        self._idle: dict[bool, list[WorkingCopy]] = {False: [], True: []}
+
+    @cached_property
+    def base(self) -> Tensor:
+        """θ₀ [n]. The shared-base engine does without it."""
+        with torch.inference_mode(False):
+            return torch.cat([w.reshape(-1).to(self.dtype) for w in self.weights.values()])
+
+    @cached_property
+    def nbytes(self) -> int:
+        """Of all parameters."""
+        return sum(param.nbytes for param in self.module.parameters())
+
+    @property
+    def thawed(self) -> list[str]:
+        """The tensors of θ that are frozen in the caller's model."""
+        return [name for name in self._switched if name in self.weights]
 
     def near_base(self, count: int) -> Tensor:
         """Weights [count, n] for trials. At the base itself, a layer of zeros can hide anything."""
@@ -80,26 +106,36 @@ class FlatModel:
     def with_weights(self, theta: Tensor) -> nn.Module:
         working = WorkingCopy(self)
         working.load(theta)
-        for name in self._left_alone:
-            working.module.get_parameter(name).requires_grad_()
-        return working.module.eval()
+        return self._frozen_as_given(working.module).eval()
+
+    def as_given(self) -> nn.Module:
+        """The caller's model as it was. It shares the snapshot's weights, so only read it."""
+        return self._frozen_as_given(copy_module(self.module, sharing=True))
+
+    def _frozen_as_given(self, module: nn.Module) -> nn.Module:
+        for name in self._switched:
+            module.get_parameter(name).requires_grad_(name not in self.weights)
+        return module
 
     @contextmanager
-    def working_copy(self) -> Iterator["WorkingCopy"]:
-        """One that nobody else uses meanwhile. There are as many as were ever needed at once."""
+    def working_copy(self, sharing: bool = False) -> Iterator["WorkingCopy"]:
+        """One that nobody else uses meanwhile. There are as many as were ever needed at once.
+
+        One that is `sharing` the weights takes no memory for them, and must not `load` any.
+        """
         try:
-            working = self._idle.pop()
+            working = self._idle[sharing].pop()
         except IndexError:
-            working = WorkingCopy(self)
+            working = WorkingCopy(self, sharing)
             if self.device.type == "cuda":
                 working.prepare_for_cudnn()
         try:
             yield working
         finally:
-            self._idle.append(working)
+            self._idle[sharing].append(working)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_idle": []}
+        return {**vars(self), "_idle": {False: [], True: []}}
 
 
 class WorkingCopy:
@@ -109,10 +145,10 @@ class WorkingCopy:
     statistics therefore normalize by the base's, in training too.
     """
 
-    def __init__(self, model: FlatModel) -> None:
+    def __init__(self, model: FlatModel, sharing: bool = False) -> None:
         self._layout = model.layout
         self._buffers = dict(model.module.named_buffers())
-        self.module = copy_module(model.module)
+        self.module = copy_module(model.module, sharing)
         named = dict(self.module.named_parameters())
         self.params = {name: named[name] for name in model.layout.names}
         self._modes = {
@@ -149,6 +185,33 @@ class WorkingCopy:
             self.params.values(), self._layout.unflatten(theta).values(), strict=True
         ):
             param.copy_(value).grad = None
+        self._restore_buffers()
+
+    @contextmanager
+    def substituted(self, stand_ins: Mapping[str, Tensor]) -> Iterator[None]:
+        """Within the block, the layers find these tensors in place of their parameters."""
+        self._restore_buffers()
+        try:
+            for own, attribute, name in self._places:
+                own[attribute] = stand_ins[name]
+            yield
+        finally:
+            for own, attribute, name in self._places:
+                own[attribute] = self.params[name]
+
+    @cached_property
+    def _places(self) -> list[tuple[dict[str, Any], str, str]]:
+        """Where the layers keep each tensor of θ. A tied one has several places."""
+        name_of = {param: name for name, param in self.params.items()}
+        return [
+            (part._parameters, attribute, name_of[param])
+            for part in self.module.modules()
+            for attribute, param in part._parameters.items()
+            if param in name_of
+        ]
+
+    @torch.no_grad()
+    def _restore_buffers(self) -> None:
         for name, buffer in self.module.named_buffers():
             if (frozen := self._buffers.get(name)) is not None and frozen.shape == buffer.shape:
                 buffer.copy_(frozen)

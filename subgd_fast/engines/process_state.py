@@ -28,6 +28,12 @@ def private_generator(device: torch.device) -> Iterator[Callable[[int], object]]
         yield torch.default_generator.manual_seed if on_cpu else torch.manual_seed
 
 
+def generator_state(device: torch.device) -> torch.Tensor:
+    """Of the host's generator and the device's. It changes whenever either draws."""
+    own = [] if device.type == "cpu" else [torch.get_device_module(device).get_rng_state(device)]
+    return torch.cat([torch.get_rng_state(), *own])
+
+
 class Stream:
     """Random numbers that go on from one block to the next, with the lock free in between."""
 

@@ -16,7 +16,7 @@ from .blame import blaming_a_row
 from .engine import Engine, agree, keys_of
 from .losses import task_loss
 from .per_task_ops import PerTaskOps
-from .process_state import PROCESS_STATE, private_generator
+from .process_state import PROCESS_STATE, generator_state, private_generator
 
 _TRIAL_SAMPLES = 8
 
@@ -40,7 +40,7 @@ def observe(
     """Raises InputError if the model cannot be trained on the first task."""
 
     def on(rows: slice) -> Observation:
-        with _left_unchanged(original):
+        with left_unchanged(original):
             return _observe(loop, original, tasks.piece(0, rows, loop.model.device))
 
     with suppress(InputError), tasks.blaming(0):  # the loss may need a whole batch
@@ -58,13 +58,38 @@ def failure_of(vmap: Engine, loop: Engine, one_task: Batch) -> str | None:
     try:
         results = [(*e.gradients(theta, batch, 0), e.losses(theta, batch)) for e in (vmap, loop)]
     except Exception as error:  # the loop has run this model and loss before, so the cause is vmap
-        return str(error).split(". ")[0].splitlines()[0] if str(error) else type(error).__name__
+        return first_sentence(error)
     same = all(agree(ours, true, tolerance) for ours, true in zip(*results, strict=True))
     return None if same else "its gradients differ from a loop's"
 
 
+def first_sentence(error: Exception) -> str:
+    return str(error).split(". ")[0].splitlines()[0] if str(error) else type(error).__name__
+
+
 @contextmanager
-def _left_unchanged(original: nn.Module) -> Iterator[None]:
+def saved_tensors(module: nn.Module) -> Iterator[dict[int, int]]:
+    """Gathers the bytes that autograd saves in the block, by address. Weights do not count."""
+    saved: dict[int, int] = {}
+    alive = []  # or an address could be used twice
+
+    def record(tensor: Tensor) -> Tensor:
+        with suppress(RuntimeError):  # a sparse or opaque tensor has no one storage
+            storage = tensor.untyped_storage()
+            saved[storage.data_ptr()] = storage.nbytes()
+        alive.append(tensor.detach())
+        return alive[-1]
+
+    with torch.autograd.graph.saved_tensors_hooks(record, lambda tensor: tensor):
+        yield saved
+    alive.clear()
+    with torch._C.DisableTorchFunctionSubclass():
+        for weights in module.parameters():
+            saved.pop(weights.untyped_storage().data_ptr(), None)
+
+
+@contextmanager
+def left_unchanged(original: nn.Module) -> Iterator[None]:
     """Stops a trial before it can update the running statistics of the caller's model."""
 
     def refuse(*_: Any) -> None:
@@ -80,38 +105,35 @@ def _left_unchanged(original: nn.Module) -> Iterator[None]:
 
 @torch.enable_grad()
 def _observe(loop: Engine, original: nn.Module, batch: Batch) -> Observation:
-    saved: dict[int, Tensor] = {}
-    outputs, batch = [], batch.map(torch.clone)
-
-    def record(tensor: Tensor) -> Tensor:
-        with suppress(RuntimeError):  # a sparse or opaque tensor has no one storage
-            saved[tensor.untyped_storage().data_ptr()] = tensor
-        return tensor.detach()
+    outputs, batch, saved_bytes = list[Any](), batch.map(torch.clone), 0
 
     def forward(samples: Batch) -> Any:
-        with torch.autograd.graph.saved_tensors_hooks(record, lambda tensor: tensor):
+        nonlocal saved_bytes
+        with saved_tensors(working.module) as saved:
             outputs.append(working.call(samples.copied_inputs()))
+        saved_bytes += sum(saved.values())
         return outputs[-1]
 
     with loop.model.working_copy() as working, private_generator(loop.model.device):
         working.load(loop.model.base)
         check_graph(task_loss(loop.loss_fn, forward, batch[0]), original)
-    for weights in working.module.parameters():
-        saved.pop(weights.untyped_storage().data_ptr(), None)
-    saved_bytes = sum(tensor.untyped_storage().nbytes() for tensor in saved.values())
     kept = outputs[0].detach() if isinstance(outputs[0], Tensor) else None
     return Observation(batch, kept, saved_bytes / max(batch.input_entries, 1))
 
 
-def check_graph(loss: Tensor, original: nn.Module) -> None:
+def leaves_of(loss: Tensor) -> set[Tensor]:
+    """The tensors that a backward pass from it would give a gradient."""
     seen: set[Any] = set()
     pending: list[Any] = [loss.grad_fn]
     while pending:
         if (node := pending.pop()) is not None and node not in seen:
             seen.add(node)
             pending += [source for source, _ in node.next_functions]
-    leaves = {node.variable for node in seen if hasattr(node, "variable")}
-    if not leaves.isdisjoint(original.parameters()):
+    return {node.variable for node in seen if hasattr(node, "variable")}
+
+
+def check_graph(loss: Tensor, original: nn.Module) -> None:
+    if not leaves_of(loss).isdisjoint(original.parameters()):
         raise InputError(_REACHES_ORIGINAL)
     if not loss.requires_grad:
         raise InputError(
@@ -133,9 +155,8 @@ def uses_replaced_ops(loop: Engine, batch: Batch) -> bool:
 def habits_in_eval(loop: Engine, batch: Batch) -> tuple[bool, bool]:
     """An engine's `draws_in_eval` and `predicts_with_graph`."""
     device, with_graph = loop.model.device, True
-    runtime: Any = torch if device.type == "cpu" else torch.get_device_module(device)
     with loop.model.working_copy() as working, private_generator(device), working.evaluating():
-        before = runtime.get_rng_state()
+        before = generator_state(device)
         with suppress(*MODEL_ERRORS):  # a fault will recur, and be reported, in predicting
             leaves = tree_leaves(working.call(batch[0].copied_inputs()))
             # Such as a Transformers cache, which cannot be detached and would keep the graph.
@@ -143,4 +164,4 @@ def habits_in_eval(loop: Engine, batch: Batch) -> tuple[bool, bool]:
                 with torch.no_grad():
                     working.call(batch[0].copied_inputs())
                 with_graph = False
-        return not torch.equal(before, runtime.get_rng_state()), with_graph
+        return not torch.equal(before, generator_state(device)), with_graph

@@ -12,6 +12,7 @@ from ..subspace.subspace import Subspace
 from ..tasks.form import Tasks
 from .options import Options
 from .setup import set_up
+from .start import paired
 from .task_models import TaskModels
 from .training import Training, read_training_data
 
@@ -25,6 +26,7 @@ def finetune(
     lr: float = 1e-3,
     batch_size: int | None = None,
     *,
+    start: TaskModels | None = None,
     optimizer: str = "adam",
     weights: Any = None,
     validation: Tasks | None = None,
@@ -49,6 +51,8 @@ def finetune(
         loss_fn: (outputs, targets) to their mean loss, as torch.nn.functional.mse_loss. None is
             the `loss` that the model itself returns for a collator's mapping.
         batch_size: samples per task and step. None, or a task no longer than this, uses all.
+        start: an earlier result on the same base. Each task goes on from its model there, found by
+            name or else by position. What that has added to weights that `model` freezes stays.
         optimizer: "adam" or "sgd".
         weights, validation_weights: for each task, a number for each sample or for each entry of
             the targets. The loss is then the weighted mean. What has weight 0 may hold anything.
@@ -59,9 +63,9 @@ def finetune(
         seed: with the task's position, decides its minibatches and dropout.
         memory: the working memory to aim for, such as "2GB"; tasks run in chunks that fit. None is
             1GB, or what one task needs.
-        engine: what runs the forward and backward passes. "auto" takes "native" if it knows the
-            model, and otherwise the faster of "vmap" and "loop". "compile" is vmap under
-            torch.compile. A named engine runs or raises.
+        engine: what runs the forward and backward passes. "auto" takes "shared" for a PeftModel
+            or a factored subspace, "native" if it knows the model, and otherwise the faster of
+            "vmap" and "loop". "compile" is vmap under torch.compile. A named engine runs or raises.
         backend: "auto", or a back end that must then run. It runs the update and the native engine.
         device: where to train and to keep the results. By default the model's. The data may lie
             anywhere.
@@ -70,7 +74,8 @@ def finetune(
         progress: whether to show a bar. None shows one on a terminal.
     """
     with Ranks.of(distributed).together():
-        setup = set_up(model, None, Options.among(locals()))
+        options, (begin, tasks) = Options.among(locals()), paired(start, tasks, "to train")
+        setup = set_up(model, None, options, begin)
         data = read_training_data(model, loss_fn, tasks, weights, validation, validation_weights)
         return TaskModels(*Training(setup, *data, loss_fn).result("fine-tuning"))
 
@@ -84,6 +89,7 @@ def adapt(
     lr: float,
     steps: int,
     *,
+    start: TaskModels | str | None = None,
     optimizer: str = "sgd",
     batch_size: int | None = None,
     weights: Any = None,
@@ -103,9 +109,14 @@ def adapt(
 
     Parameters that the subspace does not cover are left alone. `space=None` is plain gradient
     descent, or Adam with optimizer="adam". A `Preconditioner` may stand in for the subspace. `tune`
-    finds `lr` and `steps`. The other arguments are those of `finetune`. `model` is not changed.
+    finds `lr` and `steps`. `start="mean"` begins at the known tasks' mean difference, as far as
+    that lies in the subspace. The other arguments are those of `finetune`. `model` is not changed.
     """
     with Ranks.of(distributed).together():
-        setup = set_up(model, space, Options.among(locals()))
+        options, (begin, supports) = (
+            Options.among(locals()),
+            paired(start, supports, "support sets"),
+        )
+        setup = set_up(model, space, options, begin)
         data = read_training_data(model, loss_fn, supports, weights, validation, validation_weights)
         return TaskModels(*Training(setup, *data, loss_fn).result("adapting"))

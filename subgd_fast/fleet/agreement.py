@@ -12,12 +12,11 @@ from ..preconditioners.base import Preconditioner
 from ..ranks import Ranks
 from ..subspace.subspace import Subspace
 from ..tasks.task_set import TaskSet
-from .options import Options
+from .setup import Setup
 
 
-def check_same_work(
-    ranks: Ranks, engine: Engine, space: Subspace | Preconditioner | None, work: Work, o: Options
-) -> None:
+def check_same_work(ranks: Ranks, engine: Engine, setup: Setup, work: Work) -> None:
+    space, o = setup.space, setup.options
     step = space.identity if isinstance(space, Subspace) else o.optimizer
     if isinstance(space, Preconditioner):
         step = _fingerprint(space.state_dict().values())
@@ -29,6 +28,7 @@ def check_same_work(
             "the settings": (o.lr, o.seed, o.loop_settings(held_out=True, stopping=True)),
             "the tasks": _fingerprint_of_tasks(work.tasks),
             "the validation sets": work.held_out and _fingerprint_of_tasks(work.held_out),
+            "the start": setup.starts is not None and _fingerprint([setup.starts]),
             "the engine": engine.name,
         }
     )

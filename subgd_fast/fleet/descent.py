@@ -38,10 +38,10 @@ def descend(
     report: Callable[[int], object],
 ) -> Results:
     """In one native call if the engine has one, which does what the rest of this file does."""
-    base, count, size = engine.model.base, len(runs.ids), settings.batch_size or None
+    base, count, size = engine.origin, len(runs.ids), settings.batch_size or None
     rates = base.new_tensor(runs.rates)
-    stepwise = update.preconditioner is not None or runs.start is not None
-    if isinstance(engine, NativeEngine) and engine.loss is not None and not stepwise:
+    whole_loop = update.is_native and runs.start is None
+    if isinstance(engine, NativeEngine) and engine.loss is not None and whole_loop:
         sampled = size and max(runs.tasks.lengths) > size
         job = Job(
             *(engine.loss, base, update.rule, settings),

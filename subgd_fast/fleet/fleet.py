@@ -1,12 +1,13 @@
 """What every result of many tasks is: a base, a basis, and each task's name and coefficients."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
+from ..engines.flat_model import FlatModel
 from ..errors import InputError
 from ..files import PathLike
 from ..storage.container import StoredFile
@@ -24,6 +25,14 @@ Contents = tuple[dict[str, Any], dict[str, Tensor]]  # the fields and tensors of
 Parts = tuple[Predictor, Basis, list[Name], Columns]  # what every file gives
 
 _Fleet = TypeVar("_Fleet", bound="Fleet")
+
+
+class Start(NamedTuple):
+    """Some tasks of a result, for a later call to go on from."""
+
+    model: FlatModel
+    basis: Basis
+    coefficients: Tensor
 
 
 class Fleet:
@@ -84,7 +93,7 @@ class Fleet:
             file = StoredFile(path, fleet_file.FORMAT)
             model = cls._base_for(file, model)
             predictor, basis = fleet_file.read_base(file, model, space, memory, backend, device)
-            names, columns = fleet_file.read_table(file, predictor.model.base, basis)
+            names, columns = fleet_file.read_table(file, predictor.model, basis)
             return cls._restored(file, (predictor, basis, names, columns))
 
     @classmethod
@@ -96,6 +105,11 @@ class Fleet:
     def _restored(cls: type[_Fleet], file: StoredFile, parts: Parts) -> _Fleet:
         predictor, basis, names, columns = parts
         return cls(predictor, basis, TaskTable(names, columns))
+
+    def _start(self, tasks: Sequence[Name] | None) -> Start:
+        """None is all."""
+        rows = self._table.read(tasks, "coefficients")[1]["coefficients"]
+        return Start(self._predictor.model, self._basis, rows)
 
     def _stored(self, names: list[Name], columns: Columns) -> Contents:
         return {}, columns

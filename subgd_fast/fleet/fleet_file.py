@@ -12,11 +12,11 @@ from ..errors import InputError, warn
 from ..files import PathLike
 from ..storage import container
 from ..storage.container import StoredFile
-from ..subspace.bases import Basis, Coordinates, JoinedBasis, TiledBasis
-from ..subspace.layout import digest_blocks, trainable
+from ..subspace.bases import Basis, Coordinates, JoinedBasis, SubspaceBasis
+from ..subspace.layout import digest_blocks, movable
 from ..subspace.subspace import Subspace
 from ..tasks.names import Name
-from .coverage import covered_by
+from .coverage import covered_by, in_tiles_for_solve
 from .predictor import Predictor
 from .table import Columns
 
@@ -40,8 +40,10 @@ def write(
     }
     if any(isinstance(name, str) for name in names):
         fields["names"] = [name if isinstance(name, str) else None for name in names]
-    if not isinstance(basis, TiledBasis):  # a subspace knows these itself
+    if not isinstance(basis, SubspaceBasis):  # a subspace knows these itself
         fields["parameters"] = dict(zip(model.layout.names, model.layout.shapes, strict=True))
+        if model.thawed:
+            fields["frozen"] = model.thawed
     container.write(path, FORMAT, fields, tensors)
 
 
@@ -60,7 +62,8 @@ def read_base(
         }
         spans = tuple((int(start), int(stop)) for start, stop in file.fields.get("spans", ()))
         stored_size, stored_digest = file.fields["size"], file.fields["base_digest"]
-    own = trainable(model)
+        frozen = set(file.fields.get("frozen", ()))
+    own = movable(model) | {n: p for n, p in model.named_parameters() if n in frozen}
     if odd := [name for name in shapes if name not in own or own[name].shape != shapes[name]]:
         raise InputError(
             f"{file.path} changes {odd[0]!r} of shape {list(shapes[odd[0]])}, and the model has no "
@@ -74,6 +77,8 @@ def read_base(
         raise InputError(f"The tasks in {file.path} lie in a subspace. Pass it as `space`.")
     else:
         flat, subspace = covered_by(space, model, device, also=shapes, evaluating=True)
+        if file.fields.get("storage") == "float32":
+            subspace = in_tiles_for_solve(subspace) or subspace
         _check_same_subspace(file, subspace)
         basis = JoinedBasis(Coordinates(subspace.size, spans), subspace) if spans else subspace
         check = FleetSteps(space.dtype)
@@ -90,20 +95,25 @@ def read_base(
             "expected after a cast; otherwise load those weights first."
         )
     chosen, saved = select(backend, flat.device, flat.dtype, check), file.fields.get("engine")
-    name = str(saved) if saved == "loop" or (saved, chosen.name) == ("native", "cpu") else "vmap"
+    name = (
+        str(saved)
+        if saved in ("loop", "shared") or (saved, chosen.name) == ("native", "cpu")
+        else "vmap"
+    )
     reason = "the fleet was loaded, and the first prediction will choose"
-    return Predictor(flat, memory, chosen, name, reason), basis
+    return Predictor(flat, memory, chosen, name, reason, basis), basis
 
 
-def read_table(file: StoredFile, base: Tensor, basis: Basis) -> tuple[list[Name], Columns]:
-    rows = file.tensor("coefficients", None, basis.rank).to(base)
+def read_table(file: StoredFile, model: FlatModel, basis: Basis) -> tuple[list[Name], Columns]:
+    like = model.device, model.dtype
+    rows = file.tensor("coefficients", None, basis.rank).to(*like)
     columns = {
         "coefficients": rows,
         "steps": file.tensor("steps", len(rows), dtype=torch.int64),
         "diverged": file.tensor("diverged", len(rows), dtype=torch.bool),
     }
     if "increments" in file.names:
-        columns["increments"] = file.tensor("increments", len(rows), None, basis.size).to(base)
+        columns["increments"] = file.tensor("increments", len(rows), None, basis.size).to(*like)
     names = file.fields.get("names", [None] * len(rows))
     given = [name for name in names if name is not None] if isinstance(names, list) else [0]
     if {*map(type, given)} - {str} or len(set(given)) < len(given) or len(names) != len(rows):
@@ -112,10 +122,11 @@ def read_table(file: StoredFile, base: Tensor, basis: Basis) -> tuple[list[Name]
 
 
 def _digest(model: FlatModel) -> str:
-    return digest_blocks(t.detach().to_dense() for t in (model.base, *model.constants.values()))
+    tensors = *model.weights.values(), *model.constants.values()
+    return digest_blocks(tensor.detach().to_dense() for tensor in tensors)
 
 
-def _check_same_subspace(file: StoredFile, subspace: TiledBasis) -> None:
+def _check_same_subspace(file: StoredFile, subspace: SubspaceBasis) -> None:
     for key, ours in subspace.stored_form().items():
         if key not in file.fields:
             raise file.damaged(f"no {key}")

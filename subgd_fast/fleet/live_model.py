@@ -13,7 +13,7 @@ from ..backends.self_checks import OptimizerSteps
 from ..checkpoints.names import plain_name
 from ..engines.flat_model import FlatModel
 from ..errors import InputError, warn
-from ..subspace.bases import Basis, TiledBasis
+from ..subspace.bases import Basis, SubspaceBasis, kernel_check
 from ..subspace.layout import common_device
 from ..subspace.matching import match_named
 from ..tasks.names import Name
@@ -45,7 +45,7 @@ class LiveModel:
         named = module.named_parameters(remove_duplicate=False)
         self._params = match_named(model.layout, named, partial=True)
         self._device = common_device(self._params)
-        base = list(model.layout.unflatten(model.base).values())
+        base = model.weights.values()
         self._original = [b.to(p) for b, p in zip(base, self._params, strict=True)]
         own = {plain_name(n): t for n, t in (*module.named_parameters(), *module.named_buffers())}
         pairs = [(own.get(plain_name(name)), value) for name, value in model.constants.items()]
@@ -65,11 +65,10 @@ class LiveModel:
             for p in self._params
         ]
         self._plan = None
-        if isinstance(basis, TiledBasis):
-            chosen = select(backend, self._device, check=OptimizerSteps(basis.tiles.values.dtype))
-            self._plan = chosen.plan(
-                basis.tiles.to(self._device), torch.ones(basis.rank), self._slots
-            )
+        if isinstance(basis, SubspaceBasis):
+            check = kernel_check(basis.form, basis.dtype, OptimizerSteps)
+            chosen = select(backend, self._device, check=check)
+            self._plan = basis.to(self._device).plan(chosen, torch.ones(basis.rank), self._slots)
 
     @torch.no_grad()
     def put(self, index: Name) -> nn.Module:

@@ -1,7 +1,7 @@
 """The losses and gradients of tasks of any lengths, from the few batches that an engine can run."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
@@ -188,7 +188,7 @@ class Objective:
             pass
         if len(theta) == 1:
             with blaming_a_row(self._engine, self._tasks, int(rows), self._batch_size):
-                return tuple(x * torch.nan for x in evaluate(self._engine.model.base[None], batch))
+                return tuple(x * torch.nan for x in evaluate(self._engine.origin[None], batch))
         halves = slice(len(theta) // 2), slice(len(theta) // 2, None)
         results = [self._isolating(evaluate, theta[h], batch[h], rows[h]) for h in halves]
         return tuple(map(torch.cat, zip(*results, strict=True)))
@@ -201,9 +201,11 @@ class Objective:
         batch, real = self._tasks.batch(rows, self._device)
         if real is not None and (w := batch.weights) is not None:
             batch = batch.with_weights(w * along(real, w))
+        elif real is not None and self._engine.drops_padding:
+            batch = replace(batch, counts=real.sum(dim=1))
         elif real is not None:
             shares = real / real.sum(dim=1, keepdim=True).double()
-            batch = batch.with_weights(shares.to(self._engine.model.base))
+            batch = batch.with_weights(shares.to(self._engine.origin))
         index, keys = self._index(rows)
         return _WholeTasks(index, batch.with_keys(keys))
 
@@ -213,9 +215,13 @@ class Objective:
         They do not when samples interact: through class weights, ignored labels, a root of the
         mean, or a layer that normalizes over the batch.
         """
-        if len(exact) == 1 or not self._engine.pads or self._engine.loss_fn is None:
+        engine = self._engine
+        sure = engine.drops_padding and exact[0].batch.weights is None
+        if len(exact) == 1 or not (sure or (engine.pads and engine.loss_fn is not None)):
             return []
         padded = self._stack(sorted(row for group in exact for row in group.rows.tolist()))
+        if sure:
+            return [padded]
         nearby = self._engine.model.near_base(1)
 
         def trial(group: _WholeTasks) -> _Results:

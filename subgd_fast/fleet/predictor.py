@@ -5,12 +5,14 @@ from collections.abc import Hashable, Iterator
 import torch
 
 from ..backends.interface import Backend
-from ..engines.budget import Budget, bytes_in
-from ..engines.choice import evaluation_engine
-from ..engines.engine import Engine
+from ..engines.budget import Budget
+from ..engines.choice import Work, evaluation_engine
+from ..engines.engine import Engine, bytes_in
 from ..engines.flat_model import FlatModel
 from ..engines.losses import size_of_outputs
 from ..engines.process_state import PROCESS_STATE
+from ..engines.shared.choice import choose_for_coefficients
+from ..subspace.bases import Basis
 from ..tasks.batch import Batch
 from ..tasks.buckets import even_chunks
 from ..tasks.reading import dtype_for
@@ -27,11 +29,13 @@ class Predictor:
         backend: Backend,
         name: str,
         reason: str,
+        basis: Basis | None = None,
     ) -> None:
+        """`basis` is the result's. Only with it can a loaded fleet's tasks share the base."""
         bytes_in(memory)  # a mistake in it shows now
         self.model, self.memory, self.dtype = model, memory, dtype_for(model.module)
         self.name, self.reason = name, reason
-        self.backend = backend
+        self.backend, self._basis = backend, basis
         self._budget: Budget | None = None
         self._for_odd_inputs: dict[Hashable, Budget] = {}
 
@@ -64,5 +68,12 @@ class Predictor:
 
     def _choose(self, inputs: TaskSet) -> Engine:
         name, model = "loop" if self.name == "loop" else "auto", self.model
-        with torch.inference_mode(False), torch.autocast(model.device.type, enabled=False):
+
+        def other(name: str) -> Engine:
             return evaluation_engine(name, model.module, model, self.backend, inputs, runs=2)
+
+        with torch.inference_mode(False), torch.autocast(model.device.type, enabled=False):
+            if self.name != "shared" or self._basis is None:
+                return other(name)
+            parts = self._basis, slice(None), Work(size_of_outputs, inputs, runs=2), self.memory
+            return choose_for_coefficients(name, model.module, model, *parts, other)

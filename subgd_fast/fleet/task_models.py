@@ -6,12 +6,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..checkpoints.adapter_export import write_adapter
 from ..engines.blame import checked_outputs
 from ..errors import InputError
+from ..files import PathLike
 from ..storage.container import StoredFile
 from ..subspace.bases import subspace_in
 from ..tasks.names import Name
 from ..tasks.task_set import TaskSet
+from .exporting import TaskChanges
 from .fleet import Fleet
 from .live_model import LiveModel
 from .table import Columns
@@ -50,7 +53,7 @@ class TaskModels(Fleet):
 
     @property
     def engine(self) -> str:
-        """What runs the models: "native", "vmap", "loop", "compile" or "heads"."""
+        """What runs the models: "native", "shared", "vmap", "loop", "compile" or "heads"."""
         return self._predictor.name
 
     @property
@@ -77,6 +80,19 @@ class TaskModels(Fleet):
         """
         return LiveModel(model, self._predictor.model, self._basis, self._row, backend)
 
+    @torch.inference_mode(False)
+    @torch.no_grad()
+    def save_adapter(self, index: Name, folder: PathLike, rank: int | None = None) -> float:
+        """Writes one task as a LoRA adapter of the plain base, for `PeftModel.from_pretrained`.
+
+        `rank=None` is exact. A number cuts each matrix to its best approximation of that rank.
+        Returns the relative error of the weights' differences, in the Frobenius norm.
+        """
+        model = self._predictor.model
+        changes = TaskChanges(self._basis, model.layout, self._row(index))
+        with torch.autocast(model.device.type, enabled=False):
+            return write_adapter(model.as_given(), changes, folder, rank)
+
     @classmethod
     def _base_for(cls, file: StoredFile, model: nn.Module) -> nn.Module:
         if file.fields.get("linearized"):
@@ -89,7 +105,7 @@ class TaskModels(Fleet):
     def _outputs(self, inputs: TaskSet, columns: Columns) -> Mapping[int, Any]:
         engine, outputs = self._predictor.budget(inputs).engine, dict[int, Any]()
         for some, batch in self._predictor.batches(inputs):
-            theta = engine.model.base + self._basis.expand(columns["coefficients"][some])
+            theta = engine.at(self._basis, columns["coefficients"][some])
             outputs.update(
                 zip(some, checked_outputs(engine, theta, batch, inputs, some), strict=True)
             )

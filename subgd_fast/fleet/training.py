@@ -1,6 +1,7 @@
 """The one loop under `finetune`, `adapt`, `tune`, `learn_subspace` and `refine`."""
 
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -10,11 +11,15 @@ from ..backends.networks import Results
 from ..engines.admission import trainable_on
 from ..engines.budget import Budget
 from ..engines.choice import Work, choose_engine
+from ..engines.engine import Engine
 from ..engines.losses import LossFn
+from ..engines.shared.choice import choose_for_coefficients, with_padding
+from ..engines.shared.engine import SharedEngine
 from ..errors import InputError, some_of, warn
+from ..preconditioners.base import Preconditioner
 from ..progress import progress_bar
 from ..ranks import Ranks
-from ..subspace.bases import Basis, Coordinates, JoinedBasis, TiledBasis
+from ..subspace.bases import Basis
 from ..tasks.buckets import even_chunks
 from ..tasks.form import Tasks
 from ..tasks.names import aligned
@@ -22,6 +27,7 @@ from ..tasks.reading import dtype_for, read_tasks
 from ..tasks.task_set import TaskSet
 from .agreement import check_same_work
 from .descent import Runs, descend
+from .objective import Objective
 from .predictor import Predictor
 from .setup import Setup
 from .table import TaskTable
@@ -30,7 +36,7 @@ from .table import TaskTable
 class Outcome(NamedTuple):
     """What B tasks have come to."""
 
-    rows: Tensor  # [B, r] in a subspace, and otherwise the differences [B, n] from their start
+    rows: Tensor  # [B, r]: coefficients in the result's basis. Without a subspace, differences
     increments: Tensor  # [B, recorded steps, n]
     steps: Tensor  # [B]
     diverged: Tensor  # [B]
@@ -70,20 +76,36 @@ class Training:
         runs_per_task: int = 1,
         reserved_bytes: int = 0,
     ) -> None:
-        model, space, options, flat, self._subspace, self._update, start = setup
+        model, _, options, flat, self._basis, self._moving, self._starts, self._update = setup
         self.options, self._ranks = options, Ranks.of(options.distributed)
-        self._start = start and (Coordinates.of(flat.layout, start[0]), start[1].to(flat.base))
         self.tasks = trainable_on(flat, loss_fn, tasks, options.batch_size)
         self._held_out = held_out and trainable_on(flat, loss_fn, held_out, options.batch_size)
-        stepwise = self._update.preconditioner is not None or start is not None
-        runs = len(tasks) * runs_per_task
+        starts_apart, runs = self._starts is not None, len(tasks) * runs_per_task
+        stepwise = starts_apart or not self._update.is_native
         work = Work(loss_fn, self.tasks, runs, options.batch_size, self._held_out, stepwise)
-        self.engine = choose_engine(options.engine, model, flat, self._update.backend, work)
+
+        def on_weights(name: str) -> Engine:
+            return choose_engine(name, model, flat, self._update.backend, work)
+
+        if isinstance(setup.space, Preconditioner):  # it takes the gradient of every weight
+            self.engine = on_weights(options.engine)
+        else:
+            parts = self._basis, self._moving, work, options.memory, on_weights
+            self.engine = choose_for_coefficients(options.engine, model, flat, *parts)
+        if isinstance(engine := self.engine, SharedEngine):
+            self._update, self.tasks = (
+                setup.update_of_coefficients,
+                with_padding(engine, self.tasks),
+            )
+            self._held_out = self._held_out and with_padding(engine, self._held_out)
         if self._ranks.count > 1:
-            check_same_work(self._ranks, self.engine, space, work, options)
+            check_same_work(self._ranks, self.engine, setup, work)
         recorded = len(options.recorded_steps) * min(self._ranks.count, 2)  # and another rank's
-        budget = Budget(self.engine, options.memory, reserved_bytes, recorded + 2 * bool(start))
-        self.most = min(map(int, self._ranks.texts(str(budget.tasks_in_training(work)))))
+        budget = Budget(self.engine, options.memory, reserved_bytes, recorded + 2 * starts_apart)
+        most = budget.tasks_in_training(work)
+        if isinstance(engine, SharedEngine):
+            most = min(most, engine.tasks_in_cache(work) or most)
+        self.most = min(map(int, self._ranks.texts(str(most))))
 
     def descend(
         self,
@@ -97,6 +119,24 @@ class Training:
         runs = Runs(self.tasks.subset(ids), held_out, ids, rates, self.options.seed, self._at(ids))
         settings = self.options.loop_settings(held_out is not None, stopping)
         return descend(self.engine, self._update, runs, settings, report)
+
+    def after_one_step(self, ids: Sequence[int], rates: Sequence[float]) -> Tensor:
+        """[runs, 2]: the loss on each run's own task before and after its first step."""
+        tasks, options = self.tasks.subset(ids), replace(self.options, steps=1, validate_every=1)
+        runs = Runs(tasks, tasks, ids, rates, options.seed, self._at(ids))
+        settings = options.loop_settings(held_out=True, stopping=False)
+        return descend(self.engine, self._update, runs, settings, int).scores
+
+    def losses_at_start(self) -> Tensor:
+        """[T]"""
+        losses = []
+        for ids in even_chunks(range(len(self.tasks)), self.most):
+            objective = Objective(self.engine, self.tasks.subset(ids), ids, 0, None, sampled=False)
+            theta = self._at(ids)
+            losses.append(
+                objective.losses(self.engine.origin.repeat(len(ids), 1) if theta is None else theta)
+            )
+        return torch.cat(losses)
 
     def run(self, description: str, fate: str = "") -> Iterator[tuple[slice, Outcome]]:
         """Each chunk's outcome, in the order of the tasks. Ranks train a chunk each and then pass
@@ -119,6 +159,11 @@ class Training:
                 del own
         if diverged:
             kept = "their best validated weights" if self._held_out else "the base's weights"
+            kept = (
+                "the weights that they started from"
+                if self._starts is not None and not self._held_out
+                else kept
+            )
             warn(
                 f"{len(diverged)} of {count} tasks diverged "
                 f"({some_of([self.tasks.names[task] for task in diverged])}), and "
@@ -131,47 +176,55 @@ class Training:
         for some, outcome in self.run(description):
             for column, values in zip(whole, outcome, strict=True):
                 column[some] = values
-        rows, basis = whole.rows, self._subspace or Coordinates.of(self.engine.model.layout)
-        joined: Basis = basis
-        if self._start and isinstance(basis, TiledBasis):
-            rows, joined = torch.cat([self._start[1], rows], 1), JoinedBasis(self._start[0], basis)
-        elif self._start:
-            rows += self._start[0].expand(self._start[1])
         columns = {
-            "coefficients": rows,
+            "coefficients": whole.rows,
             "steps": whole.steps.cpu(),
             "diverged": whole.diverged.cpu(),
         }
         if self.options.record_every is not None:
             columns["increments"] = whole.increments
         predictor = Predictor.of(self.engine, self.options.memory, self._update.backend)
-        return predictor, joined, TaskTable(self.tasks.names, columns)
+        return predictor, self._basis, TaskTable(self.tasks.names, columns)
+
+    def _start_rows(self, ids: Sequence[int]) -> Tensor | None:
+        if self._starts is None:
+            return None
+        return self._starts[list(ids) if len(self._starts) > 1 else [0] * len(ids)]
 
     def _at(self, ids: Sequence[int]) -> Tensor | None:
-        """The weights that these tasks start from, unless they are the base's."""
-        if self._start is None:
-            return None
-        basis, changes = self._start
-        return self.engine.model.base + basis.expand(changes[list(ids)])
+        """The rows of θ that these tasks start from, unless they are the base's."""
+        rows = self._start_rows(ids)
+        return None if rows is None else self.engine.at(self._basis, rows)
 
     def _empty(self, count: int) -> Outcome:
-        base = self.engine.model.base
+        like = self.engine.origin
         return Outcome(
-            base.new_empty((count, self._update.rank or len(base))),
-            base.new_empty((count, len(self.options.recorded_steps), len(base))),
-            base.new_empty(count, dtype=torch.int64),
-            base.new_empty(count, dtype=torch.bool),
+            like.new_empty((count, self._basis.rank)),
+            like.new_empty((count, len(self.options.recorded_steps), self._basis.size)),
+            like.new_empty(count, dtype=torch.int64),
+            like.new_empty(count, dtype=torch.bool),
         )
 
     def _train(self, ids: range, bar: Any) -> Outcome:
         done = self.descend(ids, [float(self.options.lr)] * len(ids), bar.update)
-        if self._subspace:
-            return Outcome(done.coefficients, done.path, done.steps, done.diverged)
-        base = self.engine.model.base if (start := self._at(ids)) is None else start
-        deltas, path = done.theta.sub_(base), done.path.sub_(base.unsqueeze(-2))
-        # A task's path ends at the weights that it keeps, so its increments add up to its delta.
-        for place, step in reversed(list(enumerate(self.options.recorded_steps))):
-            path[:, place] = torch.where(done.steps[:, None] <= step, deltas, path[:, place])
-            if place + 1 < path.shape[1]:
-                path[:, place + 1] -= path[:, place]
-        return Outcome(deltas, path, done.steps, done.diverged)
+        moved, path = done.coefficients, done.path
+        if self._update.plan is None:
+            start = self.engine.origin if (own := self._at(ids)) is None else own
+            moved, path = done.theta.sub_(start), path.sub_(start.unsqueeze(-2))
+            # A task's path ends at the weights that it keeps, so its increments add up to `moved`.
+            for place, step in reversed(list(enumerate(self.options.recorded_steps))):
+                path[:, place] = torch.where(done.steps[:, None] <= step, moved, path[:, place])
+                if place + 1 < path.shape[1]:
+                    path[:, place + 1] -= path[:, place]
+        if isinstance(self.engine, SharedEngine):
+            moved, shape = moved[:, self._moving], (*path.shape[:2], self._basis.size)
+            path = (
+                self._basis.expand(path.flatten(0, 1)).view(shape)
+                if shape[1]
+                else path.new_empty(shape)
+            )
+        elif self._update.only is not None:
+            moved = self._update.only.project(moved)
+        if (rows := self._start_rows(ids)) is not None:
+            rows[:, self._moving] += moved
+        return Outcome(moved if rows is None else rows, path, done.steps, done.diverged)

@@ -15,14 +15,18 @@ from ..subspace.subspace import Subspace
 from ..tasks.buckets import even_chunks
 from ..tasks.form import Tasks
 from ..tasks.reading import dtype_for, read_episodes
+from .fleet import Start
 from .options import Options
-from .setup import Start, set_up
+from .setup import set_up
+from .start import paired
+from .task_models import TaskModels
 from .training import Training
 
 _SPACING = 10 ** (1 / 3)
 _FIRST_RATES = 8
 _RATES_PER_WIDENING = 3
 _MOST_WIDENINGS = 8
+_PROBED_DECADES, _PROBED_TASKS = range(-3, 7), 2
 
 # Scores that differ by less than this share count as equal.
 _TIE = 1e-5
@@ -48,6 +52,7 @@ def tune(
     episodes: Tasks,
     loss_fn: LossFn | None,
     *,
+    start: TaskModels | str | None = None,
     weights: Any = None,
     rates: Iterable[float] | None = None,
     max_steps: int = 200,
@@ -71,19 +76,23 @@ def tune(
     Args:
         space: as in `adapt`. None tunes plain gradient descent, or `optimizer`.
         episodes: pairs (support, query) of tasks, as `make_episodes` makes them.
+        start: as in `adapt`. A result here has a task for each episode.
         weights: for each episode, a pair (support's, query's) of weights as in `finetune`.
-        rates: the first grid. By default eight rates, three to a decade.
+        rates: the first grid. By default eight rates, three to a decade, around the one at which a
+            trial step on a few supports begins to pay.
         score_every: scores only every so many steps, and the last. It saves time on long queries.
         statistic: "mean" or "median" of the episodes' query losses.
         widen: while the best rate is the grid's lowest or highest, add a decade on that side.
 
     The other arguments are those of `finetune`.
     """
-    return tune_from(None, **locals())
+    given = dict(locals())
+    given["start"], given["episodes"] = paired(start, episodes, "episodes")
+    return tune_from(**given)
 
 
 def tune_from(
-    start: Start | None,
+    start: Start | str | None,
     model: nn.Module,
     space: Subspace | Preconditioner | None,
     episodes: Tasks,
@@ -103,8 +112,9 @@ def tune_from(
     options = Options(max_steps, validate_every=score_every, **others)
     setup = set_up(model, space, options, start)
     supports, queries = read_episodes(episodes, dtype_for(model), weights, own_loss=loss_fn is None)
-    grid, count = _default_rates(space) if rates is None else _checked_rates(rates), len(supports)
+    grid, count = _usual_rates(space) if rates is None else _checked_rates(rates), len(supports)
     training = Training(setup, supports, queries, loss_fn, runs_per_task=len(grid))
+    grid = _suited(grid, training) if rates is None else grid
     scored = [*range(0, max_steps, score_every), max_steps]
 
     def score(rates: list[float]) -> Tensor:
@@ -142,13 +152,36 @@ def tune_from(
     return Tuning(grid[row], scored[column], loss, grid, scores, engine.name, engine.reason)
 
 
-def _default_rates(space: Subspace | Preconditioner | None) -> list[float]:
+def _usual_rates(space: Subspace | Preconditioner | None) -> list[float]:
     # A subspace holds less of the curvature than all weights do, so it bears a larger step.
     if isinstance(space, Subspace):
         lowest = 1e-2 / float(space.weights.max())
     else:
         lowest = 1e-3 / (1 if space is None else space.gain())
     return [lowest * _SPACING**i for i in range(_FIRST_RATES)]
+
+
+def _suited(usual: list[float], training: Training) -> list[float]:
+    """Moves the grid if it misses the least rate at which one step gains half of what any does."""
+    rates = [usual[0] * 10.0**decade for decade in _PROBED_DECADES]
+    count = min(len(training.tasks), _PROBED_TASKS)
+    chunks = even_chunks(range(len(rates) * count), training.most)
+    losses = torch.cat(
+        [
+            training.after_one_step(
+                [run % count for run in runs], [rates[run // count] for run in runs]
+            )
+            for runs in chunks
+        ]
+    )
+    before, after = losses.cpu().double().view(len(rates), count, 2).mean(dim=1).T
+    gains = (before - after).nan_to_num(-torch.inf)
+    if not _below(before[0] - gains.max(), before[0]):
+        return usual
+    found = rates[int((gains >= gains.max() / 2).int().argmax())]
+    if usual[0] < found < usual[-2]:
+        return usual
+    return [found * _SPACING ** (i - _FIRST_RATES // 2) for i in range(_FIRST_RATES)]
 
 
 def _checked_rates(rates: Iterable[float]) -> list[float]:

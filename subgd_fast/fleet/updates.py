@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from ..backends.interface import Backend, Plan
-from ..preconditioners.base import Preconditioner
+from ..subspace.bases import Coordinates
+from ..subspace.blocks import BlockPlan
 from .options import ADAM_SETTINGS
 
 Step = Callable[[Tensor, Tensor], None]  # from the rates [B] and the gradients [B, n]
@@ -20,7 +21,13 @@ class Update:
     rule: str  # "sgd", "adam" or "subgd", as a native loop names it
     plan: Plan | None = None  # of the subspace
     rank: int = 0
-    preconditioner: Preconditioner | None = None
+    preconditioner: Callable[[Tensor], Tensor] | None = None
+    only: Coordinates | None = None  # the weights that move, if not all
+
+    @property
+    def is_native(self) -> bool:
+        """Whether a native loop can take these steps."""
+        return self.preconditioner is None and not isinstance(self.plan, BlockPlan)
 
     def start(self, theta: Tensor) -> tuple[Step, Tensor]:
         """The step that changes θ [B, n] in place, and the coefficients [B, r] that it keeps."""
@@ -31,6 +38,8 @@ class Update:
         def step(rates: Tensor, grads: Tensor) -> None:
             if self.plan is not None:
                 return self.plan.fleet_subgd_step(rates, grads, theta, coefficients)
+            if self.only is not None:
+                grads = self.only.expand(self.only.project(grads))
             if moments:
                 mean, square = moments
                 settings = next(counter), *ADAM_SETTINGS

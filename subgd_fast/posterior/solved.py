@@ -14,7 +14,7 @@ from ..fleet.fleet import Contents, Parts, all_finite
 from ..fleet.table import Columns, TaskTable
 from ..fleet.task_models import TaskModels, positions_where
 from ..storage.container import StoredFile
-from ..subspace.bases import TiledBasis
+from ..subspace.tiled import TiledBasis
 from ..tasks.buckets import group_by
 from ..tasks.form import Form, Tasks
 from ..tasks.names import Name

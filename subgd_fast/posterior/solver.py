@@ -11,7 +11,7 @@ from ..errors import some_of, warn
 from ..fleet.predictor import Predictor
 from ..fleet.table import Columns
 from ..progress import progress_bar
-from ..subspace.bases import TiledBasis
+from ..subspace.tiled import TiledBasis
 from ..tasks.task_set import TaskSet
 from .fit_checks import misfit_of
 from .gauss_newton import GaussNewton

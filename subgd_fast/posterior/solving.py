@@ -10,12 +10,14 @@ from ..backends.selection import select
 from ..backends.self_checks import FleetSteps
 from ..engines.choice import evaluation_engine
 from ..errors import InputError, check_count, check_number
-from ..fleet.coverage import covered_by
+from ..fleet.coverage import MOST_SOLVED_VALUES, covered_by
 from ..fleet.predictor import Predictor
 from ..fleet.table import TaskTable
 from ..subspace.subspace import Subspace
+from ..subspace.tiled import TiledBasis
 from ..tasks.form import Tasks
 from ..tasks.reading import dtype_for, read_tasks
+from ..tasks.task_set import TaskSet
 from .fit_checks import unexplained
 from .likelihoods import likelihood_for
 from .noise import GivenNoise, NoNoise, PooledNoise, channels_of, checked_noise, given_noise
@@ -90,9 +92,12 @@ def solve(
     if not prior_scale:
         raise InputError("prior_scale must be above 0. At 1 the prior is the known tasks' spread.")
     with torch.inference_mode(False):
-        flat, basis = covered_by(space, model, device, evaluating=True)
+        read = read_tasks(supports, dtype_for(model), weights)
+        _check_affordable(space, read)
+        flat, V = covered_by(space, model, device, evaluating=True)
+        basis = V.tiled()
     with exactly(flat.device):
-        tasks = solvable(read_tasks(supports, dtype_for(model), weights), flat)
+        tasks = solvable(read, flat)
         likelihood = likelihood_for(loss_fn, tasks, flat)
         deviations = checked_noise(noise, likelihood)
         usual = _ROUGH if likelihood.name == "squared" and noise is None else _FINE
@@ -113,6 +118,21 @@ def solve(
         columns["unexplained"] = unexplained(columns["misfit"], prior)
         solver = replace(solver, problem=replace(problem, noise=prior))
         return SolvedModels(solver, TaskTable(tasks.names, columns))
+
+
+def _check_affordable(space: Subspace, tasks: TaskSet) -> None:
+    """A step of solve takes a dense basis and a pass for each direction. adapt's takes two."""
+    if isinstance(space.operator, TiledBasis):
+        return
+    labels = tasks.tasks[0][len(tasks.form.paths) - 1] if len(tasks) else None
+    by_token = tasks.form.collated and labels is not None and labels.ndim > 1
+    if by_token or space.size * space.rank > MOST_SOLVED_VALUES:
+        cause = "a loss over tokens" if by_token else f"{space.size:,} × {space.rank} values"
+        raise InputError(
+            f"solve does not run in a {'per-tensor' if space.per_tensor else 'factored'} subspace "
+            f"with {cause}: it would need the dense basis, and many times the work of adapt. Use "
+            "tune and adapt, or extract one subspace with form='dense'."
+        )
 
 
 def _noise_for(

@@ -10,8 +10,9 @@ from torch import Tensor
 from ..backends.networks import IndexedOutputsPlan
 from ..engines.autograd_jacobians import AutogradJacobians, indexed_rows
 from ..engines.blame import checked_outputs
-from ..engines.budget import Budget, bytes_in
+from ..engines.budget import Budget
 from ..engines.calling import prediction_of
+from ..engines.engine import bytes_in
 from ..engines.loop import LoopEngine
 from ..engines.native import NativeEngine
 from ..engines.tangents import Tangents

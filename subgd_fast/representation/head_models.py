@@ -11,7 +11,6 @@ from ..engines.flat_model import FlatModel
 from ..errors import InputError
 from ..fleet.fleet import Contents, Parts
 from ..fleet.predictor import Predictor
-from ..fleet.setup import Start
 from ..fleet.table import Columns, TaskTable
 from ..fleet.task_models import TaskModels
 from ..storage.container import StoredFile
@@ -96,11 +95,6 @@ class HeadModels(ModelsWithHeads):
     def predict(self, inputs: Any) -> Any:
         columns = ["heads", "biases"] if "biases" in self._table else ["heads"]
         return self._answer(inputs, self._outputs, *columns)
-
-    def _start(self, tasks: Sequence[Name] | None) -> Start:
-        """For refining these tasks, or all."""
-        changes = self._table.read(tasks, "coefficients")[1]["coefficients"]
-        return Start(_head_parameters(self.base), changes)
 
     def _outputs(self, inputs: TaskSet, columns: Columns) -> Mapping[int, Any]:
         (module, head, scalar), heads = split(self.base), columns["heads"]

@@ -1,6 +1,6 @@
 """Going on from fitted heads to move the body too."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from inspect import signature
 from typing import Any
 
@@ -9,8 +9,10 @@ import torch
 from ..engines.losses import LossFn
 from ..errors import InputError
 from ..fleet.adaptation import adapt
+from ..fleet.fleet import Start
 from ..fleet.options import Options
-from ..fleet.setup import Start, set_up
+from ..fleet.setup import set_up
+from ..fleet.start import paired
 from ..fleet.task_models import TaskModels
 from ..fleet.training import Training, read_training_data
 from ..fleet.tuning import Tuning, tune, tune_from
@@ -18,7 +20,6 @@ from ..preconditioners.base import Preconditioner
 from ..ranks import Ranks
 from ..subspace.subspace import Subspace
 from ..tasks.form import Tasks
-from ..tasks.names import listed
 from .head_models import HeadModels, ModelsWithHeads
 
 
@@ -65,29 +66,23 @@ def tune_refinement(
 ) -> Tuning:
     """`tune` for `refine`. `heads` were fitted to the supports of the episodes."""
     start, episodes = _paired(heads, episodes, "episodes")
-    return tune_from(start, **_with_defaults(tune, heads.base, space, episodes, loss_fn, **options))
+    given = _with_defaults(tune, heads.base, space, episodes, loss_fn, **options)
+    given["start"] = start
+    return tune_from(**given)
 
 
 def _with_defaults(call: Callable[..., Any], *args: Any, **kwargs: Any) -> dict[str, Any]:
+    if "start" in kwargs:
+        raise InputError("Refining starts from the heads. Leave start= out.")
     bound = signature(call).bind(*args, **kwargs)
     bound.apply_defaults()
     return bound.arguments
 
 
-def _paired(heads: HeadModels, given: Tasks, what: str) -> tuple[Start, Tasks]:
-    """By name if both have names, and otherwise by position."""
+def _paired(heads: HeadModels, given: Tasks, what: str) -> tuple[Start | str | None, Tasks]:
     if not isinstance(heads, HeadModels):
         raise InputError(
             f"Refining starts from the result of fit_heads, not from a {type(heads).__name__}. "
             "From one model, use adapt."
         )
-    named = any(isinstance(name, str) for name in heads.names)
-    if named and isinstance(given, Mapping):
-        return heads._start(list(given)), given
-    given = given if isinstance(given, Mapping) else listed(given, "task")
-    if len(given) != len(heads):
-        raise InputError(
-            f"There are {len(heads)} heads and {len(given)} {what}. Pass one for each head, in the "
-            "same order."
-        )
-    return heads._start(None), dict(zip(heads.names, given, strict=True)) if named else given
+    return paired(heads, given, what, of="heads")

@@ -20,6 +20,7 @@ class Batch:
     form: Form
     fields: Fields
     keys: Tensor | None = None  # [B]: the root of each task's randomness
+    counts: Tensor | None = None  # [B]: the samples that are no padding, if an engine drops that
 
     @property
     def inputs(self) -> Any:
@@ -49,22 +50,24 @@ class Batch:
         return self.map(lambda field: field.to(device, copy=copy))
 
     def only_inputs(self) -> "Batch":
-        return Batch(self.form.only_inputs(), self.input_fields, self.keys)
+        return Batch(self.form.only_inputs(), self.input_fields, self.keys, self.counts)
 
     def with_targets(self, targets: Tensor) -> "Batch":
         count = self.form.input_count
         form = Form(self.form.inputs, count, count, (*self.form.paths[:count], "targets"))
-        return Batch(form, (*self.input_fields, targets), self.keys)
+        return Batch(form, (*self.input_fields, targets), self.keys, self.counts)
 
     def with_weights(self, weights: Tensor | None) -> "Batch":
         fields = self.fields[: len(self.form.paths)]
-        return Batch(self.form, fields if weights is None else (*fields, weights), self.keys)
+        return Batch(
+            self.form, fields if weights is None else (*fields, weights), self.keys, self.counts
+        )
 
     def with_keys(self, keys: Tensor) -> "Batch":
-        return Batch(self.form, self.fields, keys)
+        return Batch(self.form, self.fields, keys, self.counts)
 
     def map(self, change: Callable[[Tensor], Tensor]) -> "Batch":
-        return Batch(self.form, tuple(map(change, self.fields)), self.keys)
+        return Batch(self.form, tuple(map(change, self.fields)), self.keys, self.counts)
 
     def samples(self, some: Tensor | slice) -> "Batch":
         """These samples of every task."""
@@ -72,7 +75,8 @@ class Batch:
 
     def __getitem__(self, tasks: Tensor | slice | int | None) -> "Batch":
         keys = None if self.keys is None else self.keys[tasks]
-        return Batch(self.form, tuple(field[tasks] for field in self.fields), keys)
+        counts = None if self.counts is None else self.counts[tasks]
+        return Batch(self.form, tuple(field[tasks] for field in self.fields), keys, counts)
 
     def __len__(self) -> int:
         return self.fields[0].shape[0]

@@ -1,0 +1,219 @@
+"""Whether the shared-base engine suits a model, and how much of it gives the right results."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
+
+from ...backends.networks import Unsupported
+from ...checkpoints.peft_model import has_adapters
+from ...errors import MODEL_ERRORS, BackendError, check_choice
+from ...subspace.bases import Basis, coordinates_in, subspace_in
+from ...tasks.batch import Batch
+from ...tasks.task_set import TaskSet
+from .. import trials
+from ..broadcasting import warn_of_broadcasting
+from ..choice import ENGINES, Work
+from ..engine import Engine, agree, bytes_in
+from ..flat_model import FlatModel
+from ..losses import size_of_outputs
+from ..process_state import generator_state
+from .engine import SharedEngine
+from .padding import has_mask, padded_texts
+from .prefix import Prefix, PrefixCache, PrefixFinder
+
+# Beside what autograd saves, there is the layer at work. The frozen weights have no gradients.
+_ACTIVATION_FACTOR = 2
+# On the CPU a longer pass makes the products no faster, and only leaves the caches.
+_CPU_PASS_BYTES = 1 << 29
+# A plain model is worth sharing if it is large, and so little of it is trained.
+_LEAST_BYTES, _MOST_TRAINED = 8_000_000, 0.1
+_PADDING_TOLERANCE = 1e-4
+
+
+class _Trial(NamedTuple):
+    """Of the last task of a pass."""
+
+    loss: Tensor
+    grad: Tensor
+    outputs: Any
+
+
+def choose_for_coefficients(
+    name: str,
+    original: nn.Module,
+    model: FlatModel,
+    basis: Basis,
+    moving: slice,
+    work: Work,
+    memory: str | int | None,
+    other: Callable[[str], Engine],
+) -> Engine:
+    """For a result's tasks. `other` chooses among the engines whose θ are the weights."""
+    check_choice("engine", name, (*ENGINES, "shared"))
+    if name != "shared" and not (name == "auto" and _suits(model, basis)):
+        return other(name)
+    try:
+        return _shared_engine(original, model, basis, moving, work, memory)
+    except Unsupported as error:
+        why_not = str(error)
+    engine = other("auto")  # bad input is reported as such
+    if name == "shared":
+        raise BackendError(f"engine='shared' cannot run: {why_not}. Use engine='auto'.")
+    return replace(engine, reason=f"{engine.reason}; the base is not shared, because {why_not}")
+
+
+def _suits(model: FlatModel, basis: Basis) -> bool:
+    """Whether engine="auto" should try it."""
+    if subspace := subspace_in(basis):
+        return subspace.form == "factored"
+    mostly_frozen = 4 * model.layout.size <= _MOST_TRAINED * model.nbytes
+    return has_adapters(model.module) or (mostly_frozen and model.nbytes >= _LEAST_BYTES)
+
+
+def _shared_engine(
+    original: nn.Module,
+    model: FlatModel,
+    basis: Basis,
+    moving: slice,
+    work: Work,
+    memory: str | int | None,
+) -> SharedEngine:
+    """Raises Unsupported if it cannot run, for whatever cause. Another engine reports bad input."""
+    if (subspace := subspace_in(basis)) and subspace.form != "factored":
+        raise Unsupported("the subspace is dense")
+    for part in model.module.modules():
+        if isinstance(part, torch.jit.ScriptModule):
+            raise Unsupported("a layer is scripted")
+        if type(part).train is not nn.Module.train and list(part.parameters(recurse=False)):
+            raise Unsupported("a layer has a train() of its own, which may rewrite its weights")
+    room = max(bytes_in(memory) - model.nbytes * (memory is not None), 0)
+    if memory is None and model.device.type == "cuda":
+        room = torch.cuda.get_device_properties(model.device).total_memory // 4
+    most = min(room // 2, _CPU_PASS_BYTES) if model.device.type == "cpu" else room // 2
+    engine = SharedEngine(
+        model, work.loss_fn, basis=basis, moving=moving, room=room, pass_bytes=most
+    )
+    with _failing_as_unsupported(), torch.enable_grad(), trials.left_unchanged(original):
+        return _tried(engine, original, work)
+
+
+def with_padding(engine: SharedEngine, tasks: TaskSet) -> TaskSet:
+    """With texts of similar lengths padded alike, if that leaves the loss and its gradient."""
+    found = engine.together and padded_texts(tasks, engine.model.module)
+    tolerance = _tolerance(engine, _PADDING_TOLERANCE)
+    if not found or (tolerance > _PADDING_TOLERANCE and not has_mask(tasks)):
+        return tasks  # 16 bits are too coarse to show that padding goes unseen without a mask
+    padded, task = found
+    plain, theta = replace(engine, cache=None), _near_origin(engine)[:1]
+    with suppress(Unsupported), _failing_as_unsupported(), torch.enable_grad():
+        ours, true = (
+            _run(plain, theta, some.piece(task, slice(2), theta.device), training=False)
+            for some in (padded, tasks)
+        )
+        if agree(ours.loss, true.loss, tolerance) and agree(ours.grad, true.grad, tolerance):
+            return padded
+    return tasks
+
+
+def _tried(engine: SharedEngine, original: nn.Module, work: Work) -> SharedEngine:
+    """Two samples under different weights must give together what the second gives alone."""
+    theta, pair = _near_origin(engine), _two_samples(work.tasks, engine.model.device)
+    with engine.running(theta[1:].requires_grad_(), pair[1:]) as run:
+        with trials.saved_tensors(run.working.module) as saved:
+            outputs = engine.forward(run, run.samples)
+            loss = engine.losses_of(run, outputs)
+        trials.check_graph(loss, original)
+        alone = _Trial(loss.detach(), engine.backward(run, loss), outputs)
+    if isinstance(outputs, Tensor) and engine.loss_fn is not None:
+        warn_of_broadcasting(engine.loss_fn, outputs.detach(), work.examples)
+    engine = replace(
+        engine, bytes_per_input=_ACTIVATION_FACTOR * sum(saved.values()) / pair[1:].input_entries
+    )
+    del saved
+
+    prefix, draws = _habits(engine, theta[:1], pair[:1])
+    engine = replace(engine, draws_in_eval=draws)
+    reason = "the tasks share one copy of the frozen weights"
+    if prefix and engine.loss_fn is not size_of_outputs:
+        cached = replace(engine, cache=PrefixCache(prefix, engine.room // 4))
+        if not _failure(cached, theta, pair, alone):
+            below = "what lies below the first adapted layer is cached"
+            return replace(cached, reason=f"{reason}, and {below}")
+    if why_not := _failure(engine, theta, pair, alone):
+        return replace(
+            engine, together=False, reason=f"{reason}, and take turns, because {why_not}"
+        )
+    return replace(engine, reason=reason)
+
+
+def _habits(engine: SharedEngine, theta: Tensor, one: Batch) -> tuple[Prefix, bool]:
+    """What can be cached, and whether the model may draw random numbers in eval mode."""
+    with engine.running(theta.requires_grad_(), one) as run:
+        finder, before = (
+            PrefixFinder(run.working.module, theta.device),
+            generator_state(theta.device),
+        )
+        with finder.watching(run.during):
+            prefix = finder.found(engine.losses_of(run))
+        return prefix, not torch.equal(before, generator_state(theta.device))
+
+
+def _failure(engine: SharedEngine, theta: Tensor, pair: Batch, alone: _Trial) -> str | None:
+    try:
+        with _failing_as_unsupported():
+            ours = _run(engine, theta, pair)
+    except Unsupported as error:
+        return str(error)
+    pairs = [(ours.loss, alone.loss), (ours.grad, alone.grad)]
+    outputs = [[x for x in tree_leaves(t.outputs) if isinstance(x, Tensor)] for t in (ours, alone)]
+    if [x.shape for x in outputs[0]] != [x.shape for x in outputs[1]]:
+        return "the outputs' samples do not lie on axis 0"
+    if engine.cache is None:  # which leaves zeros in outputs that the loss does not read
+        pairs += [(x[None].float(), y[None].float()) for x, y in zip(*outputs, strict=True)]
+    same = all(agree(x, y, _tolerance(engine, 1e-3)) for x, y in pairs)
+    return None if same else "in one batch they would affect each other"
+
+
+def _run(engine: SharedEngine, theta: Tensor, batch: Batch, training: bool = True) -> _Trial:
+    with engine.running(theta.detach().requires_grad_(), batch, training) as run:
+        outputs = engine.forward(run, run.samples)
+        losses, last = engine.losses_of(run, outputs), engine.divided_outputs(run, outputs)[-1]
+        return _Trial(losses[-1:].detach(), engine.backward(run, losses)[-1:], last)
+
+
+def _two_samples(tasks: TaskSet, device: torch.device) -> Batch:
+    """As two tasks: the first sample of all, and the last one like it."""
+    kinds = {task: tasks.sample_kind(task) for task in tasks.one_of_each}
+    last = max(t for t, kind in enumerate(tasks.kinds) if kinds[kind] == kinds[0])
+    parts = tasks.read(0, slice(1)), tasks.read(last, slice(tasks.lengths[last] - 1, None))
+    fields = tuple(torch.stack(pair).to(device) for pair in zip(*parts, strict=True))
+    return Batch(tasks.form, fields, torch.arange(2, device=device)).with_weights(None)
+
+
+def _near_origin(engine: SharedEngine) -> Tensor:
+    """Two rows of coefficients that move each weight a little. LoRA's zeros would hide anything."""
+    generator, head = torch.Generator().manual_seed(0), coordinates_in(engine.basis)
+    theta = 0.02 * torch.randn(2, engine.basis.rank, generator=generator, device="cpu")
+    if subspace := subspace_in(engine.basis):
+        theta[:, head.rank if head else 0 :] *= 0.1 * (subspace.size / subspace.rank) ** 0.5
+    return theta.to(engine.origin)
+
+
+def _tolerance(engine: SharedEngine, in_float32: float) -> float:
+    halves = any(p.itemsize < 4 for p in engine.model.module.parameters())
+    return 0.1 if halves or torch.is_autocast_enabled(engine.model.device.type) else in_float32
+
+
+@contextmanager
+def _failing_as_unsupported() -> Iterator[None]:
+    try:
+        yield
+    except (Unsupported, torch.OutOfMemoryError):
+        raise
+    except (*MODEL_ERRORS, AttributeError, KeyError, AssertionError) as error:
+        raise Unsupported(trials.first_sentence(error)) from error
