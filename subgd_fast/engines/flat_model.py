@@ -10,14 +10,20 @@ import torch
 from torch import Tensor, nn
 from torch.func import functional_call
 
+from ..backends.basis import allocate
 from ..backends.selection import checked_device
 from ..subspace.layout import Layout, common_device, movable, trainable
 from .calling import call_model
 from .process_state import PROCESS_STATE
 
+_LARGE_BYTES = 1 << 21
 
-def copy_module(module: nn.Module, sharing: bool = False) -> nn.Module:
-    """With `sharing`, the copy's parameters lie in the memory of the original's."""
+
+def copy_module(module: nn.Module, sharing: bool = False, on_huge_pages: bool = False) -> nn.Module:
+    """With `sharing`, the copy's parameters lie in the memory of the original's.
+
+    A copy `on_huge_pages` is made several times as fast, but its tensors cannot be resized.
+    """
     # deepcopy refuses computed tensors, such as the weight that the old weight_norm caches.
     computed = {
         id(value): value.detach().clone()
@@ -25,18 +31,26 @@ def copy_module(module: nn.Module, sharing: bool = False) -> nn.Module:
         for value in vars(part).values()
         if isinstance(value, Tensor) and not value.is_leaf
     }
-    for param in module.parameters() if sharing else ():
-        computed[id(param)] = (
-            param
-            if type(param) is not nn.Parameter
-            else nn.Parameter(param.detach(), param.requires_grad)
-        )
+    for param in module.parameters():
+        if sharing and type(param) is not nn.Parameter:
+            computed[id(param)] = param
+        elif sharing or (on_huge_pages and _is_large(param)):
+            with torch.inference_mode(False):
+                values = param.detach()
+                values = values if sharing else allocate(param.shape, param.dtype).copy_(values)
+                computed[id(param)] = nn.Parameter(values, param.requires_grad)
     with PROCESS_STATE, torch.inference_mode(False):  # another thread's trial may have a hook on it
         copied = copy.deepcopy(module, computed)
     for param in copied.parameters():
         if not param.is_leaf:  # as in the copy of a TorchScript module
             param.detach_().requires_grad_()
     return copied
+
+
+def _is_large(param: Tensor) -> bool:
+    """And plain, so that a copy of its values is a copy of it."""
+    plain = type(param) is nn.Parameter and param.is_cpu and param.layout == torch.strided
+    return plain and param.nbytes >= _LARGE_BYTES and param.is_contiguous()
 
 
 class FlatModel:
@@ -55,7 +69,7 @@ class FlatModel:
         copied: bool = True,
     ) -> None:
         trainable(model) if only is None else movable(model)  # their checks come before the copy
-        self.module = copy_module(model) if copied else model  # engines run only copies of it
+        self.module = copy_module(model, on_huge_pages=True) if copied else model
         self._switched = []  # frozen here and not in the caller's model, or the other way round
         for name, param in self.module.named_parameters():
             if only is not None and param.requires_grad != (name in only):

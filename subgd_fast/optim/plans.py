@@ -66,10 +66,11 @@ class OwnRows:
         pairs = zip(accumulate(layout.sizes, initial=0), sharding.held, strict=False)
         rows = [range(first + own.values.start, first + own.values.stop) for first, own in pairs]
         if rows != self._rows:
-            stored: Any = space.file if isinstance(space, StoredSubspace) else space.operator
-            read = stored.reader.read if isinstance(space, StoredSubspace) else stored.tiles.read
+            stored: Any = (
+                space if isinstance(space, StoredSubspace) else space.operator.tiled().tiles
+            )
             shape = layout.size, space.rank
-            self._basis, self._starts = take_rows(read, rows, shape, space.dtype, device)
+            self._basis, self._starts = take_rows(stored.read, rows, shape, space.dtype, device)
         self._rows, self._basis = rows, self._basis.to(device)
         return self._basis, self._starts
 

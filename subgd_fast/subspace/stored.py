@@ -15,7 +15,7 @@ class StoredSubspace:
     def __init__(self, path: PathLike) -> None:
         self.file, self._path = (file := SubspaceFile(path)), path
         self.contents, self.rank, self.dtype = file.contents, file.rank, file.dtype
-        self.form = file.form
+        self.form, self.read = file.form, file.reader.read
 
     @property
     def names(self) -> list[str]:

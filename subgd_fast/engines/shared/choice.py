@@ -25,6 +25,7 @@ from ..process_state import generator_state
 from .engine import SharedEngine
 from .padding import has_mask, padded_texts
 from .prefix import Prefix, PrefixCache, PrefixFinder
+from .wide import Scratch
 
 # Beside what autograd saves, there is the layer at work. The frozen weights have no gradients.
 _ACTIVATION_FACTOR = 2
@@ -99,7 +100,8 @@ def _shared_engine(
         model, work.loss_fn, basis=basis, moving=moving, room=room, pass_bytes=most
     )
     with _failing_as_unsupported(), torch.enable_grad(), trials.left_unchanged(original):
-        return _tried(engine, original, work)
+        engine = _tried(engine, original, work)
+    return engine if work.loss_fn is size_of_outputs else replace(engine, scratch=Scratch())
 
 
 def with_padding(engine: SharedEngine, tasks: TaskSet) -> TaskSet:

@@ -28,6 +28,7 @@ from .prefix import PrefixCache
 from .segments import Segments
 from .separate_ops import SeparateOps
 from .weights import Pass, PerTask, TaskWeight
+from .wide import Scratch
 
 _LEAST_TASKS_FOR_VMAP = 16  # of the loss
 
@@ -57,7 +58,9 @@ class SharedEngine(Engine):
     together: bool = True  # false if each task needs a pass of its own
     room: int = 0  # the working memory, beside the weights
     pass_bytes: int = 0  # of it, for the activations of one pass
-    cache: PrefixCache | None = None  # all that changes, and only under PROCESS_STATE
+    # These two change, but only under PROCESS_STATE. An engine that predicts has neither.
+    cache: PrefixCache | None = None
+    scratch: Scratch | None = None
 
     @cached_property
     def origin(self) -> Tensor:
@@ -75,7 +78,7 @@ class SharedEngine(Engine):
         return coefficients
 
     def with_loss(self, loss_fn: LossFn) -> "SharedEngine":
-        return replace(self, loss_fn=loss_fn, cache=None)
+        return replace(self, loss_fn=loss_fn, cache=None, scratch=None)
 
     def tasks_in_cache(self, work: Work) -> int | None:
         """How many tasks should be trained at a time, so that none's samples are forgotten."""
@@ -135,7 +138,7 @@ class SharedEngine(Engine):
             undo.callback(torch.clear_autocast_cache)  # which would keep this pass's weights
             stand_ins = {n: TaskWeight.of(working.params[n], w, during) for n, w in weights.items()}
             undo.enter_context(working.substituted(stand_ins))
-            ops = SeparateOps(during, keys_of(batch), seed)
+            ops = SeparateOps(during, keys_of(batch), seed, self.scratch)
             yield Run(working, during, ops, samples, theta, links, undo)
 
     def forward(self, run: Run, samples: Batch) -> Any:
@@ -144,7 +147,6 @@ class SharedEngine(Engine):
 
         if self.cache is not None:  # a checkpointed block runs again in the backward pass
             run.undo.enter_context(self.cache.replaying(run.working.module, samples, call))
-        run.ops.splits_losses = len(run.during.segments) > 1
         with run.ops:
             return call(samples)
 

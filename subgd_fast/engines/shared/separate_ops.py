@@ -4,12 +4,14 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from ...reference.randomness import dropout_factors, mix
-from .weights import Pass
+from ...tasks.form import IGNORED
+from .weights import Pass, TaskWeight
+from .wide import CrossEntropies, FrozenLinear, Scratch, is_wide
 
 _LOSSES = {
     *(functional.cross_entropy, functional.nll_loss, functional.mse_loss, functional.l1_loss),
@@ -21,15 +23,20 @@ class SeparateOps(TorchFunctionMode):
     """Gives each task the randomness of its key, and a loss of its own.
 
     Attributes:
-        splits_losses: whether a loss function is to return one number for each task.
-        has_split: whether one has.
+        has_split: whether a loss function has returned one number for each of several tasks.
     """
 
-    def __init__(self, during: Pass, keys: Tensor, seed: Callable[[int], object] | None) -> None:
+    def __init__(
+        self,
+        during: Pass,
+        keys: Tensor,
+        seed: Callable[[int], object] | None,
+        scratch: Scratch | None,
+    ) -> None:
         """`seed` is that of a `private_generator`. It is None if the model draws nothing."""
         super().__init__()
         self._during, self._segments, self._keys, self._seed = during, during.segments, keys, seed
-        self.splits_losses = self.has_split = False
+        self._scratch, self.has_split = scratch, False
         if seed is not None:
             self._key_list = keys.tolist()
             self._note_draws(0)
@@ -38,16 +45,40 @@ class SeparateOps(TorchFunctionMode):
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
-        if self.splits_losses and func in _LOSSES:
-            self.has_split = True
-            pairs = zip(*map(self._segments.split, args[:2]), strict=True)
-            return torch.stack([func(*pair, *args[2:], **kwargs) for pair in pairs])
+        if func in _LOSSES:
+            return self._losses(func, *args, **kwargs)
+        if (
+            self._scratch
+            and func is functional.linear
+            and len(args) == 3
+            and _is_frozen_head(*args)
+        ):
+            return FrozenLinear.apply(self._scratch, *args)
         if self._seed is not None:
             if func is functional.dropout:
                 return self._dropout(*args, **kwargs)
             if func is functional.scaled_dot_product_attention:
                 return self._attention(*args, **kwargs)
         return func(*args, **kwargs)
+
+    def _losses(
+        self, func: Callable[..., Tensor], input: Tensor, target: Tensor, *rest: Any, **more: Any
+    ) -> Tensor:
+        segments, ignored = self._segments, more.get("ignore_index", IGNORED)
+        if (
+            self._scratch
+            and func is functional.cross_entropy
+            and _is_plain(input, target, rest, more)
+        ):
+            labels = segments.split(target)
+            losses = CrossEntropies.apply(self._scratch, input, labels, ignored)
+        elif len(segments) == 1:
+            return func(input, target, *rest, **more)
+        else:
+            pairs = zip(segments.split(input), segments.split(target), strict=True)
+            losses = torch.stack([func(*pair, *rest, **more) for pair in pairs])
+        self.has_split = len(segments) > 1
+        return losses if self.has_split else losses[0]
 
     def _dropout(
         self, input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False
@@ -97,6 +128,22 @@ class SeparateOps(TorchFunctionMode):
     def _next_draw(self) -> int:
         self._during.has_varied = True
         return (torch.initial_seed() >> 32) + 1
+
+
+def _is_plain(logits: Tensor, labels: Tensor, rest: Any, more: dict[str, Any]) -> bool:
+    """Whether a cross-entropy is the mean over wide rows, with no weights and no smoothing."""
+    given = [value for name, value in more.items() if name != "ignore_index"]
+    usual = all(isinstance(v, str | float | None) and v in (None, 0, "mean") for v in given)
+    by_row = logits.ndim == 2 and labels.dtype == torch.int64 and labels.shape == logits.shape[:1]
+    return (
+        usual and not rest and by_row and logits.itemsize >= 4 and is_wide(logits, logits.shape[1])
+    )
+
+
+def _is_frozen_head(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
+    params = [weight] if bias is None else [weight, bias]
+    frozen = not any(isinstance(param, TaskWeight) or param.requires_grad for param in params)
+    return frozen and type(weight) is nn.Parameter and is_wide(x, len(weight))
 
 
 def _seed_of(key: int, draw: int) -> int:
