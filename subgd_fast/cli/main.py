@@ -52,10 +52,11 @@ def build_parser() -> argparse.ArgumentParser:
 
     validate = command("validate", "run one of the papers' experiments, and check its claims")
     add = validate.add_argument
-    add("suite", choices=("sinusoid", "ablations", "rlc", "hydrology", "images", "representation"))
+    suites = "sinusoid", "ablations", "rlc", "hydrology", "images", "representation", "languages"
+    add("suite", choices=suites)
     add("--quick", action="store_true", help="a small form that takes about a minute")
     add("--seed", type=int, default=0, help="draws the tasks and weights (default: %(default)s)")
-    add("--data", action="append", metavar="DIR", help="real data, for the last four; repeatable")
+    add("--data", action="append", metavar="DIR", help="real data, for the last five; repeatable")
     add(
         "-o",
         "--out",
@@ -70,7 +71,7 @@ def build_parser() -> argparse.ArgumentParser:
 def _add_checkpoint_arguments(command: argparse.ArgumentParser) -> None:
     add = command.add_argument
     add("checkpoints", nargs="+", metavar="CHECKPOINT", help="files, folders or wildcards")
-    add("--base", required=True, help="the checkpoint from before fine-tuning")
+    add("--base", required=True, help="the checkpoint from before fine-tuning, or its hub name")
     add("--memory", help="a limit on the memory, beyond what torch takes (default: 2GB)")
     for flag, verb in (("--include", "take only"), ("--exclude", "leave out")):
         add(
@@ -91,7 +92,10 @@ def _add_extract_arguments(extract: argparse.ArgumentParser) -> None:
     add("--rank", type=int, help="how many directions to keep (default: all)")
     add("--dry-run", action="store_true", help="check the headers, print the plan, and stop")
     add("--update", metavar="FILE", help="add the checkpoints to this subspace's tasks")
-    add("--dtype", help="of the basis: float32 (default), bfloat16, float16 or int8")
+    add("--dtype", help="float32 (default), bfloat16, float16 or int8; factors keep their own")
+    add("--form", help="dense, factored (for LoRA adapters), or auto (default): the smaller")
+    add("--per-tensor", action="store_true", default=None, help="keep --rank directions a tensor")
+    add("--compress", type=int, metavar="RANK", help="share so many factors among the adapters")
     add("--weighting", help="eigenvalue (default), singular or uniform")
     add("--scaling", help="sum (default), max, sqrt_n or none")
     add("--method", help="auto (default), exact, randomized or sketch")
