@@ -62,6 +62,15 @@ def serving_goals(name: str) -> list[Goal]:
     ]
 
 
+def within_budget(name: str, gigabytes: int) -> Goal:
+    return Goal(
+        f"{name}: peak memory over its budget of {gigabytes}GB",
+        1,
+        lambda row: (row["contenders"][OURS]["peak bytes"] or torch.nan) / (gigabytes * 10**9),
+        at_most=True,
+    )
+
+
 def ranks_goal(name: str) -> Goal:
     return speed_up(f"two ranks, {name}, against one", 1.7, "one rank")
 
@@ -69,12 +78,19 @@ def ranks_goal(name: str) -> Goal:
 STORAGES = "float32", "bfloat16", "float16", "int8"
 FACTORED_OPS = "ops.factored_project", "ops.factored_back_project"
 SMALL_STEP = speed_up("step at n = 1,761, against eager", 3, "eager")
-WITHIN_BUDGET = Goal(
-    "extraction: peak memory over its budget of 1GB",
-    1,
-    lambda row: (row["contenders"][OURS]["peak bytes"] or torch.nan) / 10**9,
+WITHIN_BUDGET = within_budget("extraction", 1)
+PEFT_FINETUNE, ADAPTER_EXTRACTION = "adapters.peft_finetune", "adapters.adapter_extraction"
+SMALL_FILE = Goal(
+    "adapters: the file over their size",
+    1.1,
+    lambda row: row["figures"]["file over adapters"],
     at_most=True,
 )
+
+
+def peft_goal(model: str, adapted: str, target: float) -> Goal:
+    return speed_up(f"finetune, {model}, adapters on {adapted}, against PEFT", target, "PEFT loop")
+
 
 QUICK = [
     *(
@@ -89,6 +105,8 @@ QUICK = [
     case("maml", T=25, iterations=200),
     case("decomposition", T=256, n=200_000, r=32),
     case("extraction", T=32, n=2 * M),
+    case(ADAPTER_EXTRACTION, SMALL_FILE, shape="distilgpt2", T=48, r=16),
+    case(PEFT_FINETUNE, model="bert-base", adapted="last third", T=16, steps=8),
     case("solve", solve_goal(5), T=200, shots=5),
     case("serving.update", *serving_goals("update"), T=10_000),
     case("serving.error_bar", *serving_goals("error bar"), T=10_000),
@@ -145,6 +163,52 @@ FULL = [
         WITHIN_BUDGET,
         T=32,
         n=82 * M,
+    ),
+    case(
+        ADAPTER_EXTRACTION,
+        SMALL_FILE,
+        speed_up("adapters: extraction, against the dense form", 10, "the dense form"),
+        shape="distilgpt2",
+        T=48,
+        r=48,
+    ),
+    case(ADAPTER_EXTRACTION, SMALL_FILE, within_budget("adapters, 7B", 2), shape="7B", T=200, r=16),
+    *(
+        case(
+            PEFT_FINETUNE,
+            peft_goal(model, adapted, target),
+            model=model,
+            adapted=adapted,
+            T=16,
+            steps=16,
+        )
+        for model in ("distilgpt2", "bert-base")
+        for adapted, target in (("all", 1.5), ("last third", 3))
+    ),
+    *(
+        case(
+            PEFT_FINETUNE,
+            peft_goal(name, "all", 1),
+            model="bert-base",
+            adapted="all",
+            steps=8,
+            **sizes,
+        )
+        for name, sizes in list[tuple[str, Any]](
+            [("one task", {"T": 1}), ("512 tokens", {"T": 2, "tokens": 512})]
+        )
+    ),
+    *(
+        case(
+            "adapters.factored_adapt",
+            speed_up(f"adapt, {model}, against the dense basis", 5, "the dense basis"),
+            model=model,
+            known=48,
+            r=48,
+            T=16,
+            steps=8,
+        )
+        for model in ("distilgpt2", "bert-base")
     ),
     *(case("solve", solve_goal(shots), T=200, shots=shots) for shots in (5, 10, 20)),
     *(case("serving.update", *serving_goals("update"), T=10_000, r=r) for r in (16, 64)),
@@ -239,6 +303,9 @@ TINY = [
     case("maml", T=3, iterations=3),
     case("decomposition", T=16, n=1000, r=4),
     case("extraction", WITHIN_BUDGET, T=6, n=10**5, r=2),
+    case(ADAPTER_EXTRACTION, SMALL_FILE, shape="toy", T=4, r=2),
+    case(PEFT_FINETUNE, model="toy", adapted="last third", T=2, steps=2),
+    case("adapters.factored_adapt", model="toy", known=3, r=2, T=2, steps=1),
     case("solve", T=20, shots=10, r=8, known=24),
     *(case(f"serving.{name}", T=110, r=8, known=24) for name in ("update", "error_bar")),
     case("fit_heads", T=20, features=4, fewest=2, most=8),
@@ -283,6 +350,15 @@ ON_A_GPU = [
     case(ADAPT, descent_goal("GPU adapt", 10), T=10_000, steps=200, backend="cuda"),
     case(FINETUNE, T=2048, steps=200, backend="cuda"),
     case(EULER, T=512, steps=3, backend="cuda"),
+    case(
+        PEFT_FINETUNE,
+        peft_goal("64 tasks on a GPU", "all", 10),
+        model="distilgpt2",
+        adapted="all",
+        T=64,
+        steps=16,
+        backend="triton",
+    ),
     *(
         each
         for T, n, r in ((10_000, 1761, 16), (256, 1 << 19, 32))

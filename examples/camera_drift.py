@@ -186,7 +186,10 @@ def compare(
     test = [episode(Camera.random(), for_test, 14) for _ in range(sizes.test_cameras)]
     supports, queries = [support for support, _ in test], [query for _, query in test]
 
-    space = sg.Subspace.from_checkpoints(base_file, files, rank=sizes.rank, memory="1GB")
+    space, by_tensor = (
+        sg.Subspace.from_checkpoints(base_file, files, sizes.rank, per_tensor=each, memory="1GB")
+        for each in (False, True)
+    )
     shifted = plus_mean_difference(model, space)
     print(
         f"{space.size:,} parameters; {len(files)} checkpoints; effective rank "
@@ -200,31 +203,46 @@ def compare(
         with torch.no_grad():
             results[name] = scores([start(x) for x, _ in queries], queries)
         print_row(name, results[name])
-    for name, start, directions, rates in (
-        ("SGD", model, None, SGD_RATES),
-        ("mean difference, then SGD", shifted, None, SGD_RATES),
-        ("SubGD", model, space, SUBGD_RATES),
+    for name, base, directions, start in (
+        ("SGD", model, None, None),
+        ("mean difference, then SGD", shifted, None, None),
+        ("SubGD", model, space, None),
+        ("SubGD from the mean", model, space, "mean"),
+        ("per tensor", model, by_tensor, None),
+        ("per tensor, from the mean", model, by_tensor, "mean"),
     ):
+        rates = SGD_RATES if directions is None else SUBGD_RATES
         best = sg.tune(
-            start,
+            base,
             directions,
             tuning,
             cross_entropy,
+            start=start,
             rates=rates,
+            score_every=3,
             max_steps=sizes.max_steps,
             widen=False,  # so that every method gets the same number of trials
             engine="loop",
         )
         fleet = sg.adapt(
-            start, directions, supports, cross_entropy, best.lr, best.steps, engine="loop"
+            base,
+            directions,
+            supports,
+            cross_entropy,
+            best.lr,
+            best.steps,
+            start=start,
+            engine="loop",
         )
         results[name] = scores(fleet.predict(x for x, _ in queries), queries)
         edge = " (the grid's edge)" if best.lr in (rates[0], rates[-1]) else ""
         print_row(name, results[name], f"{best.steps} steps at lr {best.lr:g}{edge}")
 
     # Cameras differ far more than methods do, so compare the methods camera by camera.
-    for rival in ("SGD", "mean difference"):
-        print_row(f"SubGD − {rival}", results["SubGD"] - results[rival])
+    print_row("SubGD − SGD", results["SubGD"] - results["SGD"])
+    print("Less the mean difference:")
+    for name in list(results)[3:]:
+        print_row(name, results[name] - results["mean difference"])
     return results
 
 

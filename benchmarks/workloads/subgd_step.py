@@ -59,7 +59,9 @@ def subgd_step(setting: Setting, n: int, r: int, storage: str = "float32") -> Ra
     }
     if setting.compiles:
         contenders["torch.compile"] = contender(
-            lambda own: compiled_step(own, stored.operator.tiled().tiles, w, _LR), tolerance, stored.nbytes + 4 * n
+            lambda own: compiled_step(own, stored.operator.tiled().tiles, w, _LR),
+            tolerance,
+            stored.nbytes + 4 * n,
         )
     in_a_graph = {"seconds in a CUDA graph": partial(seconds_in_a_graph, optimizer.step, device)}
     return Race(
