@@ -132,3 +132,11 @@ def test_episodes_measure_the_gain():
 def test_bad_input(arguments, message):
     with pytest.raises(sg.InputError, match=message):
         sg.diagnose(*arguments)
+
+
+def test_a_small_shared_part_is_not_ruled_out():
+    """It is 3% of each difference, and might be all that changes the outputs."""
+    shared = torch.randn(24, 2) @ torch.randn(2, 50_000) / 8
+    found = sg.diagnose(shared + torch.randn(24, 50_000))
+    assert (found.verdict, found.captured < 0.05) == ("unclear", True)
+    assert "Weights alone cannot show" in str(found)

@@ -10,6 +10,8 @@ from torch import nn
 from torch.nn.functional import cross_entropy, mse_loss
 
 import subgd_fast as sg
+from subgd_fast.engines.shared import wide
+from subgd_fast.engines.shared.ring import Ring
 
 from ..adapters import (
     FAMILIES,
@@ -23,6 +25,7 @@ from ..adapters import (
     text,
     with_lora,
 )
+from ..checkpoints.test_lora import write_adapter
 from ..helpers import assert_near, flat, regression_tasks
 
 TOGETHER = "the tasks share one copy of the frozen weights"
@@ -240,3 +243,40 @@ def test_a_prediction_has_its_own_cache_of_keys_and_the_base_is_held_once():
             {p.data_ptr() for p in m.parameters()} for m in (working.module, snapshot.module)
         ]
     assert addresses[0] == addresses[1]
+
+
+def test_a_wide_head_gives_the_same_from_two_buffers(monkeypatch):
+    monkeypatch.setattr(wide, "LEAST_WIDTH", 13)
+    monkeypatch.setattr(wide, "LEAST_BYTES", 1)
+    sizes, allocate = [], wide.allocate
+    monkeypatch.setattr(wide, "allocate", lambda *a: sizes.append(a[0]) or allocate(*a))
+    model, tasks = with_lora(gpt2(), "gpt2, last block"), {"a": text(3), "b": text(4)}
+    fleet = sg.finetune(model, tasks, None, 8, 0.1, optimizer="sgd")
+    assert 2 <= len(sizes) <= 4
+    assert_as_the_loop(fleet, model, tasks, None, 8, plain_sgd(0.1))
+
+
+def test_embeddings_and_tied_weights_in_a_factored_subspace(tmp_path):
+    model, tasks = gpt2(), [text(), text()]
+    for task in range(3):
+        a, b = torch.randn(2, 13), 0.1 * torch.randn(16, 2)
+        pair = {"transformer.wte.lora_embedding_A": a, "transformer.wte.lora_embedding_B": b}
+        write_adapter(tmp_path / str(task), pair)
+    for compress in (None, 3):
+        with pytest.warns(sg.SubGDWarning, match="tied weight"):
+            space = sg.Subspace.from_checkpoints(
+                model, tmp_path, form="factored", compress=compress
+            )
+        ours, true = (sg.adapt(model, space, tasks, None, 1, 2, engine=e) for e in ("auto", "loop"))
+        assert ours.engine_reason == TOGETHER
+        assert_near(ours.coefficients, true.coefficients, 1e-4)
+
+
+def test_the_ring_gives_back_what_it_still_has():
+    ring, rows = Ring(50, torch.device("cpu")), {}
+    for key, size in enumerate(torch.randint(1, 20, (200,)).tolist()):
+        rows[key] = torch.full((size,), key, dtype=torch.uint8)
+        ring.put(key, rows[key])
+        kept = [earlier for earlier in rows if earlier in ring]
+        assert kept == list(range(kept[0], key + 1))
+        assert all(torch.equal(ring[earlier], rows[earlier]) for earlier in kept)

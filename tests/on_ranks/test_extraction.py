@@ -8,7 +8,9 @@ from safetensors.torch import save_file
 import subgd_fast as sg
 from subgd_fast.subspace import file_format
 
+from ..checkpoints.test_lora import factors, write_adapter
 from ..helpers import assert_near
+from ..subspace.test_factored import KINDS, network
 from .ranks import is_last, once, only_the_last_is_at_fault
 
 SHAPES = {"a": (7, 31), "b": (), "empty": (0, 2), "c": (101, 2), "d": (13,), "last": (0,)}
@@ -99,3 +101,14 @@ def test_a_failed_write_leaves_the_old_file(shared, monkeypatch):
     with only_the_last_is_at_fault("disk is full"):
         sg.Extraction(*arguments, 3, out=out, distributed=True).save()
     assert (out.read_text(), list(shared.glob(".*"))) == ("old", [])
+
+
+@pytest.mark.parametrize("kind", KINDS.values(), ids=KINDS)
+def test_factored_and_per_tensor(kind, shared):
+    model, folders = network(), [shared / f"adapter{task}" for task in range(4)]
+    drawn = [factors("q", 2, 30, 40)[0] | factors("v", 2, 30, 40)[0] for _ in folders]
+    once(lambda: list(map(write_adapter, folders, drawn)))
+    space = sg.Subspace.from_checkpoints(model, folders, 3, distributed=True, **kind)
+    assert_same(space, sg.Subspace.from_checkpoints(model, folders, 3, **kind))
+    sg.Extraction(model, folders, 3, out=shared / "out", distributed=True, **kind).save()
+    assert sg.Subspace.load(shared / "out").identity == space.identity

@@ -17,6 +17,7 @@ from torch.nn.parallel import DistributedDataParallel
 import subgd_fast as sg
 from subgd_fast.subspace.sharding import whole
 
+from ..checkpoints.test_lora import factors, write_adapter
 from ..helpers import (
     OPTIMIZERS,
     ROOT,
@@ -94,6 +95,24 @@ def test_fsdp(storage, make, shared):
     optimizer = make(model.parameters(), sg.Subspace.open(shared / "space"))
     assert optimizer.subspace.identity == space.identity
     assert_as_alone(train(model, optimizer, range(3)), make, space)
+
+
+@pytest.mark.parametrize("options", [{"form": "factored"}, {"form": "dense", "per_tensor": True}])
+def test_fsdp_with_a_block_for_each_tensor(options, shared):
+    model, folders = mlp(13), [shared / f"adapter{task}" for task in range(4)]
+    whole = {
+        n: p.detach() for n, p in model.named_parameters() if n not in ("2.weight", "6.weight")
+    }
+    drawn = [
+        {name: param + torch.randn_like(param) for name, param in whole.items()}
+        | factors("2", 2, 13, 13)[0]
+        | factors("6", 1, 1, 13)[0]
+        for _ in folders
+    ]
+    once(lambda: list(map(write_adapter, folders, drawn)))
+    space, make = sg.Subspace.from_checkpoints(model, folders, 3, **options), OPTIMIZERS["SubGD"]
+    result = train(model, make(sharded(model).named_parameters(), space), range(3))
+    assert_as_alone(result, make, space)
 
 
 def test_a_rank_reads_its_rows_and_exchanges_r_numbers(shared, exchanges):

@@ -100,6 +100,20 @@ def test_trainer(build, route, kind, settings, tmp_path):
         assert param.requires_grad or torch.equal(param, original)
 
 
+def test_trainer_in_a_factored_subspace(tmp_path):
+    tasks = [{"input_ids": ids, "labels": ids} for ids in torch.randint(17, (3, 2, 8))]
+    space = sg.learn_subspace(with_adapters(), tasks, None, 2, rank=2, form="factored")
+
+    def build():
+        for name, param in (model := language_model()).named_parameters():
+            param.requires_grad_(name in space.names)
+        return model
+
+    given = {"optimizer_cls_and_kwargs": (sg.SubGD, {"space": space, "lr": 30, "momentum": 0.9})}
+    whole, resumed = (run_trainer(build(), tmp_path, r, **given) for r in (None, "checkpoint-2"))
+    assert assert_resumed(whole, resumed, flat(build()), space) < 1e-3
+
+
 def test_trainers_groups_change_nothing(tmp_path):
     space, named, bare = random_space(language_model()), language_model(), language_model()
     given = sg.SubGD(named.named_parameters(), space, 2.0), None

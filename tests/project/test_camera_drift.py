@@ -112,7 +112,7 @@ def test_the_comparison_runs_and_resumes(tmp_path, capsys, monkeypatch):
 
     first = run(SMALL)
     table = capsys.readouterr().out
-    assert len(first) == 5
+    assert len(first) == 8
     for name, scores in first.items():
         assert scores.shape == (3, 2)
         assert f"{name:26} {scores[:, 0].mean():6.3f} ±" in table

@@ -123,6 +123,17 @@ def large_models(page):
     assert (page.space.task_count, page.space.rank, page.space.method) == (55, 4, "sketch")
 
 
+def adapters(page):
+    assert (page.space.form, page.fleet.engine, page.error) == ("factored", "shared", 0)
+    query = page.language(3)
+    assert_near(
+        page.served(**query).logits.detach(),
+        page.fleet.predict({"irish": query})["irish"].logits,
+        1e-4,
+    )
+    assert page.served(**query).loss < page.model(**query).loss
+
+
 def training_stacks(page):
     assert Path("stopped/optimizer.bin").exists()
     assert all("lora" in name for name in page.adapters.names)
@@ -144,6 +155,7 @@ OUTCOMES = {
     "docs/meta-learning.md": meta_learning,
     "docs/representation.md": representation,
     "docs/large-models.md": large_models,
+    "docs/adapters.md": adapters,
     "docs/training-stacks.md": training_stacks,
 }
 

@@ -53,6 +53,17 @@ def test_the_held_out_record_of_subspace_version_1():
     assert sg.diagnose(sg.Subspace.load(DATA / "subspace_v1_int8.safetensors")).held_out is None
 
 
+@pytest.mark.parametrize("kind", ["factored", "compressed", "per_tensor"])
+def test_subspace_version_2(kind):
+    """Of three adapters of `mlp(5)`, with LoRA on its layers 2 and 4, and its last bias whole."""
+    space = sg.Subspace.load(DATA / f"subspace_v2_{kind}.safetensors")
+    expected = load_file(DATA / "subspace_v2_expected.safetensors")
+    for name in ("mean_delta", "weights"):
+        assert_near(getattr(space, name), expected[f"{kind}.{name}"], 1e-6)
+    assert_near(space.basis(), expected[f"{kind}.basis"], 1e-6)
+    assert space.identity.encode() == bytes(expected[f"{kind}.identity"].tolist())
+
+
 def test_fleet_version_1():
     arguments = mlp(5), sg.Subspace.load(DATA / "subspace_v1_float32.safetensors")
     expected = load_file(DATA / "fleet_v1_expected.safetensors")

@@ -34,6 +34,7 @@ _CPU_PASS_BYTES = 1 << 29
 # A plain model is worth sharing if it is large, and so little of it is trained.
 _LEAST_BYTES, _MOST_TRAINED = 8_000_000, 0.1
 _PADDING_TOLERANCE = 1e-4
+_MOST_CACHED = 1 << 32  # bytes, which are reserved at once
 
 
 class _Trial(NamedTuple):
@@ -142,7 +143,9 @@ def _tried(engine: SharedEngine, original: nn.Module, work: Work) -> SharedEngin
     engine = replace(engine, draws_in_eval=draws)
     reason = "the tasks share one copy of the frozen weights"
     if prefix and engine.loss_fn is not size_of_outputs:
-        cached = replace(engine, cache=PrefixCache(prefix, engine.room // 4))
+        cached = replace(
+            engine, cache=PrefixCache(prefix, min(engine.room // 4, _MOST_CACHED), theta.device)
+        )
         if not _failure(cached, theta, pair, alone):
             below = "what lies below the first adapted layer is cached"
             return replace(cached, reason=f"{reason}, and {below}")

@@ -1,7 +1,7 @@
 """Computing what lies below the first adapted layer only once for each sample."""
 
 import hashlib
-from collections import Counter, OrderedDict
+from collections import Counter
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
@@ -14,6 +14,7 @@ from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_u
 from ...tasks.batch import Batch
 from ..process_state import generator_state
 from ..trials import leaves_of
+from .ring import Ring
 from .weights import Pass
 
 # Modules that hold less of the model's matrices than this are cheaper to run again.
@@ -72,29 +73,28 @@ def _matrix_entries(module: nn.Module) -> int:
     return sum(p.numel() for part in layers for p in part.parameters(recurse=False) if p.ndim > 1)
 
 
-class _Sample(NamedTuple):
-    outputs: dict[str, list[Tensor | None]]  # those that nothing reads lie on the meta device
-    trees: dict[str, Any]
-    nbytes: int
-
-
 class _Recorded(Exception):
     """Ends a forward pass behind the prefix."""
+
+
+class _Output(NamedTuple):
+    """Of one module, for one sample."""
+
+    tree: Any
+    leaves: list[tuple[torch.Size, torch.dtype] | None]
 
 
 class PrefixCache:
     """Knows a sample by its values, so minibatches and runs at other rates find it too.
 
-    Beyond `most_bytes` it forgets the samples that were used longest ago.
+    Beyond `most_bytes` it forgets the oldest. A sample is a row of bytes: its outputs that are read.
     """
 
-    def __init__(self, prefix: Prefix, most_bytes: int) -> None:
-        self.prefix, self.most_bytes, self._bytes = prefix, most_bytes, 0
-        self._samples = OrderedDict[Hashable, _Sample]()
-
-    @property
-    def bytes_per_sample(self) -> float:
-        return self._bytes / max(len(self._samples), 1)
+    def __init__(self, prefix: Prefix, most_bytes: int, device: torch.device) -> None:
+        self.prefix, self.most_bytes = prefix, most_bytes
+        self.bytes_per_sample = 0  # of the last that was recorded
+        self._rows = Ring(most_bytes, device)
+        self._outputs: dict[Hashable, dict[str, _Output]] = {}  # by the kind of sample
 
     @contextmanager
     def replaying(
@@ -103,65 +103,71 @@ class PrefixCache:
         """Within the block, the prefix of `model` returns its outputs for `samples` at once."""
         modules = {name: model.get_submodule(name) for name in self.prefix}
         training = any(part.training for module in modules.values() for part in module.modules())
-        keys = [(training, key) for key in _keys(samples)]
-        if missing := {key: row for row, key in enumerate(keys) if key not in self._samples}:
-            rows = torch.tensor(list(missing.values()), device="cpu")
-            recorded = self._record(modules, lambda: forward(samples[rows]), len(rows))
-            self._samples.update(zip(missing, recorded, strict=True))
-            self._bytes += sum(sample.nbytes for sample in recorded)
-        found = [self._samples[key] for key in keys]
-        for key in keys:
-            self._samples.move_to_end(key)
-        while self._bytes > self.most_bytes:
-            self._bytes -= self._samples.popitem(last=False)[1].nbytes
+        shapes = ((x.shape[1:], x.dtype) for x in samples.input_fields)
+        kind = training, samples.form.paths, *shapes
+        keys, fresh = [(kind, digest) for digest in _digests(samples)], {}
+        if missing := {key: row for row, key in enumerate(keys) if key not in self._rows}:
+            some = samples[torch.tensor(list(missing.values()), device="cpu")]
+            self._outputs[kind], recorded = self._record(modules, partial(forward, some))
+            fresh = dict(zip(missing, recorded, strict=True))
+        rows = torch.stack([fresh[key] if key in fresh else self._rows[key] for key in keys])
+        for key, row in fresh.items():
+            self._rows.put(key, row)
 
         own_forwards = {module: vars(module).get("forward") for module in modules.values()}
         try:
             for name, module in modules.items():
-                module.forward = partial(_replay, name, found, samples.fields[0].device)
+                module.forward = partial(self._replay, name, self._outputs[kind], rows)
             yield
         finally:
             for module, own in own_forwards.items():
-                delattr(module, "forward") if own is None else setattr(module, "forward", own)
+                del module.forward
+                vars(module).update({} if own is None else {"forward": own})
 
     @torch.no_grad()
     def _record(
-        self, modules: Mapping[str, nn.Module], run: Callable[[], Any], count: int
-    ) -> list[_Sample]:
-        outputs, trees = [dict[str, Any]() for _ in range(count)], {}
+        self, modules: Mapping[str, nn.Module], run: Callable[[], Any]
+    ) -> tuple[dict[str, _Output], Tensor]:
+        outputs, parts = dict[str, _Output](), list[Tensor]()
 
         def keep(name: str, module: nn.Module, inputs: Any, result: Any) -> None:
-            leaves, trees[name] = tree_flatten(result)
-            pairs = list(zip(leaves, self.prefix[name], strict=True))
-            for row, own in enumerate(outputs):
-                own[name] = [
-                    x if x is None else x[row].clone() if read else x[row].to("meta")
-                    for x, read in pairs
-                ]
-            if len(trees) == len(modules):
+            leaves, tree = tree_flatten(result)
+            specs = [None if x is None else (x.shape[1:], x.dtype) for x in leaves]
+            outputs[name], pairs = _Output(tree, specs), zip(leaves, self.prefix[name], strict=True)
+            parts.extend(_as_bytes(x).clone() for x, read in pairs if read)
+            if len(outputs) == len(modules):
                 raise _Recorded
 
         with ExitStack() as hooks, suppress(_Recorded):
             for name, module in modules.items():
                 hooks.enter_context(module.register_forward_hook(partial(keep, name), prepend=True))
             run()
-        held = (x for x in tree_leaves(outputs[0]) if x is not None and not x.is_meta)
-        nbytes = sum(x.nbytes for x in held)
-        return [_Sample(own, trees, nbytes) for own in outputs]
+        rows = torch.cat(parts, dim=1)
+        self.bytes_per_sample = rows.shape[1]
+        return outputs, rows
+
+    def _replay(
+        self, wanted: str, outputs: Mapping[str, _Output], rows: Tensor, /, *_: Any, **__: Any
+    ) -> Any:
+        """What nothing reads is zeros."""
+        leaves, start = list[Tensor | None](), 0
+        for name, output in outputs.items():
+            for spec, read in zip(output.leaves, self.prefix[name], strict=True):
+                stop = start + (spec[0].numel() * spec[1].itemsize if spec and read else 0)
+                if name == wanted:
+                    leaves.append(spec and rows.new_zeros((len(rows), *spec[0]), dtype=spec[1]))
+                    if (leaf := leaves[-1]) is not None and read:
+                        _as_bytes(leaf).copy_(rows[:, start:stop])
+                start = stop
+        return tree_unflatten(leaves, outputs[wanted].tree)
 
 
-def _replay(name: str, found: list[_Sample], device: torch.device, /, *_: Any, **__: Any) -> Any:
-    def joined(rows: Sequence[Any]) -> Tensor | None:
-        if (first := rows[0]) is None or not first.is_meta:
-            return None if first is None else torch.stack(list(rows))
-        return torch.zeros((len(rows), *first.shape), dtype=first.dtype, device=device)
-
-    by_leaf = zip(*(sample.outputs[name] for sample in found), strict=True)
-    return tree_unflatten(list(map(joined, by_leaf)), found[0].trees[name])
+def _as_bytes(samples: Tensor) -> Tensor:
+    """[samples, bytes]. It is a view if the tensor is contiguous."""
+    flat = samples.contiguous().view(-1)
+    return flat.as_strided(flat.shape, (1,)).view(torch.uint8).view(len(samples), -1)
 
 
-def _keys(samples: Batch) -> list[Hashable]:
-    kind = samples.form.paths, *((x.shape[1:], x.dtype) for x in samples.input_fields)
-    rows = [x.detach().cpu().reshape(len(x), -1).contiguous() for x in samples.input_fields]
-    as_bytes = torch.cat([x.flatten().view(torch.uint8).view(len(x), -1) for x in rows], dim=1)
-    return [(kind, hashlib.sha256(row).digest()) for row in as_bytes.numpy()]
+def _digests(samples: Batch) -> list[bytes]:
+    rows = torch.cat([_as_bytes(field.detach()) for field in samples.input_fields], dim=1)
+    return [hashlib.sha256(row).digest() for row in rows.cpu().numpy()]
