@@ -199,9 +199,9 @@ def compare(
     print(f"{'':26}  cross-entropy  accuracy %")
 
     results = {}
-    for name, start in (("unadapted", model), ("mean difference", shifted)):
+    for name, own in (("unadapted", model), ("mean difference", shifted)):
         with torch.no_grad():
-            results[name] = scores([start(x) for x, _ in queries], queries)
+            results[name] = scores([own(x) for x, _ in queries], queries)
         print_row(name, results[name])
     for name, base, directions, start in (
         ("SGD", model, None, None),

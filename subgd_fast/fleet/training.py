@@ -15,7 +15,7 @@ from ..engines.engine import Engine
 from ..engines.losses import LossFn
 from ..engines.shared.choice import choose_for_coefficients, with_padding
 from ..engines.shared.engine import SharedEngine
-from ..errors import InputError, some_of, warn
+from ..errors import BackendError, InputError, some_of, warn
 from ..preconditioners.base import Preconditioner
 from ..progress import progress_bar
 from ..ranks import Ranks
@@ -85,6 +85,8 @@ class Training:
         work = Work(loss_fn, self.tasks, runs, options.batch_size, self._held_out, stepwise)
 
         def on_weights(name: str) -> Engine:
+            if name == "shared":
+                raise BackendError("engine='shared' takes no Preconditioner. Use engine='auto'.")
             return choose_engine(name, model, flat, self._update.backend, work)
 
         if isinstance(setup.space, Preconditioner):  # it takes the gradient of every weight
@@ -93,10 +95,8 @@ class Training:
             parts = self._basis, self._moving, work, options.memory, on_weights
             self.engine = choose_for_coefficients(options.engine, model, flat, *parts)
         if isinstance(engine := self.engine, SharedEngine):
-            self._update, self.tasks = (
-                setup.update_of_coefficients,
-                with_padding(engine, self.tasks),
-            )
+            self._update = setup.update_of_coefficients
+            self.tasks = with_padding(engine, self.tasks)
             self._held_out = self._held_out and with_padding(engine, self._held_out)
         if self._ranks.count > 1:
             check_same_work(self._ranks, self.engine, setup, work)
@@ -128,14 +128,13 @@ class Training:
         return descend(self.engine, self._update, runs, settings, int).scores
 
     def losses_at_start(self) -> Tensor:
-        """[T]"""
+        """[T], for tasks that have a start."""
         losses = []
         for ids in even_chunks(range(len(self.tasks)), self.most):
             objective = Objective(self.engine, self.tasks.subset(ids), ids, 0, None, sampled=False)
             theta = self._at(ids)
-            losses.append(
-                objective.losses(self.engine.origin.repeat(len(ids), 1) if theta is None else theta)
-            )
+            assert theta is not None
+            losses.append(objective.losses(theta))
         return torch.cat(losses)
 
     def run(self, description: str, fate: str = "") -> Iterator[tuple[slice, Outcome]]:
@@ -158,12 +157,8 @@ class Training:
                         del outcome  # before the next chunk needs the memory
                 del own
         if diverged:
-            kept = "their best validated weights" if self._held_out else "the base's weights"
-            kept = (
-                "the weights that they started from"
-                if self._starts is not None and not self._held_out
-                else kept
-            )
+            kept = "the base's weights" if self._starts is None else "their start"
+            kept = "their best validated weights" if self._held_out else kept
             warn(
                 f"{len(diverged)} of {count} tasks diverged "
                 f"({some_of([self.tasks.names[task] for task in diverged])}), and "
@@ -217,12 +212,8 @@ class Training:
                 if place + 1 < path.shape[1]:
                     path[:, place + 1] -= path[:, place]
         if isinstance(self.engine, SharedEngine):
-            moved, shape = moved[:, self._moving], (*path.shape[:2], self._basis.size)
-            path = (
-                self._basis.expand(path.flatten(0, 1)).view(shape)
-                if shape[1]
-                else path.new_empty(shape)
-            )
+            moved = moved[:, self._moving]
+            path = self._basis.expand(path.flatten(0, 1)).unflatten(0, path.shape[:2])
         elif self._update.only is not None:
             moved = self._update.only.project(moved)
         if (rows := self._start_rows(ids)) is not None:

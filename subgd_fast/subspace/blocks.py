@@ -68,7 +68,8 @@ class BlockBasis:
     def expand(self, c: Tensor) -> Tensor:
         remedy = "Take one task at a time, with model(task), attach or save_adapter"
         deltas = empty_if_it_fits((len(c), self.size), c, "The dense differences", remedy).zero_()
-        self.add_to(deltas, c)
+        if len(c):
+            self.add_to(deltas, c)
         return deltas
 
     def add_to(self, theta: Tensor, c: Tensor) -> None:

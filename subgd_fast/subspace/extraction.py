@@ -7,7 +7,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, cast
 
-import torch
 from torch import Tensor, nn
 
 from ..backends.basis import encoded_bytes
@@ -18,7 +17,7 @@ from ..checkpoints.finding import check_one_per_task, find_base, find_checkpoint
 from ..checkpoints.names import plain_name
 from ..checkpoints.opening import open_checkpoint, open_module
 from ..checkpoints.selection import Selection
-from ..errors import InputError, some_of
+from ..errors import InputError
 from ..files import PathLike, check_destination
 from ..progress import progress_bar
 from ..ranks import Distributed, Ranks
@@ -30,11 +29,12 @@ from .by_tensor import BlockDecomposition, ByTensor
 from .checkpoint_source import CheckpointSource
 from .contents import Contents
 from .decomposition import Decomposition, decompose
-from .planning import Options, Strategy, choose_strategy, fits, inherited_options, too_little
+from .planning import Options, Strategy, choose_strategy, fits, too_little
 from .sources import Reader, Source
 from .subspace_file import SubspaceFile
 from .tiled import TiledBasis
 from .transfer import streamed_to
+from .updating import in_order_of, options_after
 
 DEFAULT_MEMORY = "2GB"
 # The dense form needs less working memory. Up to this size, "auto" takes it for that reason.
@@ -79,38 +79,16 @@ class Extraction:
         self._out, self._processes = out, Ranks.of(distributed)
         with self._processes.together():
             self._earlier = None if update is None else SubspaceFile(update)
-            self._options = self._options_of(rank, {"memory": memory, **options})
+            given, earlier = {"memory": memory, **options}, self._earlier
+            self._options = (
+                options_after(earlier, rank, given) if earlier else Options.of(rank, given)
+            )
             selection = Selection(_patterns(include), _patterns(exclude), buffers)
             aligned = self._align(base, checkpoints, selection)
             self.source = CheckpointSource(aligned, self._processes)
             self._adapters = AdapterSource(aligned, self._earlier)
             self._by_tensor = ByTensor(self.source.layout, self._options, self._processes)
             self._choose_strategy()
-
-    def _options_of(self, rank: int | None, given: dict[str, Any]) -> Options:
-        """An update takes the options that are not given from the subspace that it adds to."""
-        if (earlier := self._earlier) is None:
-            return Options.of(rank, given)
-        contents, fixed = earlier.contents, dict[str, Any](form=earlier.form)
-        inherited = inherited_options(contents, earlier.dtype)
-        if contents.compression_loss is not None or (
-            contents.per_tensor and earlier.form == "dense"
-        ):
-            raise InputError(
-                "Tasks cannot be added to a subspace that is compressed, or both dense and "
-                "per-tensor. Extract it again from all checkpoints."
-            )
-        if given.get("form", "auto") not in ("auto", earlier.form):
-            raise InputError(f"The subspace to update is {earlier.form}. Leave form as 'auto'.")
-        if earlier.form == "factored":
-            inherited["per_tensor"] = contents.per_tensor
-            if earlier.dtype != torch.int8:  # it may be no more than the type of those adapters
-                del inherited["dtype"]
-        elif given.get("method", "auto") not in ("auto", "sketch"):
-            raise InputError("Only the sketch can add tasks to a subspace. Leave method as 'auto'.")
-        else:
-            fixed["method"] = "sketch"
-        return Options.of(earlier.asked_rank if rank is None else rank, inherited | given | fixed)
 
     def _align(
         self,
@@ -138,7 +116,7 @@ class Extraction:
             _check_not_an_input(out, [*base_files, *self.files], aligned)
         if earlier is None:
             return aligned
-        return _in_order_of(earlier.contents, aligned, may_grow=earlier.form == "factored")
+        return in_order_of(earlier.contents, aligned, may_grow=earlier.form == "factored")
 
     def _choose_strategy(self) -> None:
         layout, tasks = self.source.layout, self._adapters.tasks
@@ -270,35 +248,3 @@ def _check_not_an_input(out: PathLike, files: list[Path], aligned: Alignment) ->
     configs = {config for folder in folders for config in folder.glob("*config.json")}
     if check_destination(out) in {path.resolve() for path in (*files, *shards, *configs)}:
         raise InputError(f"The output {out} is one of the checkpoints. Name another file.")
-
-
-def _in_order_of(contents: Contents, aligned: Alignment, may_grow: bool) -> Alignment:
-    """With `may_grow`, tensors that the subspace lacks follow its own."""
-    layout = contents.layout
-    place = {
-        alias: i
-        for i, name in enumerate(aligned.names)
-        for alias in (name, *aligned.aliases.get(name, ()))
-    }
-    order = [place.get(plain_name(name), -1) for name in layout.names]
-    missing = [
-        n
-        for n, s, i in zip(layout.names, layout.shapes, order, strict=True)
-        if i < 0 or aligned.base[i].shape != s
-    ]
-    more = sorted(set(range(len(aligned.names))).difference(order))
-    added = [aligned.names[i] for i in more]
-    if odd := missing + ([] if may_grow else added):
-        raise InputError(
-            f"The subspace to update and the checkpoints disagree about {some_of(odd)}. Use the "
-            "base, --include and --exclude that it was made with."
-        )
-    order += more
-    tasks = [[entries[i] for i in order] for entries in aligned.tasks]
-    return replace(
-        aligned,
-        names=[*layout.names, *added],
-        aliases=layout.aliases | {n: others for n, others in aligned.aliases.items() if n in added},
-        base=[aligned.base[i] for i in order],
-        tasks=tasks,
-    )

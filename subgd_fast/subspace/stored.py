@@ -15,7 +15,8 @@ class StoredSubspace:
     def __init__(self, path: PathLike) -> None:
         self.file, self._path = (file := SubspaceFile(path)), path
         self.contents, self.rank, self.dtype = file.contents, file.rank, file.dtype
-        self.form, self.read = file.form, file.reader.read
+        self.form = file.form
+        self.read: Any = file.reader.read  # of one dense basis, a range of its rows
 
     @property
     def names(self) -> list[str]:

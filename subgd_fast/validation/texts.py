@@ -32,7 +32,7 @@ def real_corpus(study: Study, count: int, window: int, least_windows: int) -> Co
             f"The languages suite needs --data with a folder that holds {TEXTS}: a gzipped JSON "
             '{code: {"name": ..., "articles": [text, ...]}}. --quick generates its languages.'
         )
-    articles, texts = _read_articles(file), {}
+    articles, texts = _read_articles(file), dict[str, Tensor]()
     tokenizer, names = AutoTokenizer.from_pretrained(MODEL), sorted(articles)
     for place in torch.randperm(len(names), generator=study.generator("languages")).tolist():
         ids = torch.tensor(tokenizer(articles[names[place]], verbose=False)["input_ids"])
@@ -43,7 +43,8 @@ def real_corpus(study: Study, count: int, window: int, least_windows: int) -> Co
             f"{file} has {len(texts)} languages of {least_windows * window} tokens or more. The "
             f"suite needs {count}."
         )
-    model, used = AutoModelForCausalLM.from_pretrained(MODEL), torch.cat([*texts.values()]).unique()
+    model: Any = AutoModelForCausalLM.from_pretrained(MODEL)
+    used = torch.cat([*texts.values()]).unique()
     rows = model.get_input_embeddings().weight.detach()[used]
     model.config.bos_token_id = model.config.eos_token_id = None
     model.resize_token_embeddings(len(used)).weight.data.copy_(rows)

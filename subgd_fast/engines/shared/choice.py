@@ -126,46 +126,47 @@ def with_padding(engine: SharedEngine, tasks: TaskSet) -> TaskSet:
 def _tried(engine: SharedEngine, original: nn.Module, work: Work) -> SharedEngine:
     """Two samples under different weights must give together what the second gives alone."""
     theta, pair = _near_origin(engine), _two_samples(work.tasks, engine.model.device)
-    with engine.running(theta[1:].requires_grad_(), pair[1:]) as run:
-        with trials.saved_tensors(run.working.module) as saved:
-            outputs = engine.forward(run, run.samples)
-            loss = engine.losses_of(run, outputs)
-        trials.check_graph(loss, original)
-        alone = _Trial(loss.detach(), engine.backward(run, loss), outputs)
-    if isinstance(outputs, Tensor) and engine.loss_fn is not None:
-        warn_of_broadcasting(engine.loss_fn, outputs.detach(), work.examples)
-    engine = replace(
-        engine, bytes_per_input=_ACTIVATION_FACTOR * sum(saved.values()) / pair[1:].input_entries
-    )
-    del saved
+    engine, alone = _observed(engine, original, theta[1:], pair[1:])
+    if isinstance(alone.outputs, Tensor) and engine.loss_fn is not None:
+        warn_of_broadcasting(engine.loss_fn, alone.outputs.detach(), work.examples)
 
-    prefix, draws = _habits(engine, theta[:1], pair[:1])
-    engine = replace(engine, draws_in_eval=draws)
     reason = "the tasks share one copy of the frozen weights"
-    if prefix and engine.loss_fn is not size_of_outputs:
-        cached = replace(
-            engine, cache=PrefixCache(prefix, min(engine.room // 4, _MOST_CACHED), theta.device)
-        )
+    if engine.loss_fn is not size_of_outputs and (prefix := _prefix(engine, theta[:1], pair[:1])):
+        cache = PrefixCache(prefix, min(engine.room // 4, _MOST_CACHED), theta.device)
+        reason_with_cache = f"{reason}, and what lies below the first adapted layer is cached"
+        cached = replace(engine, cache=cache, reason=reason_with_cache)
         if not _failure(cached, theta, pair, alone):
-            below = "what lies below the first adapted layer is cached"
-            return replace(cached, reason=f"{reason}, and {below}")
-    if why_not := _failure(engine, theta, pair, alone):
-        return replace(
-            engine, together=False, reason=f"{reason}, and take turns, because {why_not}"
-        )
+            return cached
+    why_not: str | None = "no two would be in one pass"
+    if work.runs > 1 and any(engine.working_bytes(batch)[1] > 1 for batch in work.examples):
+        why_not = _failure(engine, theta, pair, alone)
+    if why_not:
+        return replace(engine, together=False, reason=f"{reason}, and take turns: {why_not}")
     return replace(engine, reason=reason)
 
 
-def _habits(engine: SharedEngine, theta: Tensor, one: Batch) -> tuple[Prefix, bool]:
-    """What can be cached, and whether the model may draw random numbers in eval mode."""
+def _observed(
+    engine: SharedEngine, original: nn.Module, theta: Tensor, one: Batch
+) -> tuple[SharedEngine, _Trial]:
+    """The engine with what a pass of one sample shows, and that pass's results."""
     with engine.running(theta.requires_grad_(), one) as run:
-        finder, before = (
-            PrefixFinder(run.working.module, theta.device),
-            generator_state(theta.device),
-        )
+        before = generator_state(theta.device)
+        with trials.saved_tensors(run.working.module) as saved:
+            outputs = engine.forward(run, run.samples)
+            loss = engine.losses_of(run, outputs)
+        draws = not torch.equal(before, generator_state(theta.device))
+        trials.check_graph(loss, original)
+        alone = _Trial(loss.detach(), engine.backward(run, loss), outputs)
+    bytes_per_input = _ACTIVATION_FACTOR * sum(saved.values()) / one.input_entries
+    return replace(engine, bytes_per_input=bytes_per_input, draws_in_eval=draws), alone
+
+
+def _prefix(engine: SharedEngine, theta: Tensor, one: Batch) -> Prefix:
+    with engine.running(theta.requires_grad_(), one) as run:
+        finder = PrefixFinder(run.working.module, theta.device)
         with finder.watching(run.during):
-            prefix = finder.found(engine.losses_of(run))
-        return prefix, not torch.equal(before, generator_state(theta.device))
+            return finder.found(engine.losses_of(run))
+    return {}
 
 
 def _failure(engine: SharedEngine, theta: Tensor, pair: Batch, alone: _Trial) -> str | None:

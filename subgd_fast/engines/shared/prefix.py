@@ -2,7 +2,7 @@
 
 import hashlib
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from typing import Any, NamedTuple
@@ -25,42 +25,62 @@ _LEAST_SHARE = 0.1
 Prefix = Mapping[str, Sequence[bool]]
 
 
+class _Recorded(Exception):
+    """Ends a forward pass behind the prefix."""
+
+
 class PrefixFinder:
     """Watches one forward pass of one sample."""
 
     def __init__(self, model: nn.Module, device: torch.device) -> None:
         self._model, self._device, self._calls = model, device, Counter[str]()
+        self._entries = {name: _matrix_entries(part) for name, part in model.named_modules()}
         self._outputs: dict[str, list[Tensor | None]] = {}
 
     @contextmanager
     def watching(self, during: Pass) -> Iterator[None]:
-        """Cuts the graph behind each module of the prefix, so that it shows which are read."""
+        """Cuts the graph behind each module of the prefix, so that it shows which are read.
+
+        It leaves the block early if the prefix turns out too short.
+        """
         start = generator_state(self._device)
 
         def cut(name: str, module: nn.Module, inputs: Any, outputs: Any) -> Any:
             self._calls[name] += 1
             during.has_varied |= not torch.equal(start, generator_state(self._device))
+            if during.has_varied and not self._is_long_enough(self._outputs):
+                raise _Recorded
             if during.has_varied or not all(map(_is_one_sample, tree_leaves(outputs))):
                 return None
             outputs = tree_map_only(Tensor, lambda x: x.detach().requires_grad_(), outputs)
             self._outputs[name] = tree_leaves(outputs)
             return tree_map_only(Tensor, torch.clone, outputs)  # the next layer may work in place
 
-        with ExitStack() as hooks:
+        with ExitStack() as hooks, suppress(_Recorded):
             for name, module in self._model.named_modules():
                 # PEFT's base_layer is the first adapted layer itself, and its output is wide.
-                if name and _matrix_entries(module) and not name.endswith(".base_layer"):
+                if name and self._entries[name] and not name.endswith(".base_layer"):
                     hooks.enter_context(module.register_forward_hook(partial(cut, name)))
             yield
 
     def found(self, loss: Tensor) -> Prefix:
-        names = [name for name in self._outputs if self._calls[name] == 1]
-        names = [name for name in names if not any(name.startswith(f"{n}.") for n in names)]
-        entries = sum(_matrix_entries(self._model.get_submodule(name)) for name in names)
-        if entries < _LEAST_SHARE * _matrix_entries(self._model):
-            return {}
+        names = _outermost([name for name in self._outputs if self._calls[name] == 1])
         read = leaves_of(loss)
-        return {name: [x in read for x in self._outputs[name]] for name in names}
+        prefix = {name: [x in read for x in self._outputs[name]] for name in names}
+        return prefix if self._is_long_enough(names) else {}
+
+    def _is_long_enough(self, names: Collection[str]) -> bool:
+        entries = sum(map(self._entries.__getitem__, _outermost(names)))
+        return entries >= _LEAST_SHARE * self._entries[""]
+
+
+def _outermost(names: Collection[str]) -> list[str]:
+    def parents(name: str) -> Iterator[str]:
+        while name := name.rpartition(".")[0]:
+            yield name
+
+    known = set(names)
+    return [name for name in names if known.isdisjoint(parents(name))]
 
 
 def _is_one_sample(output: Any) -> bool:
@@ -73,10 +93,6 @@ def _matrix_entries(module: nn.Module) -> int:
     return sum(p.numel() for part in layers for p in part.parameters(recurse=False) if p.ndim > 1)
 
 
-class _Recorded(Exception):
-    """Ends a forward pass behind the prefix."""
-
-
 class _Output(NamedTuple):
     """Of one module, for one sample."""
 
@@ -87,7 +103,7 @@ class _Output(NamedTuple):
 class PrefixCache:
     """Knows a sample by its values, so minibatches and runs at other rates find it too.
 
-    Beyond `most_bytes` it forgets the oldest. A sample is a row of bytes: its outputs that are read.
+    Beyond `most_bytes` it forgets the oldest. A sample is a row: the bytes of its outputs.
     """
 
     def __init__(self, prefix: Prefix, most_bytes: int, device: torch.device) -> None:
