@@ -13,6 +13,7 @@ from torch import Tensor
 from ..errors import InputError
 from .entries import FLOAT_TYPES, Checkpoint, Entry, copy_from_rows, rows_holding
 from .names import CONV1D_NAMES, unwrapped_name
+from .ties import same_values
 
 _FACTOR = re.compile(r"(?P<module>.+)\.lora_(?P<embedding>embedding_)?(?P<factor>[AB])(\.weight)?")
 
@@ -90,9 +91,7 @@ def adapter_checkpoint(
             scale = _alpha(label, config, module) / divisor
             if _is_applied_twice(module, entries, config):
                 scale *= 2
-            is_attention = _in_base(
-                f"{module}.in_proj_weight", base.entries
-            )  # nn.MultiheadAttention
+            is_attention = _in_base(f"{module}.in_proj_weight", base.entries)
             parameter = "in_proj_weight" if is_attention else "weight"
             transposed = is_embedding or _is_transposed(
                 module, shape, _in_base(f"{module}.{parameter}", base.entries), base, config
@@ -102,7 +101,9 @@ def adapter_checkpoint(
             shape[::-1] if transposed else shape, torch.float32, a, b, scale, transposed
         )
         # PEFT saves an adapted embedding's own weight too, when the vocabulary may have changed.
-        own = whole.get(target)
+        own, known = whole.get(target), _in_base(target, base.entries)
+        if own is not None and known is not None and own.dtype in FLOAT_TYPES:
+            own = None if known.dtype in FLOAT_TYPES and same_values(own, known) else own
         whole[target] = difference if own is None else _merged(label, module, own, difference)
     return Checkpoint(label, whole, is_adapter=True)
 

@@ -1,8 +1,9 @@
 """A live model that PEFT has wrapped or injected adapters into. PEFT itself is never imported."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, nn
 
 from ..errors import InputError, some_of
@@ -42,6 +43,30 @@ def weights_in_use(model: nn.Module) -> list[tuple[str, Tensor]]:
         for path, module in plain_modules(model, running=True)
         for name, param in module.named_parameters(recurse=False, remove_duplicate=False)
     ]
+
+
+def effective_state(
+    model: nn.Module, changed: Collection[str]
+) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+    """What decides a model's outputs, by plain names: its weights, and its adapters' own state.
+
+    A LoRA layer whose B is zero adds nothing, and is left out unless it is about to be `changed`.
+    """
+    weights = {unwrapped_name(name): param for name, param in weights_in_use(model)}
+    adapters: dict[str, Tensor] = {}
+    for path, layer in model.named_modules():
+        scalings: dict[str, float] = getattr(layer, "scaling", {}) if _is_tuner_layer(layer) else {}
+        for adapter in (a for a in scalings if a in getattr(layer, "active_adapters", ())):
+            factors = {
+                name: param
+                for name, param in layer.named_parameters(path)
+                if name.startswith(f"{path}.lora_") and adapter in name.split(".")[-2:]
+            }
+            if not all(map(Tensor.any, factors.values())) and set(factors).isdisjoint(changed):
+                continue
+            adapters |= {unwrapped_name(name): param for name, param in factors.items()}
+            adapters[f"{plain_path(path)}.{adapter}"] = torch.tensor(scalings[adapter])
+    return weights, adapters
 
 
 def plain_modules(

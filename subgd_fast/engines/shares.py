@@ -51,7 +51,7 @@ def labels_skipped(
 ) -> tuple[int | None, float]:
     """The argument of `terms_of` with which the mean of the samples' losses comes nearest to their
     loss together, and the relative error. It is tried near the base, which may hide a term."""
-    labels, candidates = _labels(samples), list[int | None]([None])
+    labels, candidates = labels_of(samples), list[int | None]([None])
     if isinstance(labels, Tensor) and labels.dtype == torch.int64:
         candidates = [0, 1, None] if loop.loss_fn is None and labels.ndim > 1 else [0, None]
     theta, most = loop.model.near_base(1), max(batch_size or len(samples), 2)
@@ -75,11 +75,13 @@ def terms_of(samples: Batch, skipped: int | None) -> Tensor:
     shape = samples.fields[0].shape[:1] if like is None else like.shape
     if skipped is None:
         return torch.ones(shape, device=samples.fields[0].device)
-    return (_labels(samples).reshape(*shape, -1)[..., skipped:] != IGNORED).sum(dim=-1).float()
+    return (labels_of(samples).reshape(*shape, -1)[..., skipped:] != IGNORED).sum(dim=-1).float()
 
 
-def _labels(samples: Batch) -> Any:
-    return samples.inputs.get(LABELS) if samples.form.targets is None else samples.targets
+def labels_of(samples: Batch) -> Any:
+    if samples.form.targets is None:
+        return samples.inputs.get(LABELS) if isinstance(samples.inputs, dict) else None
+    return samples.targets
 
 
 def _telling_samples(tasks: TaskSet, alike: list[int], batch_size: int | None) -> Batch:
@@ -98,7 +100,7 @@ def _telling_samples(tasks: TaskSet, alike: list[int], batch_size: int | None) -
 
 def _sorts(samples: Batch) -> list[Hashable]:
     """For each sample: its highest label and how many are ignored, or how many targets are NaN."""
-    if not isinstance(labels := _labels(samples), Tensor):
+    if not isinstance(labels := labels_of(samples), Tensor):
         return [None] * len(samples)
     labels = labels.reshape(len(labels), -1)
     if labels.dtype != torch.int64:

@@ -10,15 +10,15 @@ from ..backends.interface import Slot
 from ..backends.selection import select
 from ..backends.self_checks import FleetSteps
 from ..engines.flat_model import FlatModel
-from ..errors import InputError, warn
+from ..errors import InputError
 from ..preconditioners.base import Preconditioner
 from ..subspace.bases import Basis, Coordinates, JoinedBasis, coordinates_in, subspace_in
 from ..subspace.layout import trainable
 from ..subspace.subspace import Subspace
-from .coverage import covered_by, names_in, placed
+from .coverage import covered_by, placed
 from .fleet import Start
 from .options import Options
-from .start import rows_in
+from .start import names_of, rows_in
 from .updates import Update
 
 
@@ -66,7 +66,7 @@ def set_up(
 def _in_subspace(
     model: nn.Module, space: Subspace, options: Options, start: Start | str | None
 ) -> Setup:
-    names = names_in(model, start.model.layout) if isinstance(start, Start) else []
+    names = names_of(start, model) if isinstance(start, Start) else []
     flat, V = covered_by(space, model, options.device, also=names)
     basis: Basis = V
     starts = None
@@ -76,7 +76,7 @@ def _in_subspace(
         kept = earlier is not None and earlier.stored_form() == V.stored_form()
         if apart := _changed_apart(start, names, kept):
             basis = JoinedBasis(Coordinates.of(flat.layout, apart), V)
-        starts = _checked_rows(basis, flat, start, names, kept)
+        starts = rows_in(basis, flat, start, names, kept)
     elif start is not None:
         starts = V.mean_coefficients().to(flat.device, flat.dtype)[None]
     backend = select(options.backend, flat.device, flat.dtype, FleetSteps(space.dtype))
@@ -93,7 +93,7 @@ def _freely(
 ) -> Setup:
     """The trainable parameters move. Frozen ones keep whatever the start has added to them."""
     trained = trainable(model)
-    names = names_in(model, start.model.layout) if start else []
+    names = names_of(start, model) if start else []
     frozen = [name for name in names if name not in trained]
     flat = FlatModel(model, options.device, only={*trained, *frozen})
     backend = select(options.backend, flat.device, flat.dtype, FleetSteps())
@@ -115,7 +115,7 @@ def _freely(
         space.check_fits(model)
     own = None if space is None else copy.deepcopy(space).to(flat.device, flat.dtype).eval()
     update = Update(backend, options.optimizer, preconditioner=own, only=mask)
-    starts = start and _checked_rows(basis, flat, start, names, kept)
+    starts = start and rows_in(basis, flat, start, names, kept)
     return Setup(model, space, options, flat, basis, slice(0, count), starts, update)
 
 
@@ -126,15 +126,3 @@ def _changed_apart(start: Start, names: list[str], kept: bool) -> list[str]:
     head, layout = coordinates_in(start.basis), start.model.layout
     renamed = dict(zip(layout.names, names, strict=True))
     return [renamed[name] for name in head.names(layout)] if head else []
-
-
-def _checked_rows(
-    basis: Basis, flat: FlatModel, start: Start, names: list[str], kept: bool
-) -> Tensor:
-    pairs = zip(start.model.weights.values(), map(flat.weights.__getitem__, names), strict=True)
-    if not all(torch.equal(theirs.to(ours), ours) for theirs, ours in pairs):
-        warn(
-            "The model's weights are not those that `start` was adapted from, and its tasks will "
-            "be added to them as they are. Pass the base, or a PeftModel of it."
-        )
-    return rows_in(basis, flat, start, names, kept)

@@ -5,13 +5,15 @@ from itertools import accumulate
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from ..checkpoints.peft_model import effective_state
 from ..engines.flat_model import FlatModel
-from ..errors import InputError
+from ..errors import InputError, some_of, warn
 from ..subspace.bases import Basis, changes_of, coordinates_in, subspace_in
 from ..tasks.form import Tasks
 from ..tasks.names import listed
+from .coverage import names_in
 from .fleet import Start
 from .task_models import TaskModels
 
@@ -40,6 +42,30 @@ def paired(
             "order."
         )
     return start._start(None), dict(zip(start.names, given, strict=True)) if named else given
+
+
+def names_of(start: Start, model: nn.Module) -> list[str]:
+    """What `model` calls the tensors that the start changes. It warns if the two bases differ."""
+    theirs = start.model
+    try:
+        names = names_in(model, theirs.layout)
+    except InputError as error:
+        raise InputError(
+            f"`start` was adapted from another model, with {some_of(theirs.layout.names, 2)} in "
+            "other places or shapes. Pass its base, which for fitted heads is their `base`."
+        ) from error
+    (weights, adapters), (own_weights, own_adapters) = (
+        effective_state(theirs.module, theirs.layout.names),
+        effective_state(model, names),
+    )
+    known, own = weights | adapters, own_weights | own_adapters
+    pairs = ((known[name].to(own[name]), own[name]) for name in known.keys() & own.keys())
+    if adapters.keys() != own_adapters.keys() or not all(torch.equal(*pair) for pair in pairs):
+        warn(
+            "The model's weights or adapters are not those that `start` was adapted from, and its "
+            "tasks will be added to them as they are. Pass that model, or it with a fresh adapter."
+        )
+    return names
 
 
 def rows_in(basis: Basis, flat: FlatModel, start: Start, names: list[str], kept: bool) -> Tensor:

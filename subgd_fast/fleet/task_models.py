@@ -32,7 +32,7 @@ class TaskModels(Fleet):
 
     @property
     def increments(self) -> Tensor | None:
-        """[T, K, n]: the differences over each `record_every` steps, which add up to `deltas`."""
+        """[T, K, n]: the differences over each `record_every` steps, from the start to the end."""
         return self._table.column("increments") if "increments" in self._table else None
 
     @property

@@ -1,6 +1,6 @@
 """Choosing the learning rate and the number of steps for `adapt`."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -26,7 +26,7 @@ _SPACING = 10 ** (1 / 3)
 _FIRST_RATES = 8
 _RATES_PER_WIDENING = 3
 _MOST_WIDENINGS = 8
-_PROBED_DECADES, _PROBED_TASKS = range(-3, 7), 2
+_PROBED_DECADES, _PROBED_TASKS = 6, 2
 
 # Scores that differ by less than this share count as equal.
 _TIE = 1e-5
@@ -79,7 +79,7 @@ def tune(
         start: as in `adapt`. A result here has a task for each episode.
         weights: for each episode, a pair (support's, query's) of weights as in `finetune`.
         rates: the first grid. By default eight rates, three to a decade, around the one at which a
-            trial step on a few supports begins to pay.
+            trial step on a few supports gains the most.
         score_every: scores only every so many steps, and the last. It saves time on long queries.
         statistic: "mean" or "median" of the episodes' query losses.
         widen: while the best rate is the grid's lowest or highest, add a decade on that side.
@@ -120,11 +120,7 @@ def tune_from(
     def score(rates: list[float]) -> Tensor:
         losses, total = [], len(rates) * count
         with progress_bar("tuning", total * max_steps, " task-steps", options.progress) as bar:
-            for chunk in even_chunks(range(total), training.most):
-                ids, run_rates = (
-                    [run % count for run in chunk],
-                    [rates[run // count] for run in chunk],
-                )
+            for ids, run_rates in _in_chunks(rates, count, training.most):
                 losses.append(training.descend(ids, run_rates, bar.update, stopping=False).scores)
         by_rate = torch.cat(losses).cpu().double().view(len(rates), count, -1)
         return by_rate.mean(dim=1) if statistic == "mean" else _median(by_rate)
@@ -132,20 +128,13 @@ def tune_from(
     scores = score(grid)
     if not scores[:, 0].isfinite().all():
         raise InputError("The query loss is not finite even before adapting. Check loss_fn.")
-    for widening in range(_MOST_WIDENINGS + 1):
-        side = _side_to_widen(scores)
-        if side == 0 or not widen:
-            break
-        if widening == _MOST_WIDENINGS:
+    if widen:
+        grid, scores, is_inside = _widened(grid, scores, score, _SPACING)
+        if not is_inside:
             warn(
                 f"The best rate is still at the edge of {grid[0]:.3g} to {grid[-1]:.3g}. Pass "
                 "`rates` beyond it, or scale the loss to about 1."
             )
-            break
-        edge = grid[0] if side < 0 else grid[-1]
-        more = sorted(edge * _SPACING ** (side * i) for i in range(1, _RATES_PER_WIDENING + 1))
-        grid = more + grid if side < 0 else grid + more
-        scores = torch.cat([score(more), scores] if side < 0 else [scores, score(more)])
 
     row, column = _best(scores)
     loss, engine = float(scores[row, column]), training.engine
@@ -162,26 +151,42 @@ def _usual_rates(space: Subspace | Preconditioner | None) -> list[float]:
 
 
 def _suited(usual: list[float], training: Training) -> list[float]:
-    """Moves the grid if it misses the least rate at which one step gains half of what any does."""
-    rates = [usual[0] * 10.0**decade for decade in _PROBED_DECADES]
+    """Moves the grid if it misses the decade in which one step on a few supports gains the most."""
     count = min(len(training.tasks), _PROBED_TASKS)
-    chunks = even_chunks(range(len(rates) * count), training.most)
-    losses = torch.cat(
-        [
-            training.after_one_step(
-                [run % count for run in runs], [rates[run // count] for run in runs]
-            )
-            for runs in chunks
-        ]
-    )
-    before, after = losses.cpu().double().view(len(rates), count, 2).mean(dim=1).T
-    gains = (before - after).nan_to_num(-torch.inf)
-    if not _below(before[0] - gains.max(), before[0]):
+
+    def probed(rates: list[float]) -> Tensor:
+        chunks = _in_chunks(rates, count, training.most)
+        losses = torch.cat([training.after_one_step(*chunk) for chunk in chunks])
+        return losses.cpu().double().view(len(rates), count, 2).mean(dim=1)
+
+    rates = [usual[0] * 10.0**decade for decade in range(_PROBED_DECADES)]
+    rates, scores, _ = _widened(rates, probed(rates), probed, 10)
+    row, steps = _best(scores)
+    if steps == 0 or usual[0] < rates[row] < usual[-2]:
         return usual
-    found = rates[int((gains >= gains.max() / 2).int().argmax())]
-    if usual[0] < found < usual[-2]:
-        return usual
-    return [found * _SPACING ** (i - _FIRST_RATES // 2) for i in range(_FIRST_RATES)]
+    return [rates[row] * _SPACING ** (i - _FIRST_RATES // 2) for i in range(_FIRST_RATES)]
+
+
+def _in_chunks(
+    rates: list[float], tasks: int, most: int
+) -> Iterator[tuple[list[int], list[float]]]:
+    """Every task at every rate: for each chunk of these runs, their tasks and their rates."""
+    for runs in even_chunks(range(len(rates) * tasks), most):
+        yield [run % tasks for run in runs], [rates[run // tasks] for run in runs]
+
+
+def _widened(
+    grid: list[float], scores: Tensor, score: Callable[[list[float]], Tensor], spacing: float
+) -> tuple[list[float], Tensor, bool]:
+    """Adds rates while the best is at an edge. The last result says whether that came to an end."""
+    for _ in range(_MOST_WIDENINGS):
+        if not (side := _side_to_widen(scores)):
+            break
+        edge = grid[0] if side < 0 else grid[-1]
+        more = sorted(edge * spacing ** (side * i) for i in range(1, _RATES_PER_WIDENING + 1))
+        grid = more + grid if side < 0 else grid + more
+        scores = torch.cat([score(more), scores] if side < 0 else [scores, score(more)])
+    return grid, scores, not _side_to_widen(scores)
 
 
 def _checked_rates(rates: Iterable[float]) -> list[float]:

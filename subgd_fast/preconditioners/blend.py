@@ -3,7 +3,7 @@
 from torch import Tensor, nn
 
 from ..errors import InputError, check_number
-from ..subspace.subspace import Subspace, check_subspace
+from ..subspace.subspace import Subspace, check_subspace, in_trainable_order
 from .base import Preconditioner
 from .per_tensor import LowRank
 
@@ -26,7 +26,7 @@ class Blend(Preconditioner):
             self.inner = space
         else:
             check_subspace(space)
-            self.inner = LowRank(space.for_model(model).basis(), space.weights)
+            self.inner = LowRank(in_trainable_order(space, model).basis(), space.weights)
 
     def forward(self, g: Tensor) -> Tensor:
         return self.inner(g).lerp(g, self.plain)

@@ -15,7 +15,7 @@ from .one_pass import RowSketch, sketch_bytes
 from .planning import Options, inherited_options
 from .share import Share
 from .sources import PIECE_VALUES, MatrixSource, Reader, checked_deltas
-from .subspace import Subspace, check_subspace
+from .subspace import Subspace, check_subspace, in_trainable_order
 from .tiled import TiledBasis
 
 _FIXED: dict[str, Any] = {"memory": None, "form": "dense", "per_tensor": False, "compress": None}
@@ -69,7 +69,7 @@ class Sketch:
         check_subspace(space)
         if space.per_tensor:
             raise InputError("A per-tensor subspace cannot be sketched. Decompose all tasks anew.")
-        ordered, c = space.for_model(model), space.contents
+        ordered, c = in_trainable_order(space, model), space.contents
         if ordered.size != space.size:
             raise InputError("The subspace covers layers that are frozen now. Unfreeze them first.")
         options = {**inherited_options(c, space.dtype), **options}

@@ -43,6 +43,16 @@ def check_subspace(space: object) -> None:
         )
 
 
+def in_trainable_order(space: "Subspace", model: nn.Module) -> "Subspace":
+    """For what works on all of a model's trainable parameters, and on nothing else."""
+    if (ordered := space.for_model(model)).names != list(trainable(model)):
+        raise InputError(
+            "The subspace covers this PeftModel's base weights, and the model trains its adapter. "
+            "Pass the plain model."
+        )
+    return ordered
+
+
 class Subspace:
     """The top r eigenpairs (V, λ) of C = DᵀD / T, where D's rows are T tasks' weight differences.
 

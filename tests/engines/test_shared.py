@@ -26,7 +26,7 @@ from ..adapters import (
     with_lora,
 )
 from ..checkpoints.test_lora import write_adapter
-from ..helpers import assert_near, flat, regression_tasks
+from ..helpers import assert_near, flat, mlp, regression_tasks
 
 TOGETHER = "the tasks share one copy of the frozen weights"
 
@@ -211,10 +211,12 @@ class Opaque(torch.autograd.Function):
     [
         (lambda m, x: m.last(m.first(x).transpose(0, 1)).transpose(0, 1), "take turns"),
         (lambda m, x: m.last((h := m.first(x)) - h.mean(dim=0) / 2), "take turns"),
-        (lambda m, x: m.first(x) @ m.last.weight.T, "not shared, because .* to T"),
+        (lambda m, x: m.first(x) @ m.last.weight.T, "is cached$"),
+        (lambda m, x: m.first(x) @ m.last.weight.tanh(), "not shared, because .* to tanh"),
+        (lambda m, x: m.last(m.first(x)) * (1 + 1e-6 * m.last(x).mean()), "take turns"),
         (lambda m, x: Opaque.apply(m.first(x), m.last.weight), "not shared"),
     ],
-    ids=["time first", "mixing", "transposed", "custom function"],
+    ids=["time first", "mixing", "transposed", "unknown", "faint", "custom function"],
 )
 def test_what_cannot_share_a_batch_is_still_right(between, reason):
     model = peft.inject_adapter_in_model(peft.LoraConfig(target_modules=["first"]), Odd(between))
@@ -280,3 +282,42 @@ def test_the_ring_gives_back_what_it_still_has():
         kept = [earlier for earlier in rows if earlier in ring]
         assert kept == list(range(kept[0], key + 1))
         assert all(torch.equal(ring[earlier], rows[earlier]) for earlier in kept)
+
+
+class Tapped(nn.Module):
+    """It reads a feature through a hook, selects rows by value, and returns a constant too."""
+
+    def __init__(self, selects=False):
+        super().__init__()
+        self.body, self.head = mlp().requires_grad_(False), nn.Linear(8, 1)
+        self.body[2].register_forward_hook(self.keep)
+        self.register_buffer("scales", torch.tensor([0.5, 1, 2]))
+        self.selects = selects
+
+    def keep(self, layer, inputs, outputs):
+        self.inner = outputs
+
+    def forward(self, x):
+        shift = self.body(x)
+        if self.selects:
+            return self.head(self.inner[x[:, 0] > 0])
+        return self.head(self.inner) + shift, self.scales
+
+
+@pytest.mark.parametrize("selects", [False, True])
+def test_what_a_trial_of_two_samples_does_not_show(selects):
+    def loss_fn(outputs, y):
+        return outputs.square().mean() if selects else (outputs[1] * (outputs[0] - y) ** 2).mean()
+
+    model, tasks = Tapped(selects), dict(zip("abc", regression_tasks([4] * 3), strict=True))
+    for (x, _), signs in zip(tasks.values(), ([1, 1, 1, -1], [1] * 4, [-1, -1, 1, 1]), strict=True):
+        x[:, 0] = x[:, 0].abs() * torch.tensor(signs)
+    fleet = sg.finetune(model, tasks, loss_fn, 3, 0.1, optimizer="sgd", engine="shared")
+    assert "cached" not in fleet.engine_reason
+    assert_as_the_loop(fleet, model, tasks, loss_fn, 3, plain_sgd(0.1))
+
+
+def test_a_sample_without_labels_does_not_spoil_the_trial():
+    model, tasks = with_lora(gpt2(), "gpt2"), [text(), text()]
+    tasks[1]["labels"][-1] = -100
+    assert sg.finetune(model, tasks, None, 1).engine_reason == TOGETHER

@@ -10,6 +10,7 @@ import subgd_fast as sg
 
 from ..adapters import (
     FAMILIES,
+    bert,
     every_family,
     factored_space,
     gpt2,
@@ -17,6 +18,7 @@ from ..adapters import (
     loss_of,
     peft,
     plain_sgd,
+    sentences,
     text,
     with_lora,
 )
@@ -147,3 +149,21 @@ def test_tune_starts_from_rates_that_suit_the_loss(scale):
         model, space, episodes, lambda f, y: scale * mse_loss(f, y), max_steps=5, widen=False
     )
     assert best.lr * scale == pytest.approx(usual.lr)
+
+
+def test_another_adapter_under_the_start_is_noticed(tmp_path):
+    model, tasks = gpt2(), [text()]
+    space, fresh = factored_space(model, "gpt2", tmp_path), with_lora(model, "gpt2")
+    trained = peft.PeftModel.from_pretrained(copy.deepcopy(model), tmp_path / "adapter1")
+    first = sg.adapt(trained, space, tasks, None, 0.1, 1)
+    with pytest.warns(sg.SubGDWarning, match="weights or adapters are not those"):
+        sg.finetune(fresh, tasks, None, 0, start=first)
+    with pytest.raises(sg.InputError, match="Pass the plain model"):
+        sg.Blend(space, fresh, 0.1)
+
+
+def test_lora_on_an_embedding_is_shared():
+    model, tasks = with_lora(bert(), "bert", target_modules=["word_embeddings"]), [sentences()] * 2
+    fleet = sg.finetune(model, tasks, None, 2, 0.1, optimizer="sgd")
+    assert fleet.engine_reason == "the tasks share one copy of the frozen weights"
+    assert_near(flat(fleet.model(1)), flat(looped(model, tasks[1], None, 2, plain_sgd(0.1))))

@@ -261,3 +261,10 @@ def test_what_is_refused(family, tmp_path):
     broken["v.lora_B.weight"][3, 1] = torch.nan
     with pytest.raises(sg.InputError, match=r"broken.* not finite .* 'v.weight'"):
         sg.Subspace.from_checkpoints(model, [*folders, write_adapter(tmp_path / "broken", broken)])
+
+
+def test_a_saved_copy_of_the_bases_weight_leaves_the_factors(tmp_path):
+    model = network()
+    copy_of_base = {"q.base_layer.weight": model.q.weight.detach()}
+    folders = [write_adapter(tmp_path / n, factors("q", 1, 30, 40)[0] | copy_of_base) for n in "ab"]
+    assert sg.Subspace.from_checkpoints(model, folders).nbytes < model.q.weight.nbytes / 4

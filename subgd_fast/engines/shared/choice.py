@@ -22,8 +22,9 @@ from ..engine import Engine, agree, bytes_in
 from ..flat_model import FlatModel
 from ..losses import size_of_outputs
 from ..process_state import generator_state
+from ..shares import labels_of, terms_of
 from .engine import SharedEngine
-from .padding import has_mask, padded_texts
+from .padding import length_of, padded_texts, with_other_padding
 from .prefix import Prefix, PrefixCache, PrefixFinder
 from .wide import Scratch
 
@@ -33,7 +34,8 @@ _ACTIVATION_FACTOR = 2
 _CPU_PASS_BYTES = 1 << 29
 # A plain model is worth sharing if it is large, and so little of it is trained.
 _LEAST_BYTES, _MOST_TRAINED = 8_000_000, 0.1
-_PADDING_TOLERANCE = 1e-4
+_PADDING_TOLERANCE, _SAME_BITS = 1e-4, 1e-6
+_TRIAL_ROWS = 32
 _MOST_CACHED = 1 << 32  # bytes, which are reserved at once
 
 
@@ -106,19 +108,22 @@ def _shared_engine(
 
 
 def with_padding(engine: SharedEngine, tasks: TaskSet) -> TaskSet:
-    """With texts of similar lengths padded alike, if that leaves the loss and its gradient."""
-    found = engine.together and padded_texts(tasks, engine.model.module)
-    tolerance = _tolerance(engine, _PADDING_TOLERANCE)
-    if not found or (tolerance > _PADDING_TOLERANCE and not has_mask(tasks)):
-        return tasks  # 16 bits are too coarse to show that padding goes unseen without a mask
-    padded, task = found
-    plain, theta = replace(engine, cache=None), _near_origin(engine)[:1]
+    """With texts of similar lengths padded alike, if that leaves the loss and its gradient.
+
+    Not under dropout, since a task's masks would then depend on the other tasks' lengths.
+    """
+    usable = engine.together and not engine.draws_in_eval
+    if not (found := usable and padded_texts(tasks, engine.model.module)):
+        return tasks
+    (padded, task), plain, theta = found, replace(engine, cache=None), _near_origin(engine)[:1]
+    longer, own = (some.piece(task, slice(2), theta.device) for some in (padded, tasks))
     with suppress(Unsupported), _failing_as_unsupported(), torch.enable_grad():
-        ours, true = (
-            _run(plain, theta, some.piece(task, slice(2), theta.device), training=False)
-            for some in (padded, tasks)
-        )
-        if agree(ours.loss, true.loss, tolerance) and agree(ours.grad, true.grad, tolerance):
+        ours, true = _run(plain, theta, longer), _run(plain, theta, own)
+        tolerance = _tolerance(engine, _PADDING_TOLERANCE)
+        # In 16 bits that tolerance hides much. What the padding holds must not show in any bit.
+        other = _run(plain, theta, with_other_padding(longer, length_of(own)))
+        same = agree(ours.loss, true.loss, tolerance) and agree(ours.grad, true.grad, tolerance)
+        if same and agree(other.grad, ours.grad, _SAME_BITS):
             return padded
     return tasks
 
@@ -170,9 +175,17 @@ def _prefix(engine: SharedEngine, theta: Tensor, one: Batch) -> Prefix:
 
 
 def _failure(engine: SharedEngine, theta: Tensor, pair: Batch, alone: _Trial) -> str | None:
+    """The first task has weights of NaN, which shows in any precision if it reaches the second."""
+    diverged = torch.stack([theta[0] * torch.nan, theta[1]])
     try:
         with _failing_as_unsupported():
-            ours = _run(engine, theta, pair)
+            # A hook within the prefix may leave state behind, which must not be the whole pair's.
+            with engine.running(theta[1:], pair[1:]) as run:
+                engine.replay_prefix(run, run.samples)
+            try:
+                ours = _run(engine, diverged, pair)
+            except MODEL_ERRORS:  # the model or the loss refuses NaN
+                ours = _run(engine, theta, pair)
     except Unsupported as error:
         return str(error)
     pairs = [(ours.loss, alone.loss), (ours.grad, alone.grad)]
@@ -185,20 +198,24 @@ def _failure(engine: SharedEngine, theta: Tensor, pair: Batch, alone: _Trial) ->
     return None if same else "in one batch they would affect each other"
 
 
-def _run(engine: SharedEngine, theta: Tensor, batch: Batch, training: bool = True) -> _Trial:
-    with engine.running(theta.detach().requires_grad_(), batch, training) as run:
+def _run(engine: SharedEngine, theta: Tensor, batch: Batch) -> _Trial:
+    with engine.running(theta.detach().requires_grad_(), batch) as run:
         outputs = engine.forward(run, run.samples)
         losses, last = engine.losses_of(run, outputs), engine.divided_outputs(run, outputs)[-1]
         return _Trial(losses[-1:].detach(), engine.backward(run, losses)[-1:], last)
 
 
 def _two_samples(tasks: TaskSet, device: torch.device) -> Batch:
-    """As two tasks: the first sample of all, and the last one like it."""
+    """As two tasks: a sample of the first task, and one of the last like it that has labels."""
     kinds = {task: tasks.sample_kind(task) for task in tasks.one_of_each}
     last = max(t for t, kind in enumerate(tasks.kinds) if kinds[kind] == kinds[0])
-    parts = tasks.read(0, slice(1)), tasks.read(last, slice(tasks.lengths[last] - 1, None))
-    fields = tuple(torch.stack(pair).to(device) for pair in zip(*parts, strict=True))
-    return Batch(tasks.form, fields, torch.arange(2, device=device)).with_weights(None)
+    rows = Batch(tasks.form, tasks.read(last, slice(_TRIAL_ROWS))).with_weights(None)
+    row = len(rows) - 1
+    if isinstance(labels := labels_of(rows), Tensor) and labels.dtype == torch.int64:
+        row -= int(terms_of(rows, 0).flip(0).argmax())
+    parts = tasks.read(0, slice(1)), rows[row : row + 1].fields
+    fields = tuple(torch.stack(pair).to(device) for pair in zip(*parts, strict=False))
+    return Batch(tasks.form, fields, torch.arange(2, device=device))
 
 
 def _near_origin(engine: SharedEngine) -> Tensor:

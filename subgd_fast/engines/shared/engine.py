@@ -1,10 +1,11 @@
 """Runs the samples of many tasks as one batch. The frozen weights get no gradient."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
+from itertools import chain
 from typing import Any, NamedTuple
 
 import torch
@@ -14,7 +15,7 @@ from torch.func import vmap
 from torch.utils._pytree import tree_map_only
 
 from ...backends.networks import Unsupported
-from ...errors import MODEL_ERRORS
+from ...errors import MODEL_ERRORS, BackendError
 from ...subspace.bases import Basis, changes_of
 from ...tasks.batch import Batch
 from ...tasks.buckets import even_chunks
@@ -92,31 +93,28 @@ class SharedEngine(Engine):
         each = max(int(self.bytes_per_input * batch[:1].input_entries), 1)
         return each, max(self.pass_bytes // each, 1) if self.together else 1
 
-    @torch.enable_grad()  # for a model that differentiates. No weight needs a graph here
     def outputs(self, theta: Tensor, batch: Batch) -> list[Any]:
-        results = []
-        for some in self._passes(batch):
-            with self.running(theta[some], batch[some], False, self.draws_in_eval) as run:
-                results += tree_map_only(Tensor, Tensor.detach, self.divided_outputs(run))
-        return results
+        def of_pass(theta: Tensor, batch: Batch) -> list[Any]:
+            with self.running(theta, batch, training=False, seeded=self.draws_in_eval) as run:
+                return tree_map_only(Tensor, Tensor.detach, self.divided_outputs(run))
 
-    @torch.enable_grad()
+        return list(chain(*self._in_passes(of_pass, theta, batch)))
+
     def losses(self, theta: Tensor, batch: Batch) -> Tensor:
-        results = []
-        for some in self._passes(batch):
-            with self.running(theta[some], batch[some], training=False) as run:
-                results.append(self.losses_of(run).detach())
-        return torch.cat(results)
+        def of_pass(theta: Tensor, batch: Batch) -> Tensor:
+            with self.running(theta, batch, training=False) as run:
+                return self.losses_of(run).detach()
 
-    @torch.enable_grad()
+        return torch.cat(self._in_passes(of_pass, theta, batch))
+
     def gradients(self, theta: Tensor, batch: Batch, step: int) -> tuple[Tensor, Tensor]:
-        grads, losses = theta.new_empty(theta.shape), theta.new_empty(len(theta))
-        batch = at_step(batch, step)
-        for some in self._passes(batch):
-            with self.running(theta[some].detach().requires_grad_(), batch[some]) as run:
-                own = self.losses_of(run)
-                grads[some], losses[some] = self.backward(run, own), own.detach()
-        return grads, losses
+        def of_pass(theta: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
+            with self.running(theta.detach().requires_grad_(), batch) as run:
+                losses = self.losses_of(run)
+                return self.backward(run, losses), losses.detach()
+
+        grads, losses = zip(*self._in_passes(of_pass, theta, at_step(batch, step)), strict=True)
+        return torch.cat(grads) if grads[1:] else grads[0], torch.cat(losses)
 
     @contextmanager
     def running(
@@ -142,13 +140,15 @@ class SharedEngine(Engine):
             yield Run(working, during, ops, samples, theta, links, undo)
 
     def forward(self, run: Run, samples: Batch) -> Any:
-        def call(some: Batch) -> Any:
-            return call_model(run.working.module, some.copied_inputs())
-
-        if self.cache is not None:  # a checkpointed block runs again in the backward pass
-            run.undo.enter_context(self.cache.replaying(run.working.module, samples, call))
+        self.replay_prefix(run, samples)
         with run.ops:
-            return call(samples)
+            return _call(run, samples)
+
+    def replay_prefix(self, run: Run, samples: Batch) -> None:
+        """To the end of the run, since a checkpointed block runs again in the backward pass."""
+        if self.cache is not None:
+            replaying = self.cache.replaying(run.working.module, samples, partial(_call, run))
+            run.undo.enter_context(replaying)
 
     def divided_outputs(self, run: Run, outputs: Any = None) -> list[Any]:
         outputs = self.forward(run, run.samples) if outputs is None else outputs
@@ -199,10 +199,26 @@ class SharedEngine(Engine):
         tensors, grads = zip(*reached, strict=True)
         return torch.autograd.grad(tensors, run.theta, grads)[0]
 
-    def _passes(self, batch: Batch) -> Iterator[slice]:
+    @torch.enable_grad()  # also for a model or a loss that differentiates
+    def _in_passes(
+        self, of_pass: Callable[[Tensor, Batch], Any], theta: Tensor, batch: Batch
+    ) -> list[Any]:
+        """Tasks take turns whenever their data leads the model where the trial's did not."""
+
+        def of(tasks: range) -> list[Any]:
+            some = slice(tasks.start, tasks.stop)
+            try:
+                return [of_pass(theta[some], batch[some])]
+            except Unsupported as error:
+                if len(tasks) == 1:
+                    raise BackendError(
+                        f"The shared engine cannot go on: {error}. Pass engine='loop'."
+                    ) from error
+            return [result for task in tasks for result in of(range(task, task + 1))]
+
         alone = batch.weights is not None and self.loss_fn is None
         most = 1 if alone else self.working_bytes(batch)[1]
-        return (slice(some.start, some.stop) for some in even_chunks(range(len(batch)), most))
+        return list(chain(*map(of, even_chunks(range(len(batch)), most))))
 
     def _weights(self, theta: Tensor) -> tuple[dict[str, PerTask], list[tuple[Tensor, Tensor]]]:
         weights = {name: PerTask(base) for name, base in self.model.weights.items()}
@@ -227,3 +243,7 @@ class SharedEngine(Engine):
             own = sum(differences, base.reshape(-1)).view(len(theta), *base.shape)
             weights[name].own = leaf_for(own.to(base.dtype))
         return weights, links
+
+
+def _call(run: Run, samples: Batch) -> Any:
+    return call_model(run.working.module, samples.copied_inputs())

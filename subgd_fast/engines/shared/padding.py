@@ -6,16 +6,25 @@ from dataclasses import replace
 from torch import Tensor, nn
 from torch.nn.functional import pad
 
+from ...tasks.batch import Batch
 from ...tasks.buckets import group_by
 from ...tasks.form import IGNORED, LABELS
 from ...tasks.task_set import TaskSet
 
-_TOKENS, _MASK = "input_ids", "attention_mask"
+_TOKENS = "input_ids"
 _BAND = 1.3  # the most by which padding lengthens a text
 
 
-def has_mask(tasks: TaskSet) -> bool:
-    return _MASK in tasks.form.inputs
+def with_other_padding(batch: Batch, length: int) -> Batch:
+    """With another token in the padding, which begins at `length`."""
+    fields, place = list(batch.fields), batch.form.inputs[_TOKENS]
+    fields[place] = tokens = fields[place].clone()
+    tokens[..., length:] = tokens[..., length:] == 0
+    return Batch(batch.form, tuple(fields))
+
+
+def length_of(batch: Batch) -> int:
+    return batch.inputs[_TOKENS].shape[-1]
 
 
 def padded_texts(tasks: TaskSet, model: nn.Module) -> tuple[TaskSet, int] | None:

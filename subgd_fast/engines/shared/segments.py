@@ -16,10 +16,15 @@ class Segments:
     """The tasks' samples follow each other on axis 0, perhaps merged with the axes behind it.
 
     Of one task alone nothing is assumed, so its tensors may have any layout.
+
+    Attributes:
+        selected: the lengths of tensors whose rows the model has chosen by their values. The tasks
+            do not own equal parts of those.
     """
 
     def __init__(self, counts: Sequence[int], device: torch.device) -> None:
         self.counts, self.samples = list(counts), sum(counts)
+        self.selected: set[int] = set()
         self._padded: tuple[Tensor, Tensor] | None = None
         if min(counts) < max(counts):
             rows, real = padded_rows(counts)
@@ -34,7 +39,8 @@ class Segments:
         return self._padded is None
 
     def holds(self, x: object) -> bool:
-        return isinstance(x, Tensor) and x.ndim > 0 and len(x) > 0 and len(x) % self.samples == 0
+        rows = len(x) if isinstance(x, Tensor) and x.ndim else 0
+        return rows > 0 and rows % self.samples == 0 and rows not in self.selected
 
     def split(self, x: Tensor) -> Sequence[Tensor]:
         if len(self) == 1:
@@ -57,23 +63,26 @@ class Segments:
             y = y.reshape(self._padded[0].numel(), -1)[self._padded[1]]
         return y.reshape(shape)
 
-    def divided(self, value: Any, loss: Tensor | None = None) -> list[Any]:
+    def divided(
+        self, value: Any, loss: Tensor | None = None, within_object: bool = False
+    ) -> list[Any]:
         """Each task's part of a model's outputs. `loss` among them has one number for each task."""
         if isinstance(value, Tensor):
             if value is loss:
                 return list(value)
-            return list(self.split(value)) if self.holds(value) else [value] * len(self)
+            is_state = within_object and (value.ndim == 0 or not value.numel())
+            return [value] * len(self) if is_state else list(self.split(value))
         leaves, tree = tree_flatten(value)
         if not tree.is_leaf():
-            parts = [self.divided(leaf, loss) for leaf in leaves]
+            parts = [self.divided(leaf, loss, within_object) for leaf in leaves]
             return [tree_unflatten([part[t] for part in parts], tree) for t in range(len(self))]
         if callable(value) or not getattr(value, "__dict__", None):
             return [value] * len(self)
         copies = [copy.copy(value) for _ in self.counts]  # such as a cache of keys and values
-        for own, state in zip(copies, self.divided(vars(value), loss), strict=True):
+        for own, state in zip(copies, self.divided(vars(value), loss, True), strict=True):
             vars(own).update(state)
         return copies
 
     def _check(self, x: Tensor) -> None:
         if not self.holds(x):
-            raise Unsupported("a layer's samples do not lie on axis 0")
+            raise Unsupported("a layer or an output does not have the samples on axis 0")

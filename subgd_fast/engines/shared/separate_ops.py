@@ -17,6 +17,7 @@ _LOSSES = {
     *(functional.cross_entropy, functional.nll_loss, functional.mse_loss, functional.l1_loss),
     *(functional.smooth_l1_loss, functional.binary_cross_entropy_with_logits),
 }
+_SELECTING = {"nonzero", "argwhere", "masked_select", "unique"}
 
 
 class SeparateOps(TorchFunctionMode):
@@ -59,7 +60,11 @@ class SeparateOps(TorchFunctionMode):
                 return self._dropout(*args, **kwargs)
             if func is functional.scaled_dot_product_attention:
                 return self._attention(*args, **kwargs)
-        return func(*args, **kwargs)
+        result = func(*args, **kwargs)
+        if _selects_by_value(func, args):
+            parts = result if isinstance(result, tuple) else [result]
+            self._segments.selected.update(len(part) for part in parts if part.ndim)
+        return result
 
     def _losses(
         self, func: Callable[..., Tensor], input: Tensor, target: Tensor, *rest: Any, **more: Any
@@ -128,6 +133,13 @@ class SeparateOps(TorchFunctionMode):
     def _next_draw(self) -> int:
         self._during.has_varied = True
         return (torch.initial_seed() >> 32) + 1
+
+
+def _selects_by_value(func: Callable[..., Any], args: Any) -> bool:
+    if func is Tensor.__getitem__:
+        first = args[1][0] if isinstance(args[1], tuple) and args[1] else args[1]
+        return isinstance(first, Tensor) and first.dtype == torch.bool
+    return getattr(func, "__name__", "") in _SELECTING or (func is torch.where and len(args) == 1)
 
 
 def _is_plain(logits: Tensor, labels: Tensor, rest: Any, more: dict[str, Any]) -> bool:

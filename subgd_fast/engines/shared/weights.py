@@ -41,6 +41,13 @@ class PerTask:
     own: Tensor | None = None  # [B, ...]: what the tasks have in place of `base`
     low_rank: Change | None = None  # and what they add to either
 
+    def transposed(self) -> "PerTask":
+        """Of a matrix."""
+        if (change := self.low_rank) is not None:
+            core = change.core if change.core.ndim == 2 else change.core.mT
+            change = Change(core, change.right, change.left)
+        return PerTask(self.base.T, None if self.own is None else self.own.mT, change)
+
 
 class TaskWeight(Tensor):
     """It has the base's values, and leads autograd to the parameter if it is used unnoticed."""
@@ -62,12 +69,18 @@ class TaskWeight(Tensor):
         with DisableTorchFunctionSubclass():
             if name in _DESCRIBING and not isinstance(found := func(*args, **kwargs), Tensor):
                 return found
+            if name in ("__get__", "t") and _is_transpose(func) and args[0].ndim == 2:
+                return cls.of(args[0].T, args[0].per_task.transposed(), args[0].during)
             if func not in _LAYERS and func not in _BY_SAMPLE:
                 use = getattr(getattr(func, "__self__", None), "__name__", name)
                 raise Unsupported(f"the model passes an adapted weight to {use}")
             during = next(x.during for x in (*args, *kwargs.values()) if isinstance(x, cls))
             during.has_varied = True
             return _LAYERS.get(func, _dense_layer)(func, during.segments, *args, **kwargs)
+
+
+def _is_transpose(func: Any) -> bool:
+    return func is Tensor.t or getattr(func.__self__, "__name__", "") in ("T", "mT")
 
 
 def _parts(weight: Tensor) -> PerTask:
@@ -84,12 +97,13 @@ def _addmm(_: Any, segments: Segments, bias: Tensor, x: Tensor, weight: Tensor, 
     """Transformers' Conv1D, whose weight is [inputs, outputs]."""
     if k or bias.ndim != 1 or isinstance(x, TaskWeight):
         raise Unsupported("the model passes an adapted weight to addmm, and not as a layer")
-    W = _parts(weight)
-    if (change := W.low_rank) is not None:
-        change = Change(change.core if change.core.ndim == 2 else change.core.mT, *change[:0:-1])
-    return _affine(
-        segments, x, PerTask(W.base.T, None if W.own is None else W.own.mT, change), bias
-    )
+    return _affine(segments, x, _parts(weight).transposed(), bias)
+
+
+def _matmul(_: Any, segments: Segments, x: Tensor, weight: Tensor) -> Tensor:
+    if isinstance(x, TaskWeight) or weight.ndim != 2:
+        raise Unsupported("the model passes an adapted weight to matmul, and not as a layer")
+    return _affine(segments, x, _parts(weight).transposed(), None)
 
 
 def _affine(segments: Segments, x: Tensor, W: PerTask, bias: Tensor | None) -> Tensor:
@@ -189,6 +203,7 @@ def _through_core(segments: Segments, inner: Tensor, core: Tensor) -> Tensor:
 _LAYERS: dict[Any, Callable[..., Tensor]] = {
     functional.linear: _linear,
     torch.addmm: _addmm,
+    **dict.fromkeys((torch.matmul, Tensor.matmul, Tensor.__matmul__), _matmul),
     functional.embedding: _embedding,
     **dict.fromkeys((functional.conv1d, functional.conv2d, functional.conv3d), _convolution),
 }
