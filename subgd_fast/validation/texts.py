@@ -14,7 +14,7 @@ from .study import Study
 
 MODEL, TEXTS = "distilbert/distilgpt2", "latin.json.gz"
 
-_TOKENS, _TRAITS, _TRAIT_RANK = 48, 4, 2  # of the generated languages
+_TOKENS, _TRAITS, _TRAIT_RANK = 24, 3, 2  # of the generated languages
 _PRETRAINING_STEPS = 150
 
 
@@ -74,7 +74,9 @@ def generated_corpus(study: Study, count: int, window: int, windows: int) -> Cor
         return model
 
     with study.seeded("languages"):
-        home, traits = 3 * pattern(), torch.stack([pattern() for _ in range(_TRAITS)])
+        # A trait favours some tokens everywhere, and some after certain others.
+        traits = torch.stack([torch.randn(_TOKENS) + pattern() / 2 for _ in range(_TRAITS)])
+        home = 2 * pattern()
         texts = {
             f"language {number}": written(
                 home + torch.tensordot(torch.randn(_TRAITS), traits, 1) + pattern() / 2, windows

@@ -58,7 +58,7 @@ def test_one_rate_is_widened_on_either_side():
 
 def test_widening_gives_up_aloud():
     with pytest.warns(sg.SubGDWarning, match="still at the edge"):
-        sg.tune(*parabola(1e-12), max_steps=1)
+        sg.tune(*parabola(1e-12), rates=[1e-3, 1], max_steps=1)
 
 
 def test_zero_steps_when_adapting_only_harms():

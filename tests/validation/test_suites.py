@@ -60,6 +60,17 @@ def test_suite(suite, tmp_path, capsys, monkeypatch):
     assert "finished earlier" in progress
 
 
+def test_languages(tmp_path, capsys):
+    code, report, _ = run("languages", tmp_path, capsys)
+    assert code == 0, [check for check in report["checks"] if not check["passed"]]
+    assert (len(report["rows"]), {row["tasks"] for row in report["rows"]}) == (16, {16})
+    ((exact, cut),) = (
+        columns["error of the weights"] for columns in report["measurements"].values()
+    )
+    assert exact == 0 < cut < 1
+    assert imread(report["pictures"][0]).std() > 0.03
+
+
 @pytest.mark.parametrize(
     ("suite", "message"),
     [
@@ -68,6 +79,7 @@ def test_suite(suite, tmp_path, capsys, monkeypatch):
         ("hydrology", "basin 01031500"),
         ("images", "holds train, val and test"),
         ("representation", "0 usable basins"),
+        ("languages", "holds latin.json.gz"),
     ],
 )
 def test_data_that_does_not_fit_is_refused(suite, message, tmp_path, capsys):

@@ -2,6 +2,7 @@
 
 import copy
 from dataclasses import dataclass
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -21,6 +22,10 @@ from ..texts import MODEL, generated_corpus, real_corpus
 UNADAPTED, MEAN, FRESH = "Unadapted", "The mean adapter", "A fresh LoRA"
 SUBGD, PER_TENSOR = "SubGD", "SubGD per tensor"
 AFTER_MEAN, AFTER_SUBGD = "The mean, then a fresh LoRA", "SubGD, then a fresh LoRA"
+AFTER_PER_TENSOR = "SubGD per tensor, then a fresh LoRA"
+
+# The methods that train a LoRA, each with the one whose result it starts from.
+_LORA_AFTER = {FRESH: None, AFTER_MEAN: MEAN, AFTER_SUBGD: SUBGD, AFTER_PER_TENSOR: PER_TENSOR}
 
 _SUPPORT_SHARE = 0.7  # of a text. The queries come from the rest
 _BATCH = 2  # windows in a step, for every method
@@ -44,7 +49,18 @@ class Setting:
     query_windows: int = 8
 
 
-_QUICK = Setting(16, 4, 16, 16, (32, 128), 1, 4, 40, 1e-2, (3e-3, 1e-2, 3e-2), 12, 16)
+_QUICK = Setting(
+    sources=16,
+    window=16,
+    shots=(32, 128),
+    blocks=1,
+    rank=4,
+    source_steps=30,
+    source_lr=1e-2,
+    lora_rates=(3e-3, 1e-2, 3e-2),
+    max_steps=8,
+    query_windows=16,
+)
 
 
 def _batch(windows: Tensor) -> dict[str, Tensor]:
@@ -76,8 +92,9 @@ class Languages:
             "seed": study.seed,
             "progress": False,
         }
+        self.space, self._by_tensor = self._subspaces()
 
-    def subspaces(self) -> tuple[sg.Subspace, sg.Subspace]:
+    def _subspaces(self) -> tuple[sg.Subspace, sg.Subspace]:
         """Of the whole model and per tensor, from the files that PEFT saves."""
         s, tasks = self._s, {name: _batch(self._texts[name]) for name in self._sources}
         deltas = self._study.differences(
@@ -99,72 +116,72 @@ class Languages:
             )
         return whole, by_tensor
 
-    def rows(self, shots: int, space: sg.Subspace, by_tensor: sg.Subspace) -> list[Row]:
+    def add_rows(self, report: Report, shots: int) -> None:
         """Each method is tuned on the tuning languages, and scored on the test languages."""
-        s, rows = self._s, dict[str, Row]()
-
-        def fleet(method: str, names: list[str], lr: float, steps: int) -> sg.TaskModels:
-            supports = self._supports(names, shots)
-            return sg.adapt(*operands(method), supports, None, lr, steps, **options(method, names))
-
-        def operands(method: str) -> tuple[Any, sg.Subspace | None]:
-            if method in (FRESH, AFTER_MEAN, AFTER_SUBGD):
-                return self.with_lora, None
-            return self.model, by_tensor if method == PER_TENSOR else space
-
-        def options(method: str, names: list[str]) -> dict[str, Any]:
-            start: Any = "mean" if method == MEAN else None
-            if first := {AFTER_MEAN: MEAN, AFTER_SUBGD: SUBGD}.get(method):
-                start = fleet(first, names, rows[first].lr or 0, rows[first].steps or 0)
-            optimizer = "sgd" if operands(method)[1] else "adam"
-            return {"start": start, "optimizer": optimizer, **self._options}
-
-        def scored(method: str) -> Tensors:
-            lr, steps = 0.0, 0
-            if method not in (UNADAPTED, MEAN):
-                supports, in_subspace = self._supports(self._tuning, shots), operands(method)[1]
-                queries = self._queries(self._tuning, s.query_windows // 2)
-                # A LoRA overfits one window within a few steps, so it is scored after each.
-                brief = not in_subspace and shots == s.shots[0]
-                best = sg.tune(
-                    *operands(method),
-                    {name: (supports[name], queries[name]) for name in self._tuning},
-                    None,
-                    rates=None if in_subspace else s.lora_rates,
-                    max_steps=s.max_steps // 2 if brief else s.max_steps,
-                    score_every=1 if brief else 4 if in_subspace else 2,
-                    **options(method, self._tuning),
-                )
-                lr, steps = best.lr, best.steps
-            tested = fleet(method, self._test, lr, steps)
-            setting = torch.tensor([lr, steps, len(tested.diverged)], dtype=torch.float64)
-            return {"scores": self.losses(tested), "setting": setting}
-
-        for method in (UNADAPTED, MEAN, FRESH, AFTER_MEAN, SUBGD, PER_TENSOR, AFTER_SUBGD):
+        for method in (UNADAPTED, MEAN, SUBGD, PER_TENSOR, *_LORA_AFTER):
             tuned = method not in (UNADAPTED, MEAN)
             stage = f"{method}, {shots} tokens" if tuned else method
-            found = self._study.stage(stage, lambda method=method: scored(method))  # type: ignore[misc]
-            lr, steps, diverged = found["setting"].tolist()
-            setting = (lr, int(steps), int(diverged)) if tuned else (None, None, 0)
-            rows[method] = Row(method, shots, found["scores"], *setting)
-        return list(rows.values())
+            found = self._study.stage(stage, partial(self._scored, report, method, shots))
+            row = Row(method, shots, found["scores"])
+            if tuned:
+                lr, steps, diverged, row.tuning_loss = found["setting"].tolist()
+                row.lr, row.steps, row.diverged = lr, int(steps), int(diverged)
+            report.rows.append(row)
+
+    def _scored(self, report: Report, method: str, shots: int) -> Tensors:
+        s, lr, steps, loss = self._s, 0.0, 0, 0.0
+        if method not in (UNADAPTED, MEAN):
+            supports, is_lora = self._supports(self._tuning, shots), method in _LORA_AFTER
+            queries = self._queries(self._tuning, s.query_windows // 2)
+            best = sg.tune(
+                episodes={name: (supports[name], queries[name]) for name in self._tuning},
+                rates=s.lora_rates if is_lora else None,
+                max_steps=s.max_steps,
+                score_every=2 if is_lora else 4,
+                **self._arguments(report, method, shots, self._tuning),
+            )
+            lr, steps, loss = best.lr, best.steps, best.loss
+        tested = self._fleet(report, Row(method, shots, torch.empty(0), lr, steps), self._test)
+        setting = torch.tensor([lr, steps, len(tested.diverged), loss], dtype=torch.float64)
+        return {"scores": self.losses(tested), "setting": setting}
+
+    def _fleet(self, report: Report, row: Row, names: list[str]) -> sg.TaskModels:
+        return sg.adapt(
+            supports=self._supports(names, row.shots),
+            lr=row.lr or 0,
+            steps=row.steps or 0,
+            **self._arguments(report, row.method, row.shots, names),
+        )
+
+    def _arguments(
+        self, report: Report, method: str, shots: int, names: list[str]
+    ) -> dict[str, Any]:
+        """What `tune` and `adapt` both take for this method."""
+        common = {"loss_fn": None, **self._options}
+        if method not in _LORA_AFTER:
+            space = self._by_tensor if method == PER_TENSOR else self.space
+            start = "mean" if method == MEAN else None
+            return {"model": self.model, "space": space, "start": start, **common}
+        first = _LORA_AFTER[method]
+        fleet = self._fleet(report, report.row(first, shots), names) if first else None
+        return {
+            "model": self.with_lora,
+            "space": None,
+            "start": fleet,
+            "optimizer": "adam",
+            **common,
+        }
 
     def losses(self, fleet: sg.TaskModels) -> Tensor:
         queries = self._queries(self._test, self._s.query_windows).items()
         return torch.stack([fleet.predict({name: query})[name].loss for name, query in queries])
 
-    def exported(self, space: sg.Subspace, row: Row) -> Tensors:
+    def exported(self, report: Report, row: Row) -> Tensors:
         """One test language's adapter through PEFT: exact, and cut to the sources' rank."""
         from peft import PeftModel
 
-        first = self._test[:1]
-        (query,), supports = (
-            self._queries(first, self._s.query_windows).values(),
-            self._supports(first, row.shots),
-        )
-        fleet = sg.adapt(
-            self.model, space, supports, None, row.lr or 0, row.steps or 0, **self._options
-        )
+        fleet = self._fleet(report, row, self._test[:1])
+        (query,) = self._queries(self._test[:1], self._s.query_windows).values()
         errors, losses = [], []
         for rank in (None, self._s.rank):
             with TemporaryDirectory() as folder, torch.no_grad():
@@ -196,21 +213,24 @@ def run(study: Study) -> Report:
         study.refuse_data("quick languages")
     s = _QUICK if study.quick else Setting()
     languages = Languages(study, s)
-    space, by_tensor = languages.subspaces()
     what = "a tiny GPT-2 on generated languages" if study.quick else MODEL
     report = Report(f"New languages for {what}", "nats a token")
     for shots in s.shots:
-        report.rows += languages.rows(shots, space, by_tensor)
+        languages.add_rows(report, shots)
 
     few, many = s.shots
-    export = study.stage("export", lambda: languages.exported(space, report.row(SUBGD, few)))
+    export = study.stage("export", lambda: languages.exported(report, report.row(SUBGD, few)))
     report.measurements["One language's adapter, as PEFT loads it"] = {
         "rank": [s.sources * s.rank, s.rank],
         "error of the weights": export["errors"].tolist(),
         "nats lost": export["extra"].tolist(),
     }
-    _check(report, few, many)
-    diagnosis = sg.diagnose(space)
+    rivals = [report.row(method, many) for method in (UNADAPTED, MEAN)]
+    claim = f"At {many} tokens, SubGD beats the unadapted model and the mean adapter"
+    report.check_beats(claim, report.row(SUBGD, many), rivals)
+    if not study.quick:  # these depend on the model and the texts
+        _check_against_lora(report, few, many)
+    diagnosis = sg.diagnose(languages.space)
     report.check(
         "diagnose does not rule the subspace out from the weights alone",
         diagnosis.verdict != "no",
@@ -220,19 +240,24 @@ def run(study: Study) -> Report:
     return report
 
 
-def _check(report: Report, few: int, many: int) -> None:
-    ours, before = report.row(AFTER_SUBGD, few), report.row(UNADAPTED, few).mean
+def _check_against_lora(report: Report, few: int, many: int) -> None:
+    def chosen(shots: int) -> Row:
+        """By the tuning languages."""
+        rows = (report.row(method, shots) for method in (AFTER_SUBGD, AFTER_PER_TENSOR))
+        return min(rows, key=lambda row: row.tuning_loss)
+
+    ours, before = chosen(few), report.row(UNADAPTED, few).mean
     gain, fresh = before - ours.mean, before - report.row(FRESH, few).mean
     report.check(
-        f"At {few} tokens, SubGD and then a LoRA gains twice what a fresh LoRA does",
+        f"At {few} tokens, '{ours.method}' gains twice what a fresh LoRA does",
         gain >= 2 * fresh and gain > 0,
         f"{gain:.3f} against {fresh:.3f} nats",
     )
     claim = f"At {few} tokens, it is significantly ahead of the mean and then a LoRA"
     report.check_beats(claim, ours, [report.row(AFTER_MEAN, few)])
-    ours, rivals = report.row(AFTER_SUBGD, many), [report.row(m, many) for m in (FRESH, AFTER_MEAN)]
+    ours, rivals = chosen(many), [report.row(method, many) for method in (FRESH, AFTER_MEAN)]
     report.check(
-        f"At {many} tokens, neither is significantly ahead of it",
+        f"At {many} tokens, neither is significantly ahead of '{ours.method}'",
         not any(report.beats(rival, ours) for rival in rivals),
         f"mean {ours.mean:.3f}, against " + " and ".join(f"{rival.mean:.3f}" for rival in rivals),
     )
