@@ -1,3 +1,4 @@
+import gc
 import importlib.util
 import os
 import sys
@@ -7,6 +8,8 @@ import pytest
 import torch
 
 import subgd_fast
+
+gc.set_threshold(20_000)  # at the default, collecting takes much of the time of imports and copies
 
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # before anything imports Triton
@@ -41,6 +44,14 @@ def pytest_configure(config):
 def pytest_collection_modifyitems(items):
     places = {f"test_{name}.py": place for place, name in enumerate(LONGEST_FIRST)}
     items.sort(key=lambda item: places.get(item.path.name, len(places)))
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or every full collection walks through all that torch and Transformers define
+
+
+def pytest_sessionfinish():
+    gc.unfreeze()  # or Triton's bindings report leaks at exit
 
 
 def pytest_report_header():

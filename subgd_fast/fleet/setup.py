@@ -78,7 +78,8 @@ def _in_subspace(
             basis = JoinedBasis(Coordinates.of(flat.layout, apart), V)
         starts = rows_in(basis, flat, start, names, kept)
     elif start is not None:
-        starts = V.mean_coefficients().to(flat.device, flat.dtype)[None]
+        mean = space.operator.mean_coefficients(space.spectrum)  # before any tensor is left out
+        starts = mean.to(flat.device, flat.dtype)[None]
     backend = select(options.backend, flat.device, flat.dtype, FleetSteps(space.dtype))
     update = Update(
         backend, "subgd", V.plan(backend, space.weights, [Slot("theta", (V.size,))]), V.rank

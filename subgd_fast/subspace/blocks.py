@@ -106,11 +106,11 @@ class BlockBasis:
             mean[rows] = basis.mean()
         return mean
 
-    def mean_coefficients(self) -> Tensor:
+    def mean_coefficients(self, eigenvalues: Tensor) -> Tensor:
         """Vᵀ times the mean difference."""
         c = torch.zeros(self.rank, dtype=torch.float32, device=self.device)
         for _, (basis, columns) in self._placed():
-            c[columns] += basis.mean_coefficients()
+            c[columns] = basis.mean_coefficients(eigenvalues[columns.cpu()])
         return c
 
     def of_mean(self) -> "BlockBasis":

@@ -53,9 +53,9 @@ class FactoredBasis:
     def mean(self) -> Tensor:
         return self.of_mean().expand(self.terms.values.new_ones((1, 1)))[0].cpu()
 
-    def mean_coefficients(self) -> Tensor:
-        """This tensor's part of Vᵀ times the mean difference, which is Mᵀ D Dᵀ 1 / T."""
-        return (self.terms.gram(len(self.mixing)).mean(dim=1) @ self.mixing).float()
+    def mean_coefficients(self, eigenvalues: Tensor) -> Tensor:
+        """Vᵀ times the mean difference is Mᵀ D Dᵀ 1 / T, and Mᵀ D Dᵀ = T diag(λ) Mᵀ."""
+        return (eigenvalues.to(self.mixing) * self.mixing.sum(dim=0)).float()
 
     def contents(self) -> Iterator[Tensor]:
         return iter([*self.terms.tensors.values(), self.mixing])

@@ -80,7 +80,7 @@ class TiledBasis:
     def mean(self) -> Tensor:
         return self.mean_delta.clone()
 
-    def mean_coefficients(self) -> Tensor:
+    def mean_coefficients(self, eigenvalues: Tensor) -> Tensor:
         """Vᵀ times the mean difference."""
         with torch.autocast(self.device.type, enabled=False):
             return self.project(self.mean_delta[None].to(self.device))[0]

@@ -153,6 +153,12 @@ def test_files(family, kind, dtype, tmp_path):
 
 
 @every_kind
+def test_the_means_coefficients(family, kind):
+    space = sg.Subspace.from_checkpoints(*family[:2], 3, **kind)
+    assert_near(space.operator.mean_coefficients(space.spectrum), space.mean_delta @ space.basis())
+
+
+@every_kind
 def test_damage_to_any_tensor_is_refused(family, kind, tmp_path):
     sg.Subspace.from_checkpoints(*family[:2], 3, **kind).save(path := tmp_path / "space")
     tensors, metadata = {k: t.clone() for k, t in load_file(path).items()}, metadata_of(path)
