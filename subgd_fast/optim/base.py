@@ -89,6 +89,20 @@ class SubspaceOptimizer(Optimizer):
     def _step(self, closure: Closure | None = None) -> Any:
         raise NotImplementedError
 
+    def _has_nothing_to_do(self) -> bool:
+        """As in torch.optim, momentum and decay wait for a gradient. Replicas must step together,
+        since another may have one."""
+        binding = self._binding
+        for param in binding.params:
+            if param.grad is not None and param.requires_grad:
+                return False
+        if not is_dynamo_compiling() and not any(param.requires_grad for param in binding.params):
+            warn(
+                "Every parameter that the subspace covers is frozen, so the step moves nothing. "
+                "Set requires_grad on them; a wrapper may have changed their names."
+            )
+        return not binding.has_replicas
+
     def _follow_model(self) -> bool:
         """Catches up with a model that was moved, cast or sharded. Returns whether it had been."""
         binding, successors = self._binding, {}

@@ -167,6 +167,10 @@ class Binding:
             for param, residual in zip(self.params, self.residuals, strict=True)
         ]
 
+    @property
+    def has_replicas(self) -> bool:
+        return self._replicas is not None
+
     def is_stale(self) -> bool:
         """Whether the model was moved or cast since `prepare`."""
         return self._placement() != self._prepared_for

@@ -16,6 +16,12 @@ class FusedOptimizer(SubspaceOptimizer):
     def _check_group(self, group: dict[str, Any]) -> None:
         raise NotImplementedError
 
+    def _signed(self, group: dict[str, Any]) -> tuple[Any, float]:
+        """lr and weight_decay. Turning both around is the step on −g, with its state negated."""
+        if group.get("maximize"):
+            return -group["lr"], -group["weight_decay"]
+        return group["lr"], group["weight_decay"]
+
     def _state_shapes(self) -> dict[str, tuple[int, ...]]:
         raise NotImplementedError
 
@@ -25,6 +31,8 @@ class FusedOptimizer(SubspaceOptimizer):
 
     def _step(self, closure: Closure | None = None) -> Any:
         loss = None if closure is None else evaluate(closure)
+        if self._has_nothing_to_do():
+            return loss
         try:
             taken = self._update()
         except InputError:

@@ -87,6 +87,8 @@ class Preconditioned(SubspaceOptimizer):
             return self._step_with_reevaluation(closure)
         loss = None if closure is None else evaluate(closure)
         grads, params = operands(self._binding.params)
+        if self._has_nothing_to_do() and self._precondition == "gradient":
+            return loss  # the inner optimizer would be shown gradients of zero
         if not self._gradients_are_finite(grads):
             warn_skipped()
         elif self._precondition == "step":

@@ -26,6 +26,7 @@ class SubAdam(FusedOptimizer):
         space: gives V.
         weighted: Adam moves every direction at the same pace. If true, its step along each is
             multiplied by the subspace's weight w.
+        maximize: ascends instead, as in torch.optim.
         backend: "auto", or a back end that must then run.
         distributed: True or a process group, over whose replicas of the model Vᵀg is averaged.
             That stands in for DDP's all-reduce of the whole gradient. FSDP2 needs no argument.
@@ -41,13 +42,13 @@ class SubAdam(FusedOptimizer):
         weight_decay: float = 0.0,
         *,
         weighted: bool = False,
+        maximize: bool = False,
         backend: str = "auto",
         distributed: Distributed = False,
     ) -> None:
         check_any_subspace(space)
-        super().__init__(
-            params, {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay}
-        )
+        defaults = {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay}
+        super().__init__(params, {**defaults, "maximize": maximize})
         self._kind = "SubAdam(weighted)" if weighted else "SubAdam"
         self._bind(space, backend, None if weighted else torch.ones(space.rank), distributed)
 
@@ -70,8 +71,8 @@ class SubAdam(FusedOptimizer):
         for group in self.param_groups:
             if group["params"]:
                 state = self.state.get(group["params"][0]) or self._start_state(group)
-                beta1, beta2 = group["betas"]
-                settings = group["lr"], beta1, beta2, group["eps"], group["weight_decay"]
+                (beta1, beta2), (lr, decay) = group["betas"], self._signed(group)
+                settings = lr, beta1, beta2, group["eps"], decay
                 moments = state["exp_avg"], state["exp_avg_sq"], state["step"]
                 groups.append((*settings, state["coefficients"], *moments))
         binding = self._binding

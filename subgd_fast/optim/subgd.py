@@ -27,6 +27,7 @@ class SubGD(FusedOptimizer):
     Args:
         params: `model.named_parameters()`, `model.parameters()`, or groups of either.
         space: gives V and w.
+        maximize: ascends instead, as in torch.optim.
         backend: "auto", or a back end that must then run.
         distributed: True or a process group, over whose replicas of the model Vᵀg is averaged.
             That stands in for DDP's all-reduce of the whole gradient. FSDP2 needs no argument.
@@ -43,11 +44,12 @@ class SubGD(FusedOptimizer):
         weight_decay: float = 0.0,
         nesterov: bool = False,
         *,
+        maximize: bool = False,
         backend: str = "auto",
         distributed: Distributed = False,
     ) -> None:
         defaults = {"lr": lr, "momentum": momentum, "weight_decay": weight_decay}
-        super().__init__(params, {**defaults, "nesterov": nesterov})
+        super().__init__(params, {**defaults, "nesterov": nesterov, "maximize": maximize})
         self._bind(space, backend, None, distributed)
 
     def _check_group(self, group: dict[str, Any]) -> None:
@@ -64,15 +66,8 @@ class SubGD(FusedOptimizer):
         for group in self.param_groups:
             if group["params"]:
                 state = self.state.get(group["params"][0]) or self._start_state(group)
-                groups.append(
-                    (
-                        group["lr"],
-                        group["momentum"],
-                        group["weight_decay"],
-                        group["nesterov"],
-                        state["coefficients"],
-                        state["momentum_buffer"],
-                    )
-                )
+                lr, decay = self._signed(group)
+                settings = lr, group["momentum"], decay, group["nesterov"]
+                groups.append((*settings, state["coefficients"], state["momentum_buffer"]))
         binding = self._binding
         return binding.plan.subgd_step(binding.params, binding.residuals, groups)

@@ -84,7 +84,7 @@ def test_weight_decay_leads_back_to_the_base(backend):
     space, start = random_space(model, weighting="uniform", scaling="none"), flat(model)
     optimizer = sg.SubGD(model.parameters(), space, 0.5, weight_decay=1.0, backend=backend)
     assert (train(model, optimizer, range(3)) - start).norm() > 0.01
-    optimizer.zero_grad()
+    optimizer.zero_grad(set_to_none=False)
     for _ in range(30):
         optimizer.step()
     assert_near(flat(model), start, 1e-6)
@@ -290,3 +290,35 @@ def test_bad_settings(kind, settings):
     model = mlp()
     with pytest.raises(sg.InputError, match=next(iter(settings))):
         kind(model.parameters(), random_space(model), **settings)
+
+
+@pytest.mark.parametrize("name", ["SubGD", "SubAdam"])
+def test_maximize_is_descent_on_the_negated_loss(name, backend):
+    space, results = random_space(mlp()), []
+    for sign in (1, -1):
+        model = mlp()
+        group = {
+            "params": list(model.named_parameters()),
+            "maximize": sign < 0,
+            "weight_decay": 0.3,
+        }
+        optimizer = OPTIMIZERS[name]([group], space, backend=backend)
+        for seed in range(3):
+            backward(model, seed)
+            torch._foreach_mul_([param.grad for param in model.parameters()], sign)
+            optimizer.step()
+        results.append(flat(model) - flat(mlp()))
+    assert_near(*results)
+
+
+@every_optimizer
+def test_no_gradients_no_move(make):
+    model = mlp()
+    optimizer = make(model.named_parameters(), random_space(model))
+    before = train(model, optimizer, range(2))
+    optimizer.zero_grad()
+    optimizer.step()
+    assert torch.equal(flat(model), before)
+    model.requires_grad_(False)
+    with pytest.warns(sg.SubGDWarning, match="is frozen, so the step moves nothing"):
+        optimizer.step()
