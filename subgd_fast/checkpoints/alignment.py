@@ -4,8 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from ..errors import InputError, some_of
+from .coverage import check_integers, left_out
 from .entries import FLOAT_TYPES, Checkpoint, Entry
-from .names import IF_RENAMED, added_prefix, lora_factor_of, unwrapped_name
+from .names import IF_RENAMED, added_prefix, lora_factor_of, modern_name, unwrapped_name
 from .selection import OR_EXCLUDE, Selection, check_patterns
 from .ties import same_values, tie_groups
 from .warning_signs import warn_if_rounding_shows, warn_if_untied
@@ -21,6 +22,7 @@ class Alignment:
     tasks: list[list[Entry | None]]
     base_label: str
     labels: list[str]
+    left_out: dict[str, list[str]]  # the base's other tensors, by the reason
 
 
 def align(base: Checkpoint, checkpoints: Sequence[Checkpoint], selection: Selection) -> Alignment:
@@ -29,6 +31,8 @@ def align(base: Checkpoint, checkpoints: Sequence[Checkpoint], selection: Select
     if base.wrapped and any(_is_wrapped_state(checkpoint, base) for checkpoint in checkpoints):
         base, frozen = base.wrapped
         selection = replace(selection, frozen=frozen)
+    if any(modern_name(name) != name for c in (base, *checkpoints) for name in c.entries):
+        base, *checkpoints = _with_one_name_for_norms([base, *checkpoints])
     checkpoints = [_with_base_prefix(checkpoint, base) for checkpoint in checkpoints]
     check_patterns(selection, base, checkpoints)
     wanted = {name: entry for name, entry in base.entries.items() if selection.wants(name, entry)}
@@ -36,6 +40,7 @@ def align(base: Checkpoint, checkpoints: Sequence[Checkpoint], selection: Select
         _check_dtype(base.label, name, entry)
     for checkpoint in checkpoints:
         _check_headers(checkpoint, wanted)
+    check_integers(base, checkpoints, selection)
 
     groups = tie_groups(wanted, checkpoints)
     tasks = [[_entry_for(group, c, base) for group in groups] for c in checkpoints]
@@ -68,6 +73,7 @@ def align(base: Checkpoint, checkpoints: Sequence[Checkpoint], selection: Select
         tasks=[[entries[i] for i in used] for entries in tasks],
         base_label=base.label,
         labels=[checkpoint.label for checkpoint in checkpoints],
+        left_out=left_out(base, {name for names in named for name in names}, selection),
     )
     warn_if_rounding_shows(alignment.base, alignment.tasks, alignment.labels)
     return alignment
@@ -82,6 +88,13 @@ def _is_wrapped_state(checkpoint: Checkpoint, base: Checkpoint) -> bool:
 def _rarity(name: str, base: Checkpoint, checkpoints: Sequence[Checkpoint]) -> tuple[int, bool]:
     """Sorts a tied weight's names: first the one that most files use, and a head's name last."""
     return sum(name not in c.entries for c in (base, *checkpoints)), "head" in name
+
+
+def _with_one_name_for_norms(every: list[Checkpoint]) -> list[Checkpoint]:
+    """Gamma and beta stay only if no file has the newer names, since the model may then too."""
+    if not any(name.endswith("LayerNorm.weight") for c in every for name in c.entries):
+        return every
+    return [replace(c, entries={modern_name(n): e for n, e in c.entries.items()}) for c in every]
 
 
 def _with_base_prefix(checkpoint: Checkpoint, base: Checkpoint) -> Checkpoint:

@@ -15,6 +15,7 @@ from .opening import MODEL_FILES
 
 _SUFFIXES = (".safetensors", ".pt", ".pth", ".bin", ".ckpt")
 _SHARD = re.compile(r"-\d{5}-of-\d{5}\.")
+_INDEX = re.compile(r"\.index(\.\w+)?\.json$")  # with or without a variant
 _TRAINER_FILES = ("optimizer", "scheduler", "scaler", "training_args", "rng_state")
 
 
@@ -87,9 +88,12 @@ def _within(folder: Path) -> list[Path]:
 
 def _index_of(shard: Path) -> Path:
     """A shard's index file: the one named after it, or else the only one in its folder."""
-    own = shard.with_name(f"{_SHARD.sub('.', shard.name)}.index.json")
-    if own.is_file():
-        return own
+    whole = _SHARD.sub(".", shard.name)
+    own = shard.with_name(f"{whole}.index.json")
+    stem, _, variant = whole.removesuffix(shard.suffix).rpartition(".")  # as in model.fp16
+    for index in (own, shard.with_name(f"{stem}{shard.suffix}.index.{variant}.json")):
+        if index.is_file():
+            return index
     for pattern in (f"[!.]*{shard.suffix}.index.json", "[!.]*.index.json"):
         if len(indexes := list(shard.parent.glob(pattern))) == 1:
             return indexes[0]
@@ -103,7 +107,7 @@ def _among(paths: Iterable[Path], is_weights: Callable[[Path], bool]) -> list[Pa
             found += _within(path)
         elif _SHARD.search(path.name):
             found.append(_index_of(path))
-        elif path.name.endswith(".index.json") or (
+        elif _INDEX.search(path.name) or (
             is_weights(path) and path.stem.rstrip("_0123456789") not in _TRAINER_FILES
         ):
             found.append(path)

@@ -22,7 +22,7 @@ _UNSUPPORTED = (
     *("use_dora", "use_qalora", "lora_bias", "layer_replication", "target_parameters"),
     *("trainable_token_indices", "alora_invocation_tokens", "arrow_config", "use_bdlora"),
 )
-_STARTS_THAT_KEEP_THE_BASE = (True, False, None, "gaussian", "eva", "orthogonal")
+_STARTS_THAT_KEEP_THE_BASE = (True, False, None, "gaussian", "eva", "orthogonal", "mica", "nora")
 
 
 @dataclass(frozen=True, slots=True)
@@ -91,17 +91,17 @@ def adapter_checkpoint(
             scale = _alpha(label, config, module) / divisor
             if _is_applied_twice(module, entries, config):
                 scale *= 2
-            is_attention = _in_base(f"{module}.in_proj_weight", base.entries)
+            is_attention = in_base(f"{module}.in_proj_weight", base.entries)
             parameter = "in_proj_weight" if is_attention else "weight"
             transposed = is_embedding or _is_transposed(
-                module, shape, _in_base(f"{module}.{parameter}", base.entries), base, config
+                module, shape, in_base(f"{module}.{parameter}", base.entries), base, config
             )
         target = f"{module}.{parameter}"
         difference = LowRankDifference(
             shape[::-1] if transposed else shape, torch.float32, a, b, scale, transposed
         )
         # PEFT saves an adapted embedding's own weight too, when the vocabulary may have changed.
-        own, known = whole.get(target), _in_base(target, base.entries)
+        own, known = whole.get(target), in_base(target, base.entries)
         if own is not None and known is not None and own.dtype in FLOAT_TYPES:
             own = None if known.dtype in FLOAT_TYPES and same_values(own, known) else own
         whole[target] = difference if own is None else _merged(label, module, own, difference)
@@ -119,7 +119,7 @@ def _is_applied_twice(module: str, entries: Mapping[str, Entry], config: dict[st
     return tuple(map(int, version.groups()[:3])) < ((0, 21, 1) if version[4] else (0, 22, 0))
 
 
-def _in_base(name: str, base: Mapping[str, Entry]) -> Entry | None:
+def in_base(name: str, base: Mapping[str, Entry]) -> Entry | None:
     """Finds a tensor in the base, which may have been saved without the outer modules' names."""
     while name and name not in base:
         name = name.partition(".")[2]
@@ -181,7 +181,8 @@ def check_config(label: str, config: dict[str, Any]) -> None:
     for option in _UNSUPPORTED:
         if config.get(option):
             raise _refusal(label, f"sets {option}, so its difference is not scale · B A")
-    if (start := config.get("init_lora_weights")) not in _STARTS_THAT_KEEP_THE_BASE:
+    start = config.get("init_lora_weights")
+    if (start.lower() if isinstance(start, str) else start) not in _STARTS_THAT_KEEP_THE_BASE:
         raise _refusal(label, f"began from init_lora_weights={start!r}, which changes the base")
 
 

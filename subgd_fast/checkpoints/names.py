@@ -11,7 +11,9 @@ from ..errors import InputError
 
 _Value = TypeVar("_Value")
 
-_WRAPPER_SEGMENTS = {"module", "_orig_mod"}  # added by DistributedDataParallel and torch.compile
+# Added by DistributedDataParallel, torch.compile and checkpoint_wrapper.
+_WRAPPER_SEGMENTS = {"module", "_orig_mod", "_checkpoint_wrapped_module"}
+_OLD_NORM_NAMES = re.compile(r"(?<=LayerNorm\.)(gamma|beta)$")
 
 _PEFT_PREFIX = re.compile(r"(?<![^.])base_model\.model\.")
 _PEFT_SEGMENTS = re.compile(r"\.(base_layer|original_module|modules_to_save\.[^.]+)(?=\.)")
@@ -28,7 +30,8 @@ CONV1D_NAMES = ("c_attn", "q_attn", "c_proj", "c_fc")
 # For where two sides each have names that the other lacks.
 IF_RENAMED = (
     " Transformers 5 saves some models under other names than they have in memory: save such "
-    "checkpoints again with save_pretrained(..., save_original_format=False)."
+    "checkpoints again with save_pretrained(..., save_original_format=False), or extract with "
+    "--rename (rename= in Python)."
 )
 
 
@@ -46,6 +49,33 @@ def plain_name(name: str) -> str:
 def unwrapped_name(name: str) -> str:
     """The plain model's name for a tensor of a PeftModel. A saved module's copies share one."""
     return plain_name(without_peft_segments(_PEFT_PREFIX.sub("", name, count=1)))
+
+
+def modern_name(name: str) -> str:
+    """The first BERT checkpoints call a norm's weight and bias gamma and beta."""
+    return _OLD_NORM_NAMES.sub(lambda match: "weight" if match[1] == "gamma" else "bias", name)
+
+
+def renamed(
+    label: str, named: Mapping[str, _Value], rules: Mapping[str, str]
+) -> Mapping[str, _Value]:
+    """Each rule replaces a regular expression, as `re.sub` does, in the order of the rules."""
+    originals: dict[str, str] = {}
+    for name in named if rules else ():
+        new = name
+        for pattern, replacement in rules.items():
+            try:
+                new = re.sub(pattern, replacement, new)
+            except (re.error, TypeError, IndexError) as error:
+                raise InputError(
+                    f"Cannot rename {pattern!r} to {replacement!r} ({error}). Give a regular "
+                    "expression and its replacement."
+                ) from error
+        if (other := originals.setdefault(new, name)) != name:
+            raise InputError(
+                f"rename makes {new!r} of both {other!r} and {name!r} in {label}. Narrow its rules."
+            )
+    return {new: named[name] for new, name in originals.items()} if rules else named
 
 
 def without_peft_segments(name: str) -> str:

@@ -12,7 +12,8 @@ from ..errors import InputError
 from . import safetensors_file, torch_file
 from .entries import Checkpoint, Entry, HeldTensor, check_limits
 from .lora import adapter_checkpoint
-from .names import natural_order, plain_name, unwrapped_name, with_plain_names
+from .mixed_folders import the_tuned_one
+from .names import natural_order, plain_name, renamed, unwrapped_name, with_plain_names
 from .peft_model import base_state, has_adapters
 from .selection import Selection
 
@@ -25,10 +26,25 @@ MODEL_FILES = (
 )
 
 
-def open_checkpoint(path: Path, base: Checkpoint | None = None) -> Checkpoint:
+def open_task(path: Path, base: Checkpoint, rename: Mapping[str, str]) -> Checkpoint:
+    """As `open_checkpoint`, but an adapter beside a folder's model is not overlooked."""
+    opened = open_checkpoint(path, base, rename)
+    if path.name in MODEL_FILES and not opened.is_adapter:
+        for beside in (path.with_name(name) for name in MODEL_FILES if name.startswith("adapter")):
+            if beside.is_file():
+                return the_tuned_one(opened, open_checkpoint(beside, base, rename), base)
+    return opened
+
+
+def open_checkpoint(
+    path: Path, base: Checkpoint | None = None, rename: Mapping[str, str] | None = None
+) -> Checkpoint:
     """`path` is a file of weights, or an index of shards. An adapter is read against `base`."""
     stored, metadata = (_read_shards(path), {}) if path.suffix == ".json" else _read_file(path)
-    label, entries = str(path), with_plain_names(str(path), stored)
+    label, entries = (
+        str(path),
+        with_plain_names(str(path), renamed(str(path), stored, rename or {})),
+    )
     if path.stem == "adapter_model":
         config = _read_json(path.with_name("adapter_config.json"))
         return adapter_checkpoint(label, config, entries, base or Checkpoint(label, {}))

@@ -220,7 +220,8 @@ def active_lora(model: nn.Module, label: str) -> ActiveLora:
         raise _not_plain_lora(label, f"an adapter of type {kind}")
     layers = {p: layer for p, layer in layers.items() if adapter in getattr(layer, "scaling", ())}
     for path, layer in layers.items():
-        if variant := getattr(layer, "lora_variant", {}).get(adapter):
+        variant = getattr(layer, "lora_variant", {}).get(adapter)
+        if variant and not type(variant).__name__.startswith("MiCA"):  # which only freezes B
             raise _not_plain_lora(label, f"a {type(variant).__name__} at {path!r}")
         if getattr(layer.get_base_layer(), "groups", 1) != 1:
             raise _not_plain_lora(label, f"an adapter on the grouped convolution {path!r}")

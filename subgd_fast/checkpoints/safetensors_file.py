@@ -13,6 +13,7 @@ from .names import natural_order
 _PLAIN_TYPES = {
     *FLOAT_TYPES,
     *(torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8, torch.bool),
+    *(torch.uint64, torch.uint32, torch.uint16),
 }
 
 

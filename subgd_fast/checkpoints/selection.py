@@ -19,16 +19,22 @@ class Selection:
     kept: frozenset[str] = frozenset()  # names to cover even if no adapter changes them
 
     def wants(self, name: str, entry: Entry) -> bool:
-        integer = entry.dtype is not None and not (
-            entry.dtype.is_floating_point or entry.dtype.is_complex
-        )
         # A quantized weight is no buffer: it is wanted, so that it can be refused aloud.
-        if not entry.size or (integer and not name.endswith("weight")) or name in self.frozen:
+        is_counted = is_integer(entry) and not name.endswith("weight")
+        if not entry.size or is_counted or name in self.frozen:
             return False
         if is_buffer(name, entry.shape) and not (self.buffers or name in self.include):
             return False
+        return self.is_chosen(name)
+
+    def is_chosen(self, name: str) -> bool:
         included = not self.include or matches(name, self.include)
         return included and not matches(name, self.exclude)
+
+
+def is_integer(entry: Entry) -> bool:
+    dtype = entry.dtype
+    return dtype is not None and not (dtype.is_floating_point or dtype.is_complex)
 
 
 def check_patterns(

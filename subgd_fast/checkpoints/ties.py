@@ -18,6 +18,18 @@ def same_values(a: Entry, b: Entry) -> bool:
     return all(torch.equal(a.read(*part), b.read(*part)) for part in ranges)
 
 
+def same_bytes(a: Entry, b: Entry) -> bool:
+    """For integers, which float32 would round."""
+
+    def block(entry: Entry, start: int) -> torch.Tensor:
+        out = torch.empty(min(_BLOCK, entry.size - start), dtype=entry.dtype, device="cpu")
+        entry.read_into(start, out)
+        return out.view(torch.uint8)
+
+    alike = (a.shape, a.dtype) == (b.shape, b.dtype)
+    return alike and all(torch.equal(block(a, i), block(b, i)) for i in range(0, a.size, _BLOCK))
+
+
 def tie_groups(base: dict[str, Entry], checkpoints: Sequence[Checkpoint]) -> list[list[str]]:
     """Each of the base's weights with all its names, in the base's order."""
     full = [checkpoint.entries for checkpoint in checkpoints if not checkpoint.is_adapter]

@@ -39,5 +39,6 @@ def warn_if_untied(checkpoint: Checkpoint, base: Checkpoint, groups: list[list[s
     if split:
         warn(
             f"{checkpoint.label} changes one side of the tied weight {split[0]!r}, and the "
-            f"subspace will move both. Train with ensure_weight_tying=True, {OR_EXCLUDE}."
+            "subspace will move both. Train with ensure_weight_tying=True and do not merge the "
+            f"adapter, which PEFT would then add twice, {OR_EXCLUDE}."
         )

@@ -51,6 +51,7 @@ def _extract(args: Namespace, distributed: bool) -> dict[str, Any]:
         include=args.include,
         exclude=args.exclude,
         buffers=args.buffers,
+        rename=dict(args.rename or ()),
         distributed=distributed,
         **options,
     )
@@ -61,6 +62,7 @@ def _extract(args: Namespace, distributed: bool) -> dict[str, Any]:
         "parameters": source.layout.size,
         "ranks": source.share.processes.count,
         "tensors": len(source.layout.names),
+        "left_out": extraction.left_out,
         "form": schedule.form,
         "per_tensor": bool(args.per_tensor),
         "compression_loss": None,
@@ -95,6 +97,8 @@ def render(report: dict[str, Any]) -> str:
     lines: dict[str, Any] = {
         "checkpoints": len(report["checkpoints"]),
         "parameters": f"{report['parameters']:,} in {report['tensors']} tensors",
+        "left out": ", ".join(f"{len(names)} {why}" for why, names in report["left_out"].items())
+        or "no tensor",
         "form": form_of(report),
         "method": f"{report['method']}, because {report['method_reason']}",
         "passes": f"{report['passes']}, reading {format_size(report['read_bytes'])} in all",

@@ -93,6 +93,13 @@ def _add_extract_arguments(extract: argparse.ArgumentParser) -> None:
     add("--dry-run", action="store_true", help="check the headers, print the plan, and stop")
     add("--update", metavar="FILE", help="add the checkpoints to this subspace's tasks")
     add("--dtype", help="float32 (default), bfloat16, float16 or int8; factors keep their own")
+    add(
+        "--rename",
+        nargs=2,
+        action="append",
+        metavar=("OLD", "NEW"),
+        help="replace a regular expression in the tensors' names; repeatable",
+    )
     add("--form", help="dense, factored (for LoRA adapters), or auto (default): the smaller")
     add("--per-tensor", action="store_true", default=None, help="keep --rank directions a tensor")
     add("--compress", type=int, metavar="RANK", help="share so many factors among the adapters")

@@ -1,7 +1,7 @@
 """From checkpoints on disk to a subspace, in bounded memory."""
 
 import shutil
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from pathlib import Path
@@ -15,7 +15,7 @@ from ..checkpoints.alignment import Alignment, align
 from ..checkpoints.entries import StoredTensor
 from ..checkpoints.finding import check_one_per_task, find_base, find_checkpoints
 from ..checkpoints.names import plain_name
-from ..checkpoints.opening import open_checkpoint, open_module
+from ..checkpoints.opening import open_checkpoint, open_module, open_task
 from ..checkpoints.selection import Selection
 from ..errors import InputError
 from ..files import PathLike, check_destination
@@ -57,6 +57,7 @@ class Extraction:
 
     Attributes:
         files: one for each task.
+        left_out: the names of the base's tensors that are not covered, by the reason.
         plan: `form`, `method`, `reason`, `passes` and `memory_bytes`.
         disk_bytes: the size of the output, at most.
     """
@@ -73,6 +74,7 @@ class Extraction:
         include: str | Sequence[str] | None = None,
         exclude: str | Sequence[str] | None = None,
         buffers: bool = False,
+        rename: Mapping[str, str] | None = None,
         distributed: Distributed = False,
         **options: Any,
     ) -> None:
@@ -84,7 +86,8 @@ class Extraction:
                 options_after(earlier, rank, given) if earlier else Options.of(rank, given)
             )
             selection = Selection(_patterns(include), _patterns(exclude), buffers)
-            aligned = self._align(base, checkpoints, selection)
+            aligned = self._align(base, checkpoints, selection, rename or {})
+            self.left_out = aligned.left_out
             self.source = CheckpointSource(aligned, self._processes)
             self._adapters = AdapterSource(aligned, self._earlier)
             self._by_tensor = ByTensor(self.source.layout, self._options, self._processes)
@@ -95,16 +98,19 @@ class Extraction:
         base: PathLike | nn.Module,
         checkpoints: PathLike | Iterable[PathLike],
         selection: Selection,
+        rename: Mapping[str, str],
     ) -> Alignment:
+        if not isinstance(rename, Mapping):
+            raise InputError("rename must be a mapping {regular expression: its replacement}.")
         earlier, out = self._earlier, self._out
         if isinstance(base, nn.Module):
             base_files, (opened, selection) = [], open_module(base, selection)
         else:
             base_files = [find_base(base)]
-            opened = open_checkpoint(base_files[0])
+            opened = open_checkpoint(base_files[0], None, rename)
         # A wildcard easily catches the base, or a subspace file.
         files = [f for f in find_checkpoints(checkpoints) if not any(map(f.samefile, base_files))]
-        found = [(file, open_checkpoint(file, opened)) for file in files]
+        found = [(file, open_task(file, opened, rename)) for file in files]
         tasks = [(file, task) for file, task in found if task.format != file_format.FORMAT.tag]
         self.files = [file for file, _ in tasks]
         check_one_per_task(self.files)

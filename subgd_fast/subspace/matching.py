@@ -11,6 +11,7 @@ from ..checkpoints.names import (
     IF_RENAMED,
     added_prefix,
     lora_factor_of,
+    modern_name,
     plain_name,
     saved_copy_of,
     unwrapped_name,
@@ -40,7 +41,7 @@ def match_named(
         # A subspace that has PEFT's names means those very tensors, if the model has them.
         found = _candidates(layout, named, plain_name) if _any_from_peft(layout.names) else []
         if not found or not all(found):
-            found = _candidates(layout, _without_idle_copies(named), unwrapped_name)
+            found = _candidates(layout, _without_idle_copies(named), _usual_name)
 
     if missing := [name for name, some in zip(layout.names, found, strict=True) if not some]:
         has_others = not set().union(*found).issuperset(tensor for _, tensor in named)
@@ -142,6 +143,10 @@ def warn_if_not_base(digests: Sequence[str], tensors: Sequence[Tensor]) -> None:
             "The model's weights are not those that the subspace was learned from. That is "
             "expected after a cast or an earlier adaptation; otherwise load the base weights first."
         )
+
+
+def _usual_name(name: str) -> str:
+    return modern_name(unwrapped_name(name))
 
 
 def _any_from_peft(names: Iterable[str]) -> bool:

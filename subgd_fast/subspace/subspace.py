@@ -1,6 +1,6 @@
 """The Subspace class: making, storing, inspecting and converting a subspace."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -142,6 +142,7 @@ class Subspace:
         include: str | Sequence[str] | None = None,
         exclude: str | Sequence[str] | None = None,
         buffers: bool = False,
+        rename: Mapping[str, str] | None = None,
         distributed: Distributed = False,
         progress: bool | None = None,
         **options: Any,
@@ -156,6 +157,7 @@ class Subspace:
                 not fit either, use `Extraction(..., out=path).save()`.
             include, exclude: shell wildcards for the names of tensors or modules.
             buffers: also take floating-point buffers, such as BatchNorm's statistics.
+            rename: regular expressions and their replacements, for the names in all files.
             distributed: True or a process group, whose processes all make this call and divide
                 the parameters. `memory` then applies to each, and each gets the whole result.
             options: those of `from_deltas`, and two for LoRA adapters.
@@ -179,6 +181,7 @@ class Subspace:
             include=include,
             exclude=exclude,
             buffers=buffers,
+            rename=rename,
             distributed=distributed,
             **options,
         )
