@@ -25,12 +25,12 @@ def _tensor_names(binding: Binding, groups: Groups) -> list[list[str]]:
     return [[name_of.get(param, "") for param in group["params"]] for group in groups]
 
 
-def _indices(binding: Binding, groups: Groups, saved_groups: Groups) -> list[Any]:
+def indices_in(saved: StateDict, binding: Binding, groups: Groups) -> list[Any]:
     """The key of each covered parameter in a state dict's "state"."""
     index_of = {
         param: index
-        for group, saved in zip(groups, saved_groups, strict=True)
-        for param, index in zip(group["params"], saved["params"], strict=True)
+        for group, own in zip(groups, saved["param_groups"], strict=True)
+        for param, index in zip(group["params"], own["params"], strict=True)
     }
     return [index_of[param] for param in binding.params]
 
@@ -44,7 +44,7 @@ def stamp(plain: StateDict, kind: str, binding: Binding, groups: Groups) -> Stat
     ]
     state = dict(plain["state"])
     residuals = binding.shaped_residuals() if binding.sharding.applies else binding.residuals
-    for index, residual in zip(_indices(binding, groups, saved_groups), residuals, strict=True):
+    for index, residual in zip(indices_in(plain, binding, groups), residuals, strict=True):
         if residual is not None:
             state[index] = {**state.get(index, {}), _RESIDUAL: residual}
         elif plain["state"]:  # torch.distributed.checkpoint looks for every parameter's entry
@@ -81,7 +81,7 @@ def unstamp(
 
     state = {index: dict(entry) for index, entry in saved["state"].items()}
     residuals: Tensors = []
-    indices = _indices(binding, groups, saved["param_groups"])
+    indices = indices_in(saved, binding, groups)
     for index, param, current in zip(indices, binding.params, binding.residuals, strict=True):
         residual = state.get(index, {}).pop(_RESIDUAL, None)
         if current is None:
