@@ -1,6 +1,6 @@
 """The one way in: from tasks as callers give them to a checked task set."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from itertools import chain
 from typing import Any
@@ -10,11 +10,14 @@ from torch import Tensor, nn
 from torch.utils.data import TensorDataset
 
 from ..errors import InputError
+from ..sizes import format_size
 from .datasets import DatasetReader, is_dataset
 from .form import PAIR, Fields, Form, Task, Tasks, as_tensor, parts_of
 from .names import Name, aligned, named
 from .task_set import Source, TaskSet
 from .weights import check_shape, cleaned, counting_rows, read_weights
+
+_MOST_DENSE_BYTES = 8 * 10**9
 
 
 def dtype_for(model: object) -> torch.dtype:
@@ -153,9 +156,26 @@ def _checked(tasks: TaskSet, may_be_empty: bool = False) -> TaskSet:
         _check_lengths(tasks.form, fields, tasks.label(task))
         if not fields[0].shape[0] and not may_be_empty:
             raise InputError(f"The {tasks.label(task)} is empty. Leave it out, or give it samples.")
-    if any(part.requires_grad for fields in examples.values() for part in fields):
-        return replace(tasks, tasks=[tuple(map(Tensor.detach, fields)) for fields in tasks.tasks])
-    return tasks
+    parts = [part for fields in examples.values() for part in fields]
+    if any(part.requires_grad for part in parts):
+        tasks = _mapped(tasks, Tensor.detach)
+    return tasks if all(part.layout == torch.strided for part in parts) else _made_dense(tasks)
+
+
+def _made_dense(tasks: TaskSet) -> TaskSet:
+    """Rows are cut and mixed everywhere, which torch's sparse tensors do not allow."""
+    sparse = (x for fields in tasks.tasks for x in fields if x.layout != torch.strided)
+    size = sum(x.numel() * x.itemsize for x in sparse)
+    if size > _MOST_DENSE_BYTES:
+        raise InputError(
+            f"The tasks are sparse, and would take {format_size(size)} in the dense form that is "
+            "needed. Reduce their width, or pass Datasets that give dense rows."
+        )
+    return _mapped(tasks, Tensor.to_dense)
+
+
+def _mapped(tasks: TaskSet, change: Callable[[Tensor], Tensor]) -> TaskSet:
+    return replace(tasks, tasks=[tuple(map(change, fields)) for fields in tasks.tasks])
 
 
 def _check_lengths(form: Form, fields: Fields, label: str) -> None:

@@ -341,3 +341,16 @@ def test_the_measures_do_not_depend_on_the_features_basis():
         coverage = sg.head_coverage(learned, sg.fit_heads(learned, targets))
         measured.append([sg.head_diversity(learned), *coverage.tolist()])
     close(*measured, 1e-2)
+
+
+@pytest.mark.filterwarnings("ignore:Sparse CSR tensor support", "ignore:The loss was still")
+@pytest.mark.parametrize("optimizer", ["als", "adam"])
+@pytest.mark.parametrize("sparse", [torch.Tensor.to_sparse, torch.Tensor.to_sparse_csr])
+def test_sparse_inputs_give_what_dense_ones_do(optimizer, sparse):
+    body = nn.Linear(6, 2)
+    dense = [(torch.randn(20, 6).relu(), torch.randn(20, 1)) for _ in range(5)]
+    found = []
+    for tasks in (dense, [(sparse(x), y) for x, y in dense]):
+        learned = sg.learn_representation(body, tasks, mse_loss, steps=5, optimizer=optimizer)
+        found.append((learned.heads, sg.fit_heads(learned.body, tasks).heads))
+    torch.testing.assert_close(*found)
