@@ -222,6 +222,7 @@ def compare(
             score_every=3,
             max_steps=sizes.max_steps,
             widen=False,  # so that every method gets the same number of trials
+            margin=1,
             engine="loop",
         )
         fleet = sg.adapt(
@@ -232,6 +233,7 @@ def compare(
             best.lr,
             best.steps,
             start=start,
+            guard=False,
             engine="loop",
         )
         results[name] = scores(fleet.predict(x for x, _ in queries), queries)

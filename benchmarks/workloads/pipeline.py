@@ -33,10 +33,11 @@ def pipeline(setting: Setting, T: int, steps: int, r: int, episodes: int, new: i
         deltas = sg.finetune(model, tasks, mse_loss, steps, _LR, _BATCH).deltas
         space = sg.Subspace.from_deltas(deltas, model, r)
         pairs = zip(*tuning, strict=True)
+        # The peers have no margin and no guard, and all must give the same answer.
         best = sg.tune(
-            model, space, pairs, mse_loss, rates=_RATES, max_steps=max_steps, widen=False
+            model, space, pairs, mse_loss, rates=_RATES, max_steps=max_steps, widen=False, margin=1
         )
-        fleet = sg.adapt(model, space, supports, mse_loss, best.lr, best.steps)
+        fleet = sg.adapt(model, space, supports, mse_loss, best.lr, best.steps, guard=False)
         losses = (torch.stack(fleet.predict(inputs)) - targets).square().mean(dim=(1, 2))
         return Outcome(deltas, (space.basis(), space.weights), best.lr, best.steps, losses)
 

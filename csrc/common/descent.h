@@ -30,6 +30,7 @@ struct Runs {
   float* coefficients;  // [rank]
   float* path;          // [records][size]: theta at each record, as far as the run got
   float* scores;        // [1 + validations]: infinite from a divergence on
+  float* losses;        // [3]: of training: the first that is not 0, the highest and the last
   int64_t* steps;       // how many steps `theta` has had
   int64_t* diverged;
   int64_t records, score_count;

@@ -62,7 +62,8 @@ class Run {
     coefficients_.assign(d_.basis.rank, 0);
     batches_.start(runs_.tasks[index], schedule_.batch_size,
                    runs_.shuffles ? runs_.shuffles + 4 * index : nullptr);
-    limit_ = FLT_MAX;
+    losses_ = runs_.losses + 3 * index;
+    losses_[0] = losses_[2] = 0, losses_[1] = -INFINITY;
     lowest_ = INFINITY;
     misses_ = recorded_ = scored_ = 0;
     runs_.diverged[index] = false;
@@ -75,8 +76,7 @@ class Run {
   void find_gradient(int64_t step) {
     const uint64_t key = mix(runs_.keys[index_], step);
     const float loss = evaluator_.loss(d_.loss, theta_, batches_.next(), key, gradient_);
-    if (step == 0) limit_ = std::fmin(limit_, schedule_.divergence_factor * (1 + std::abs(loss)));
-    if (!(std::abs(loss) <= limit_)) diverge(step);
+    if (!is_sound(loss)) diverge(step);
   }
 
   void step_alone(const Kernels& kernels, AdamFactors adam) {
@@ -99,7 +99,7 @@ class Run {
   void finish() {
     const float loss = evaluator_.loss(d_.loss, theta_, batches_.next(), std::nullopt, nullptr);
     const auto finite = [](float weight) { return std::isfinite(weight); };
-    if (!(std::abs(loss) <= limit_) || !std::all_of(theta_, theta_ + d_.network.size, finite)) {
+    if (!is_sound(loss) || !std::all_of(theta_, theta_ + d_.network.size, finite)) {
       diverge(schedule_.steps);
     } else if (!schedule_.patience) {
       keep(schedule_.steps);
@@ -109,6 +109,15 @@ class Run {
  private:
   bool ends_interval(int64_t step, int64_t every) const {
     return every && (step % every == 0 || step == schedule_.steps);
+  }
+
+  // A batch without labels has a loss of 0, which says nothing of the scale.
+  bool is_sound(float loss) {
+    float &first = losses_[0], &highest = losses_[1], &last = losses_[2];
+    if (first == 0) first = loss;
+    highest = std::max(highest, loss), last = loss;
+    return std::abs(loss) <=
+           std::fmin(FLT_MAX, schedule_.divergence_factor * (1 + std::abs(first)));
   }
 
   // Makes the present weights the result.
@@ -153,7 +162,8 @@ class Run {
   std::vector<float> coefficients_;
   Minibatches batches_;
   int64_t index_ = 0, misses_ = 0, recorded_ = 0, scored_ = 0, last_scored_ = 0;
-  float limit_ = 0, lowest_ = 0;
+  float* losses_ = nullptr;
+  float lowest_ = 0;
   bool running_ = false;
 };
 

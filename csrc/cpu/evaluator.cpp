@@ -167,7 +167,7 @@ float Evaluator::loss(const Loss& loss, const float* theta, const Batch& batch, 
                       float* gradient) {
   const Samples& targets = batch.task.targets;
   const int64_t bytes = loss.kind == LossKind::kCrossEntropy ? sizeof(int64_t) : sizeof(float);
-  const double factor = double(loss.scale) / double(count_terms(loss, batch));
+  const double factor = double(loss.scale) / double(std::max<int64_t>(count_terms(loss, batch), 1));
   double sum = 0;
   run(theta, batch, key, gradient, [&](const float* y, int64_t offset, float* delta) {
     const LossOperands operands = {y,

@@ -234,6 +234,7 @@ void NetworkPlan::fleet_descent(TensorReader& reader, const py::dict& job, const
   runs.coefficients = reader.floats(job["coefficients"], {count, basis.rank}, {"The coefficients"});
   runs.path = reader.floats(job["path"], {count, runs.records, n}, {"The path"});
   runs.scores = reader.floats(job["scores"], {count, runs.score_count}, {"The scores"});
+  runs.losses = reader.floats(job["losses"], {count, 3}, {"The losses"});
   runs.steps = reader.integers(job["steps"], {count}, {"The step counts"});
   runs.diverged = reader.integers(job["diverged"], {count}, {"The divergences"});
   run_watched(report, threads, [&](Team& team) { subgd::fleet_descent(kernels_, team, d); });

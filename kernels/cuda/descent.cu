@@ -142,7 +142,7 @@ __device__ __forceinline__ bool descend(const Descent& d, const Program& p, int6
   Minibatches batches = {int(d.runs.tasks[run].inputs.count)};
   if (d.runs.shuffles && threadIdx.x == 0)
     Passes::scratch().generator.start(d.runs.shuffles + 4 * run);
-  float limit = FLT_MAX, lowest = INFINITY;
+  float first = 0, lowest = INFINITY;
   int misses = 0, scored = 0, recorded = 0;
 
   for (int64_t step = 0;; ++step) {
@@ -171,8 +171,12 @@ __device__ __forceinline__ bool descend(const Descent& d, const Program& p, int6
       }
     }
 
-    if (step == 0 && !last) limit = fminf(limit, s.divergence_factor * (1 + fabsf(loss)));
-    bool broken = !(fabsf(loss) <= limit);
+    if (first == 0) first = loss;  // a batch without labels says nothing of the scale
+    if (threadIdx.x == 0) {
+      float* seen = d.runs.losses + 3 * run;
+      seen[0] = first, seen[1] = step ? fmaxf(seen[1], loss) : loss, seen[2] = loss;
+    }
+    bool broken = !(fabsf(loss) <= fminf(FLT_MAX, s.divergence_factor * (1 + fabsf(first))));
     if (last) {
       together(p.size, [&](int i) { broken |= !(fabsf(at(p.weights)[i]) < INFINITY); });
       broken = __syncthreads_or(broken);

@@ -55,6 +55,7 @@ class NetworkPlan {
     runs.coefficients = at<float>(address("coefficients"));
     runs.path = at<float>(address("path"));
     runs.scores = at<float>(address("scores"));
+    runs.losses = at<float>(address("losses"));
     runs.steps = at<int64_t>(address("steps"));
     runs.diverged = at<int64_t>(address("diverged"));
 

@@ -88,7 +88,7 @@ class Passes {
     const Task& task = *batch.task;
     const int per_sample = p_.states ? 1 : int(task.inputs.steps), rows = batch.count * per_sample;
     const int steps = p_.states ? int(task.inputs.steps) : 1;
-    factor_ = loss_.scale / count_terms(batch);
+    factor_ = loss_.scale / fmaxf(count_terms(batch), 1);
     if (with_gradient)
       together((p_.size + 3) / 4, [&](int i) { four_at(p_.gradient + 4 * i) = {}; });
 

@@ -59,6 +59,7 @@ class Results(NamedTuple):
     diverged: Tensor  # [B]
     path: Tensor  # [B, records, n]: θ at each record. Undefined once a run has stopped
     scores: Tensor  # [B, 1 + validations], or [B, 0] with patience. Infinite from a divergence on
+    losses: Tensor  # [B, 3]: of training: the first that is not 0, the highest and the last
 
     @classmethod
     def empty(cls, base: Tensor, count: int, rank: int, schedule: LoopSettings) -> "Results":
@@ -71,6 +72,7 @@ class Results(NamedTuple):
             base.new_empty(count, dtype=torch.int64),
             base.new_empty((count, schedule.intervals(schedule.record_every), len(base))),
             base.new_empty((count, scores)),
+            base.new_empty((count, 3)),
         )
 
 

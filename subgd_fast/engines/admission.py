@@ -59,13 +59,19 @@ def evaluable(model: FlatModel, tasks: TaskSet) -> Callable[[Batch], bool]:
 
 
 def stays_finite(loop: Engine, batch: Batch) -> bool:
-    """Whether the loss and its gradient do."""
+    """Whether the loss and its gradient do: as they are, or beside one sample that is filled in,
+    since a loss that masks all targets is a mean of nothing."""
+
+    def finite(samples: Batch) -> bool:
+        with suppress(*MODEL_ERRORS):
+            results = loop.gradients(loop.model.base[None], samples, 0)
+            return all(part.isfinite().all() for part in results)
+        return False
+
     batch = batch.with_weights(None).to(loop.model.device, copy=True)
-    with suppress(*MODEL_ERRORS):
-        return all(
-            part.isfinite().all() for part in loop.gradients(loop.model.base[None], batch, 0)
-        )
-    return False
+    return finite(batch) or finite(
+        batch.map(lambda x: torch.cat([x, x[:, :1].nan_to_num(0.5, 0.5, 0.5)], dim=1))
+    )
 
 
 def without_idle_samples(

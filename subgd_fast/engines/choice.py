@@ -20,6 +20,7 @@ from .broadcasting import warn_of_broadcasting
 from .compiled import CompiledEngine
 from .engine import Engine
 from .flat_model import FlatModel
+from .held_buffers import warn_of_held_buffers
 from .loop import LoopEngine
 from .losses import LossFn, loss_of_outputs, size_of_outputs
 from .native import NativeEngine
@@ -135,12 +136,18 @@ def _with_loss(engine: NativeEngine, original: nn.Module, backend: Backend, work
 def _with_any_loss(
     engine: NativeEngine, original: nn.Module, loss_fn: LossFn, work: Work
 ) -> NativeEngine:
-    batch = work.examples[0].to(engine.model.device, copy=True)
-    (outputs,) = engine.outputs(engine.model.base[None], batch)
-    with blaming_a_row(engine, work.tasks, 0, work.batch_size):
-        outputs = outputs.detach().requires_grad_().clone()
-        trials.check_graph(loss_of_outputs(loss_fn, outputs, batch[0]), original)
-    warn_of_broadcasting(loss_fn, outputs.detach(), work.examples)
+    def on(batch: Batch) -> trials.Observation:
+        (outputs,) = engine.outputs(engine.model.base[None], batch)
+        loss = loss_of_outputs(loss_fn, outputs.detach().requires_grad_().clone(), batch[0])
+        return trials.Observation(batch, outputs, trials.without_graph(loss, original))
+
+    tasks, device = work.tasks, engine.model.device
+    with blaming_a_row(engine, tasks, 0, work.batch_size):
+        first = on(work.examples[0].to(device, copy=True))
+    size = first.batch.fields[0].shape[1]
+    batch = trials.telling(first, lambda *rows: on(tasks.piece(*rows, device)), tasks, size).batch
+    assert first.outputs is not None
+    warn_of_broadcasting(loss_fn, first.outputs, work.examples)
     batching = replace(engine, batches_loss=True)
     return engine if _failure(batching, engine, batch, work.examples) else batching
 
@@ -150,6 +157,8 @@ def _general_engine(name: str, original: nn.Module, model: FlatModel, work: Work
     seen = trials.observe(loop, original, work.tasks, work.batch_size)
     if seen.outputs is not None and work.loss_fn is not None:
         warn_of_broadcasting(work.loss_fn, seen.outputs, work.examples)
+    if work.loss_fn is not size_of_outputs:
+        warn_of_held_buffers(model, seen.written)
     preference = _why_a_loop_is_faster(model, seen, work) if name == "auto" else None
     draws, with_graph = trials.habits_in_eval(loop, seen.batch)
     # The loop replaces the same ops as vmap would, so that dropout is the same under both.

@@ -129,6 +129,8 @@ def at_step(batch: Batch, step: int) -> Batch:
 
 
 def hessian_times(losses: Tensor, theta: Tensor, vectors: Tensor) -> Tensor:
+    if not losses.requires_grad:
+        return torch.zeros_like(theta)
     (grads,) = torch.autograd.grad(losses.sum(), theta, create_graph=True)
     if not grads.requires_grad:
         return torch.zeros_like(grads)

@@ -226,9 +226,13 @@ class WorkingCopy:
 
     @torch.no_grad()
     def _restore_buffers(self) -> None:
-        for name, buffer in self.module.named_buffers():
+        for name, buffer in list(self.module.named_buffers()):
             if (frozen := self._buffers.get(name)) is not None and frozen.shape == buffer.shape:
                 buffer.copy_(frozen)
+                continue
+            path, _, key = name.rpartition(".")
+            if key not in (part := self.module.get_submodule(path))._non_persistent_buffers_set:
+                part._buffers[key] = frozen if frozen is None else frozen.clone()  # it is no cache
 
     def collect_gradient(self, out: Tensor) -> None:
         for param, piece in zip(

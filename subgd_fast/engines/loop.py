@@ -36,7 +36,8 @@ class LoopEngine(Engine):
             for index, key, samples in _each(at_step(batch, step), seed):
                 working.load(theta[index])
                 loss = task_loss(self.loss_fn, self._forward(working, key), samples)
-                loss.backward()
+                if loss.requires_grad:  # on a blank batch, a loss may return a constant
+                    loss.backward()
                 working.collect_gradient(grads[index])
                 losses[index] = loss.detach()
         return grads, losses

@@ -59,7 +59,7 @@ def task_loss(loss_fn: LossFn | None, forward: Callable[[Batch], Any], samples: 
 def loss_of_outputs(loss_fn: LossFn, outputs: Any, samples: Batch) -> Tensor:
     """With weights, Σ wᵢ · loss_fn(outputsᵢ, targetsᵢ), where i runs over the weights' entries."""
     if (weights := samples.weights) is None or loss_fn is size_of_outputs:
-        return one_number(loss_fn(outputs, samples.targets))
+        return one_number(loss_fn(outputs, samples.copied_targets()))
     leaves, tree = tree_flatten((outputs, samples.targets))
     places = [
         place

@@ -81,6 +81,8 @@ class NativeEngine(Engine):
             return grads, losses
         outputs = self._outputs(theta, batch.inputs, keys).requires_grad_()
         losses = self._losses(outputs.clone(), batch)
+        if not losses.requires_grad:  # on a blank batch, a loss may return a constant
+            return torch.zeros_like(theta), losses
         (deltas,) = torch.autograd.grad(losses.sum(), outputs)
         inputs = self._as_sequences(batch.inputs)
         deltas = deltas.reshape(len(theta), *self.network.output_shape(*inputs.shape[1:3]))

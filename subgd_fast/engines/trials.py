@@ -1,6 +1,6 @@
 """Trying a model and a loss on a few samples, before any engine is trusted with them."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from numbers import Number
 from typing import Any, NamedTuple
@@ -14,11 +14,12 @@ from ..tasks.batch import Batch
 from ..tasks.task_set import TaskSet
 from .blame import blaming_a_row
 from .engine import Engine, agree, keys_of
+from .held_buffers import buffers_written
 from .losses import task_loss
 from .per_task_ops import PerTaskOps
 from .process_state import PROCESS_STATE, generator_state, private_generator
 
-_TRIAL_SAMPLES = 8
+_TRIAL_SAMPLES, _MOST_WINDOWS = 8, 128
 
 _REACHES_ORIGINAL = (
     "A copy of the model still uses the original, through a lambda or closure in the model or in "
@@ -31,7 +32,9 @@ class Observation(NamedTuple):
 
     batch: Batch
     outputs: Tensor | None  # None if they are not one tensor
-    bytes_per_input: float  # saved for the backward pass, for each entry of the inputs
+    loss: Tensor
+    bytes_per_input: float = 0  # saved for the backward pass, for each entry of the inputs
+    written: Sequence[str] = ()  # the buffers that it changed
 
 
 def observe(
@@ -39,14 +42,32 @@ def observe(
 ) -> Observation:
     """Raises InputError if the model cannot be trained on the first task."""
 
-    def on(rows: slice) -> Observation:
+    def on(task: int, rows: slice) -> Observation:
         with left_unchanged(original):
-            return _observe(loop, original, tasks.piece(0, rows, loop.model.device))
+            return _observe(loop, original, tasks.piece(task, rows, loop.model.device))
 
+    size, seen = min(_TRIAL_SAMPLES, batch_size or _TRIAL_SAMPLES), None
     with suppress(InputError), tasks.blaming(0):  # the loss may need a whole batch
-        return on(slice(min(_TRIAL_SAMPLES, batch_size or _TRIAL_SAMPLES)))
-    with blaming_a_row(loop, tasks, 0, batch_size):
-        return on(slice(batch_size) if batch_size else tasks.pieces(0, None)[0])
+        seen = on(0, slice(size))
+    if seen is None:
+        size = batch_size or tasks.pieces(0, None)[0].stop
+        with blaming_a_row(loop, tasks, 0, batch_size):
+            seen = on(0, slice(size))
+    return telling(seen, on, tasks, size)
+
+
+def telling(
+    first: Observation, on: Callable[[int, slice], Observation], tasks: TaskSet, size: int
+) -> Observation:
+    """The first samples may have no targets, and would then show nothing about an engine."""
+    if first.loss.requires_grad and not first.loss.isnan():
+        return first
+    for task, rows in tasks.windows(size, _MOST_WINDOWS):
+        with suppress(InputError), tasks.blaming(task):  # a fault will recur in training
+            if (seen := on(task, rows)).loss.requires_grad and not seen.loss.isnan():
+                return seen
+    check_trainable(first.loss)
+    return first
 
 
 def failure_of(vmap: Engine, loop: Engine, one_task: Batch) -> str | None:
@@ -116,9 +137,11 @@ def _observe(loop: Engine, original: nn.Module, batch: Batch) -> Observation:
 
     with loop.model.working_copy() as working, private_generator(loop.model.device):
         working.load(loop.model.base)
-        check_graph(task_loss(loop.loss_fn, forward, batch[0]), original)
+        with buffers_written(working.module) as written:
+            loss = task_loss(loop.loss_fn, forward, batch[0])
     kept = outputs[0].detach() if isinstance(outputs[0], Tensor) else None
-    return Observation(batch, kept, saved_bytes / max(batch.input_entries, 1))
+    each = saved_bytes / max(batch.input_entries, 1)
+    return Observation(batch, kept, without_graph(loss, original), each, written)
 
 
 def leaves_of(loss: Tensor) -> set[Tensor]:
@@ -132,9 +155,14 @@ def leaves_of(loss: Tensor) -> set[Tensor]:
     return {node.variable for node in seen if hasattr(node, "variable")}
 
 
-def check_graph(loss: Tensor, original: nn.Module) -> None:
+def without_graph(loss: Tensor, original: nn.Module) -> Tensor:
+    """It still tells whether it had one, which must not reach the caller's own model."""
     if not leaves_of(loss).isdisjoint(original.parameters()):
         raise InputError(_REACHES_ORIGINAL)
+    return loss.detach().requires_grad_(loss.requires_grad)
+
+
+def check_trainable(loss: Tensor) -> None:
     if not loss.requires_grad:
         raise InputError(
             "The loss does not depend on any trainable parameter. Look for detach(), item() or "

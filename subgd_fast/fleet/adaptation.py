@@ -90,6 +90,7 @@ def adapt(
     steps: int,
     *,
     start: TaskModels | str | None = None,
+    guard: bool = True,
     optimizer: str = "sgd",
     batch_size: int | None = None,
     weights: Any = None,
@@ -110,7 +111,8 @@ def adapt(
     Parameters that the subspace does not cover are left alone. `space=None` is plain gradient
     descent, or Adam with optimizer="adam". A `Preconditioner` may stand in for the subspace. `tune`
     finds `lr` and `steps`. `start="mean"` begins at the known tasks' mean difference, as far as
-    that lies in the subspace. The other arguments are those of `finetune`. `model` is not changed.
+    that lies in the subspace. With `guard`, a task whose loss spikes or ends above its start counts
+    as diverged. The other arguments are those of `finetune`. `model` is not changed.
     """
     with Ranks.of(distributed).together():
         options, (begin, supports) = (

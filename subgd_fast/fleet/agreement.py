@@ -25,7 +25,7 @@ def check_same_work(ranks: Ranks, engine: Engine, setup: Setup, work: Work) -> N
         {
             "the model": _fingerprint(value for value in state if isinstance(value, Tensor)),
             "the subspace or the optimizer": step,
-            "the settings": (o.lr, o.seed, o.loop_settings(held_out=True, stopping=True)),
+            "the settings": (o.lr, o.seed, o.guard, o.loop_settings(held_out=True, stopping=True)),
             "the tasks": _fingerprint_of_tasks(work.tasks),
             "the validation sets": work.held_out and _fingerprint_of_tasks(work.held_out),
             "the start": setup.starts is not None and _fingerprint([setup.starts]),

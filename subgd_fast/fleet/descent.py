@@ -83,7 +83,7 @@ def descend(
         failed = descent.diverged
         coefficients = descent.coefficients.masked_fill(failed[:, None], 0)
         kept = descent.theta, coefficients, settings.steps * ~failed
-    return Results(*kept, descent.diverged, path, scores)
+    return Results(*kept, descent.diverged, path, scores, descent.losses)
 
 
 class Descent:
@@ -95,19 +95,17 @@ class Descent:
         self.steps = 0
         self.sound_steps = torch.zeros_like(self.running, dtype=torch.int64)  # weights found sound
         self._objective, self._rates = objective, rates
-        self._limits = torch.full_like(self._rates, torch.finfo(start.dtype).max)
+        self.losses = rates.new_tensor([0, -torch.inf, 0]).repeat(len(rates), 1)  # as in `Results`
         self._in_batches = len(rates)
 
     def step(self) -> None:
         grads, losses = self._objective.gradients(self.theta, self.steps)
-        if self.steps == 0:
-            self._limits = self._limits.fmin(DIVERGENCE_FACTOR * (1 + losses.abs()))
-        self._stop_diverged(losses.abs() <= self._limits)
+        self._stop_diverged(self._sound(losses))
         self._update(self._rates * self.running, grads)
         self.steps += 1
 
     def check_last_step(self) -> None:
-        sound = self._objective.losses(self.theta).abs() <= self._limits
+        sound = self._sound(self._objective.losses(self.theta))
         self._stop_diverged(sound & self.theta.sum(dim=1).isfinite())
 
     def drop_stopped(self, *others: Objective) -> None:
@@ -116,6 +114,13 @@ class Descent:
             for objective in (self._objective, *others):
                 objective.keep(self.running)
             self._in_batches = running
+
+    def _sound(self, losses: Tensor) -> Tensor:
+        """A blank batch has a loss of 0, which says nothing of the scale."""
+        first, highest, _ = self.losses.T
+        first = first.where(first != 0, losses)
+        self.losses = torch.stack([first, highest.fmax(losses), losses]).T
+        return losses.isfinite() & (losses.abs() <= DIVERGENCE_FACTOR * (1 + first.abs()))
 
     def _stop_diverged(self, sound: Tensor) -> None:
         failed = self.running & ~sound

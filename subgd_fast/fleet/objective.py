@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from ..engines.blame import blaming_a_row
+from ..engines.blanks import Results, mended
 from ..engines.engine import Engine, agree, at_step
 from ..engines.loop import LoopEngine
 from ..engines.process_state import quiet_trial
@@ -24,7 +25,6 @@ _STEPS_PER_SHUFFLE = 32
 _PADDING_TOLERANCE = 1e-5
 _TRIAL_SAMPLES = 32
 
-_Results = tuple[Tensor, ...]  # each with one row per task
 _Parts = Iterator[tuple[Batch, float]]  # whose losses are averaged, with these weights
 
 
@@ -130,7 +130,7 @@ class Objective:
     def losses(self, theta: Tensor) -> Tensor:
         """[T], in eval mode. Tasks that were dropped get 0."""
 
-        def evaluate(weights: Tensor, batch: Batch) -> _Results:
+        def evaluate(weights: Tensor, batch: Batch) -> Results:
             return (self._engine.losses(weights, batch),)
 
         losses = theta.new_zeros(len(theta))
@@ -157,11 +157,11 @@ class Objective:
         self._groups = [group for group in self._groups if len(group.rows)]
 
     def _results(
-        self, evaluate: Callable[[Tensor, Batch], _Results], theta: Tensor
-    ) -> Iterator[tuple[Tensor | slice, _Results]]:
+        self, evaluate: Callable[[Tensor, Batch], Results], theta: Tensor
+    ) -> Iterator[tuple[Tensor | slice, Results]]:
         for group in self._groups:  # rows ascend, so a group of all of them needs no gathering
             rows = slice(None) if len(group.rows) == len(theta) else group.rows
-            mean: _Results = ()
+            mean: Results = ()
             seen = 0.0
             for batch, size in group.next():
                 part, seen = self._isolating(evaluate, theta[rows], batch, group.rows), seen + size
@@ -173,15 +173,15 @@ class Objective:
 
     def _isolating(
         self,
-        evaluate: Callable[[Tensor, Batch], _Results],
+        evaluate: Callable[[Tensor, Batch], Results],
         theta: Tensor,
         batch: Batch,
         rows: Tensor,
-    ) -> _Results:
+    ) -> Results:
         """A loss may raise on diverged weights, as a distribution does on a scale of NaN. Such a
         task gets NaN. One that fails at the base's weights too has bad data, and is named."""
         try:
-            return evaluate(theta, batch)
+            return mended(evaluate(theta, batch), self._engine, evaluate, batch)
         except (BackendError, torch.OutOfMemoryError):
             raise
         except MODEL_ERRORS:
@@ -224,7 +224,7 @@ class Objective:
             return [padded]
         nearby = self._engine.model.near_base(1)
 
-        def trial(group: _WholeTasks) -> _Results:
+        def trial(group: _WholeTasks) -> Results:
             return self._engine.trial_gradients(nearby.expand(len(group.rows), -1), group.batch)
 
         try:

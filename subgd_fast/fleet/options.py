@@ -18,7 +18,7 @@ DIVERGENCE_FACTOR = 1e6
 
 @dataclass(frozen=True)
 class Options:
-    """`finetune` documents them."""
+    """`finetune` and `adapt` document them."""
 
     steps: int
     lr: float = 0.0
@@ -34,6 +34,7 @@ class Options:
     device: torch.device | str | None = None
     distributed: Distributed = False
     progress: bool | None = None
+    guard: bool = False
 
     def __post_init__(self) -> None:
         check_number("lr", self.lr)

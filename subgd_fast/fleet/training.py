@@ -30,6 +30,7 @@ from .descent import Runs, descend
 from .objective import Objective
 from .predictor import Predictor
 from .setup import Setup
+from .stability import with_unstable_undone
 from .table import TaskTable
 
 
@@ -40,6 +41,7 @@ class Outcome(NamedTuple):
     increments: Tensor  # [B, recorded steps, n]
     steps: Tensor  # [B]
     diverged: Tensor  # [B]
+    blank: Tensor  # [B]: whether every loss was 0, as that of masked targets is
 
 
 def read_training_data(
@@ -118,7 +120,10 @@ class Training:
         held_out = self._held_out and self._held_out.subset(ids)
         runs = Runs(self.tasks.subset(ids), held_out, ids, rates, self.options.seed, self._at(ids))
         settings = self.options.loop_settings(held_out is not None, stopping)
-        return descend(self.engine, self._update, runs, settings, report)
+        done = descend(self.engine, self._update, runs, settings, report)
+        if self.options.guard and held_out is None:  # validation keeps a task safe by itself
+            return with_unstable_undone(self.engine, self._update, runs, self.options, done)
+        return done
 
     def after_one_step(self, ids: Sequence[int], rates: Sequence[float]) -> Tensor:
         """[runs, 2]: the loss on each run's own task before and after its first step."""
@@ -140,7 +145,7 @@ class Training:
     def run(self, description: str, fate: str = "") -> Iterator[tuple[slice, Outcome]]:
         """Each chunk's outcome, in the order of the tasks. Ranks train a chunk each and then pass
         the outcomes round, so every rank yields them all."""
-        ranks, count, diverged = self._ranks, len(self.tasks), []
+        ranks, count, diverged, blank = self._ranks, len(self.tasks), [], []
         rounds = even_chunks(range(count), self.most * ranks.count)
         total = sum(len(ranks.part(ids)) for ids in rounds) * self.options.steps
         shown = ranks.shows(self.options.progress)
@@ -153,9 +158,16 @@ class Training:
                         for tensor in outcome:
                             ranks.spread(tensor, index)
                         diverged += [ids[i] for i in outcome.diverged.nonzero()[:, 0].tolist()]
+                        blank += [ids[i] for i in outcome.blank.nonzero()[:, 0].tolist()]
                         yield slice(ids.start, ids.stop), outcome
                         del outcome  # before the next chunk needs the memory
                 del own
+        if blank:
+            warn(
+                f"{len(blank)} of {count} tasks ({some_of([self.tasks.names[t] for t in blank])}) "
+                "had nothing to learn from: in every step, all targets were masked or fitted "
+                "exactly. Check their targets, or leave them out."
+            )
         if diverged:
             kept = "the base's weights" if self._starts is None else "their start"
             kept = "their best validated weights" if self._held_out else kept
@@ -163,6 +175,8 @@ class Training:
                 f"{len(diverged)} of {count} tasks diverged "
                 f"({some_of([self.tasks.names[task] for task in diverged])}), and "
                 f"{fate or 'keep ' + kept}. Lower the learning rate, or check their data."
+                + " A task whose loss spikes, or ends above its start, counts too."
+                * self.options.guard
             )
 
     def result(self, description: str) -> tuple[Predictor, Basis, TaskTable]:
@@ -197,7 +211,7 @@ class Training:
             like.new_empty((count, self._basis.rank)),
             like.new_empty((count, len(self.options.recorded_steps), self._basis.size)),
             like.new_empty(count, dtype=torch.int64),
-            like.new_empty(count, dtype=torch.bool),
+            *like.new_empty((2, count), dtype=torch.bool),
         )
 
     def _train(self, ids: range, bar: Any) -> Outcome:
@@ -216,6 +230,7 @@ class Training:
             path = self._basis.expand(path.flatten(0, 1)).unflatten(0, path.shape[:2])
         elif self._update.only is not None:
             moved = self._update.only.project(moved)
+        blank = (done.losses[:, 0] == 0) & ~moved.any(dim=1) & (self.options.steps > 0)
         if (rows := self._start_rows(ids)) is not None:
             rows[:, self._moving] += moved
-        return Outcome(moved if rows is None else rows, path, done.steps, done.diverged)
+        return Outcome(moved if rows is None else rows, path, done.steps, done.diverged, blank)

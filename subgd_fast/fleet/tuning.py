@@ -1,6 +1,6 @@
 """Choosing the learning rate and the number of steps for `adapt`."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -17,19 +17,14 @@ from ..tasks.form import Tasks
 from ..tasks.reading import dtype_for, read_episodes
 from .fleet import Start
 from .options import Options
+from .rate_grid import SPACING, best_of, widened, with_margin
 from .setup import set_up
 from .start import paired
 from .task_models import TaskModels
 from .training import Training
 
-_SPACING = 10 ** (1 / 3)
 _FIRST_RATES = 8
-_RATES_PER_WIDENING = 3
-_MOST_WIDENINGS = 8
 _PROBED_DECADES, _PROBED_TASKS = 6, 2
-
-# Scores that differ by less than this share count as equal.
-_TIE = 1e-5
 
 
 @dataclass(frozen=True)
@@ -59,6 +54,7 @@ def tune(
     score_every: int = 1,
     statistic: str = "mean",
     widen: bool = True,
+    margin: float = 2.0,
     optimizer: str = "sgd",
     batch_size: int | None = None,
     seed: int = 0,
@@ -83,6 +79,8 @@ def tune(
         score_every: scores only every so many steps, and the last. It saves time on long queries.
         statistic: "mean" or "median" of the episodes' query losses.
         widen: while the best rate is the grid's lowest or highest, add a decade on that side.
+        margin: a rate is passed over if this many times the rate would blow up within its steps.
+            New tasks can be steeper than any episode. 1 takes the lowest loss as it is.
 
     The other arguments are those of `finetune`.
     """
@@ -104,11 +102,15 @@ def tune_from(
     score_every: int,
     statistic: str,
     widen: bool,
+    margin: float,
     **others: Any,
 ) -> Tuning:
     check_choice("statistic", statistic, ("mean", "median"))
     check_count("max_steps", max_steps, 1)
     check_count("score_every", score_every, 1)
+    check_number("margin", margin)
+    if margin < 1:
+        raise InputError(f"margin must be at least 1, which is no margin, not {margin!r}.")
     options = Options(max_steps, validate_every=score_every, **others)
     setup = set_up(model, space, options, start)
     supports, queries = read_episodes(episodes, dtype_for(model), weights, own_loss=loss_fn is None)
@@ -118,25 +120,31 @@ def tune_from(
     scored = [*range(0, max_steps, score_every), max_steps]
 
     def score(rates: list[float]) -> Tensor:
-        losses, total = [], len(rates) * count
-        with progress_bar("tuning", total * max_steps, " task-steps", options.progress) as bar:
+        rows, pending = [], torch.empty(0, len(scored), dtype=torch.float64, device="cpu")
+        total = len(rates) * count * max_steps
+        with progress_bar("tuning", total, " task-steps", options.progress) as bar:
             for ids, run_rates in _in_chunks(rates, count, training.most):
-                losses.append(training.descend(ids, run_rates, bar.update, stopping=False).scores)
-        by_rate = torch.cat(losses).cpu().double().view(len(rates), count, -1)
-        return by_rate.mean(dim=1) if statistic == "mean" else _median(by_rate)
+                losses = training.descend(ids, run_rates, bar.update, stopping=False).scores
+                *whole, pending = torch.cat([pending, losses.cpu()]).split(count)
+                if len(pending) == count:
+                    whole, pending = [*whole, pending], pending[:0]
+                rows += [own.mean(dim=0) if statistic == "mean" else _median(own) for own in whole]
+        return torch.stack(rows)
 
     scores = score(grid)
     if not scores[:, 0].isfinite().all():
         raise InputError("The query loss is not finite even before adapting. Check loss_fn.")
     if widen:
-        grid, scores, is_inside = _widened(grid, scores, score, _SPACING)
+        grid, scores, is_inside = widened(grid, scores, score, SPACING)
         if not is_inside:
             warn(
                 f"The best rate is still at the edge of {grid[0]:.3g} to {grid[-1]:.3g}. Pass "
                 "`rates` beyond it, or scale the loss to about 1."
             )
 
-    row, column = _best(scores)
+    row, column = best_of(scores)
+    if margin > 1 and column:
+        grid, scores, row, column = with_margin(grid, scores, score, margin, widen)
     loss, engine = float(scores[row, column]), training.engine
     return Tuning(grid[row], scored[column], loss, grid, scores, engine.name, engine.reason)
 
@@ -147,7 +155,7 @@ def _usual_rates(space: Subspace | Preconditioner | None) -> list[float]:
         lowest = 1e-2 / float(space.weights.max())
     else:
         lowest = 1e-3 / (1 if space is None else space.gain())
-    return [lowest * _SPACING**i for i in range(_FIRST_RATES)]
+    return [lowest * SPACING**i for i in range(_FIRST_RATES)]
 
 
 def _suited(usual: list[float], training: Training) -> list[float]:
@@ -160,11 +168,11 @@ def _suited(usual: list[float], training: Training) -> list[float]:
         return losses.cpu().double().view(len(rates), count, 2).mean(dim=1)
 
     rates = [usual[0] * 10.0**decade for decade in range(_PROBED_DECADES)]
-    rates, scores, _ = _widened(rates, probed(rates), probed, 10)
-    row, steps = _best(scores)
+    rates, scores, _ = widened(rates, probed(rates), probed, 10)
+    row, steps = best_of(scores)
     if steps == 0 or usual[0] < rates[row] < usual[-2]:
         return usual
-    return [rates[row] * _SPACING ** (i - _FIRST_RATES // 2) for i in range(_FIRST_RATES)]
+    return [rates[row] * SPACING ** (i - _FIRST_RATES // 2) for i in range(_FIRST_RATES)]
 
 
 def _in_chunks(
@@ -173,20 +181,6 @@ def _in_chunks(
     """Every task at every rate: for each chunk of these runs, their tasks and their rates."""
     for runs in even_chunks(range(len(rates) * tasks), most):
         yield [run % tasks for run in runs], [rates[run // tasks] for run in runs]
-
-
-def _widened(
-    grid: list[float], scores: Tensor, score: Callable[[list[float]], Tensor], spacing: float
-) -> tuple[list[float], Tensor, bool]:
-    """Adds rates while the best is at an edge. The last result says whether that came to an end."""
-    for _ in range(_MOST_WIDENINGS):
-        if not (side := _side_to_widen(scores)):
-            break
-        edge = grid[0] if side < 0 else grid[-1]
-        more = sorted(edge * spacing ** (side * i) for i in range(1, _RATES_PER_WIDENING + 1))
-        grid = more + grid if side < 0 else grid + more
-        scores = torch.cat([score(more), scores] if side < 0 else [scores, score(more)])
-    return grid, scores, not _side_to_widen(scores)
 
 
 def _checked_rates(rates: Iterable[float]) -> list[float]:
@@ -198,28 +192,6 @@ def _checked_rates(rates: Iterable[float]) -> list[float]:
     return sorted({float(rate) for rate in grid})
 
 
-def _median(by_rate: Tensor) -> Tensor:
-    ordered, count = by_rate.sort(dim=1).values, by_rate.shape[1]
-    return (ordered[:, (count - 1) // 2] + ordered[:, count // 2]) / 2
-
-
-def _best(scores: Tensor) -> tuple[int, int]:
-    """The row and column of the lowest score; (0, 0) if that is no better than the start."""
-    row, steps = divmod(int(scores.argmin()), scores.shape[1])
-    return (row, steps) if _below(scores[row, steps], scores[0, 0]) else (0, 0)
-
-
-def _below(score: Tensor, other: Tensor) -> bool:
-    return bool(score + _TIE * score.abs() < other)
-
-
-def _side_to_widen(scores: Tensor) -> int:
-    """−1 for lower rates, +1 for higher ones, 0 if the grid is wide enough."""
-    row, steps = _best(scores)
-    if steps == 0:  # nothing helped: every rate may be too large, or too small to matter
-        if _below(scores[0, 0], scores[:2].max()):
-            return -1
-        return 0 if _below(scores[0, 0], scores[-1].max()) else 1
-    if row == len(scores) - 1 and (row == 0 or _below(scores[row, steps], scores[-2].min())):
-        return 1
-    return -1 if row == 0 and _below(scores[0, steps], scores[1].min()) else 0
+def _median(losses: Tensor) -> Tensor:
+    ordered, count = losses.sort(dim=0).values, len(losses)
+    return (ordered[(count - 1) // 2] + ordered[count // 2]) / 2

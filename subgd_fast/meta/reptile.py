@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..engines.blanks import sound_gradients
 from ..engines.losses import LossFn
 from ..tasks.batch import Batch
 from ..tasks.form import Tasks
@@ -26,7 +27,7 @@ def reptile(
     def iterate(index: int, support: Batch, _: Batch) -> Tensor:
         theta = training.theta.repeat(s.tasks_per_batch, 1)
         for inner in range(s.inner_steps):
-            g, losses = training.engine.gradients(theta, support, inner)
+            g, losses = sound_gradients(training.engine, theta, support, inner)
             theta.add_(g, alpha=-s.inner_lr)
         if (change := training.clipped([theta.mean(dim=0) - training.theta])) is None:
             return torch.tensor(torch.nan)

@@ -11,6 +11,7 @@ from ..backends.selection import select
 from ..backends.self_checks import FleetSteps
 from ..engines.admission import trainable_on
 from ..engines.blame import blaming_a_row
+from ..engines.blanks import sound_gradients
 from ..engines.choice import Work, choose_engine
 from ..engines.engine import Engine
 from ..engines.flat_model import FlatModel
@@ -147,7 +148,9 @@ class _TaskGradients(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, theta: Tensor, engine: Engine, batch: Batch, step: int) -> Tensor:
         ctx.engine, ctx.arguments = engine, (theta.detach().contiguous(), batch, step)
-        return engine.gradients(*ctx.arguments)[0]
+        grads, losses = sound_gradients(engine, *ctx.arguments)
+        ctx.blank = (losses == 0)[:, None]
+        return grads
 
     @staticmethod
     def backward(ctx: Any, vectors: Tensor) -> tuple[Tensor, None, None, None]:
@@ -159,7 +162,7 @@ class _TaskGradients(torch.autograd.Function):
             raise InputError(
                 f"The model or loss_fn has no second derivative ({error}). Pass first_order=True."
             ) from error
-        return products, None, None, None
+        return products.masked_fill(ctx.blank & products.isnan(), 0), None, None, None
 
 
 @torch.inference_mode(False)
@@ -184,7 +187,7 @@ def learn_through_steps(
                 theta.detach() if first_order else theta, training.engine, support, inner
             )
             theta = theta.add(g if step is None else step(g), alpha=-s.inner_lr)
-        slopes, losses = training.engine.gradients(theta.detach(), query, s.inner_steps)
+        slopes, losses = sound_gradients(training.engine, theta.detach(), query, s.inner_steps)
         grads = torch.autograd.grad(
             theta, learned, slopes / s.tasks_per_batch, materialize_grads=True
         )

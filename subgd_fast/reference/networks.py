@@ -155,10 +155,13 @@ class Loss:
     ignored: int = -100  # a label that cross-entropy leaves out
 
     def __call__(self, outputs: Tensor, targets: Tensor) -> Tensor:
-        """Labels are int64 [samples, steps, 1]."""
+        """Labels are int64 [samples, steps, 1]. If all are ignored, the loss is 0."""
         if self.kind == "cross_entropy":
             logits, labels = outputs.flatten(0, 1), targets.flatten()
-            return self.scale * functional.cross_entropy(logits, labels, ignore_index=self.ignored)
+            total = functional.cross_entropy(
+                logits, labels, ignore_index=self.ignored, reduction="sum"
+            )
+            return self.scale * total / (labels != self.ignored).sum().clamp_min(1)
         r = outputs - targets
         if self.kind == "huber":
             terms = torch.where(

@@ -22,6 +22,9 @@ from ..tasks.task_set import TaskSet
 from .bodies import features_in, wide
 from .features import TargetForm
 
+_MOST_BLANK_STEPS = 100
+_NOT_FINITE = "The loss is not finite even before training. Check loss_fn."
+
 
 class Trained(NamedTuple):
     heads: Tensor  # [T, outputs, k]
@@ -53,6 +56,7 @@ class _MeanLoss:
     def __init__(self, loss_fn: LossFn | None) -> None:
         self._loss_fn = loss_fn
         self._shares: bool | None = None
+        self.has_counted = loss_fn is None  # any target so far
 
     def __call__(self, outputs: Tensor, batch: Mixed) -> Tensor:
         if self._loss_fn is None:
@@ -65,15 +69,24 @@ class _MeanLoss:
         return self._mean(outputs, batch, bool(self._shares))
 
     def _mean(self, outputs: Tensor, batch: Mixed, shares: bool) -> Tensor:
-        loss_fn, lengths = cast(LossFn, self._loss_fn), batch.ragged.lengths
+        lengths = batch.ragged.lengths
         if shares and batch.ragged.even:
-            return one_number(loss_fn(outputs, batch.targets))
+            return self._of(outputs, batch.targets)
         pieces = outputs.split(lengths), batch.targets.split(lengths)
         losses = [
-            len(some) * one_number(loss_fn(*(torch.cat([p[t] for t in some]) for p in pieces)))
+            len(some) * self._of(*(torch.cat([p[t] for t in some]) for p in pieces))
             for some in group_by(lambda t: lengths[t] if shares else t, range(len(lengths)))
         ]
         return torch.stack(losses).sum() / len(lengths)
+
+    def _of(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        """Targets that are all masked give NaN whatever the outputs, and count as 0."""
+        loss_fn = cast(LossFn, self._loss_fn)
+        loss = one_number(loss_fn(outputs, targets.clone()))
+        if loss.isnan() and loss_fn(torch.full_like(outputs, 0.5), targets.clone()).isnan():
+            return 0 * outputs.sum()
+        self.has_counted = True
+        return loss
 
 
 @torch.enable_grad()
@@ -129,6 +142,8 @@ def train_jointly(
                     )
                 loss.backward()
             losses.append(float(loss.detach() + s.weight_decay * theta[:decayed].square().sum()))
+            if not mean_loss.has_counted and step == min(s.steps, _MOST_BLANK_STEPS):
+                raise InputError(_NOT_FINITE)
             _check_sound(losses, s)
             if step == s.steps:  # this pass only looked at the last step's result
                 break
@@ -159,8 +174,9 @@ def _mean_target(tasks: TaskSet, task: int, heads: Tensor) -> Tensor:
 
 def _check_sound(losses: list[float], s: Settings) -> None:
     if not math.isfinite(losses[0]):
-        raise InputError("The loss is not finite even before training. Check loss_fn.")
-    if not abs(losses[-1]) <= DIVERGENCE_FACTOR * (1 + abs(losses[0])):
+        raise InputError(_NOT_FINITE)
+    first = next(filter(None, losses), 0)
+    if not abs(losses[-1]) <= DIVERGENCE_FACTOR * (1 + abs(first)):
         raise InputError(
             f"Training diverged at step {len(losses) - 1}. Lower lr={s.lr:g}, or scale the inputs "
             "and targets to about 1."

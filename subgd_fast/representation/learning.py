@@ -96,7 +96,7 @@ def learn_representation(
         form = _form(values, y, outputs, squared)
         shape = values.shape[:-1] if form.scalar else (*values.shape[:-1], form.outputs)
         with suppress(*MODEL_ERRORS):
-            return bool(loss_fn(values.new_zeros(shape), y).isfinite())
+            return bool(loss_fn(values.new_zeros(shape), y.clone()).isfinite())
         return False
 
     evaluated = Body(copy_of(body).eval(), where, features)

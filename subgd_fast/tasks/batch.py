@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_map_only
 
 from .form import Fields, Form, filled
 
@@ -45,6 +46,10 @@ class Batch:
     def copied_inputs(self) -> Any:
         """For a model whose first layer may work in place."""
         return filled(self.form.inputs, [field.clone() for field in self.input_fields])
+
+    def copied_targets(self) -> Any:
+        """For a loss that may work in place."""
+        return tree_map_only(Tensor, Tensor.clone, self.targets)
 
     def to(self, device: torch.device, copy: bool = False) -> "Batch":
         return self.map(lambda field: field.to(device, copy=copy))

@@ -132,6 +132,13 @@ class TaskSet:
         most = (batch_size or DATASET_ROWS) if task in self.datasets else max(length, 1)
         return [slice(start, min(start + most, length)) for start in range(0, length or 1, most)]
 
+    def windows(self, size: int, most: int) -> Iterator[tuple[int, slice]]:
+        """Tasks and runs of up to `size` of their rows, from all over the set."""
+        tasks = range(0, len(self), -(-len(self) // (most // 8)))
+        for task in tasks:
+            stride = max(size, -(-self.lengths[task] // (most // len(tasks))))
+            yield from ((task, slice(i, i + size)) for i in range(0, self.lengths[task], stride))
+
     def buckets(self, tasks: Iterable[int] | None = None, padded: bool = False) -> list[list[int]]:
         """Groups of tasks that `batch` can stack: as they are, or with some padding."""
         keys: dict[int, Hashable] = {task: task for task in self.one_of_each}

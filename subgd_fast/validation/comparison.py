@@ -62,12 +62,13 @@ class Trial:
         return torch.stack(scores).nan_to_num(worst).clamp(-_EXTREME, _EXTREME)
 
     def tune_and_adapt(self, method: Method) -> tuple[sg.Tuning, sg.TaskModels]:
+        """As in the paper: the rate with the lowest loss, and every task as that leaves it."""
         start, rule, options = (method.model, method.space), method.optimizer, dict(self.options)
         if method.trained_lr:
             options["rates"] = [method.trained_lr * 10 ** (i / 3) for i in range(-3, 5)]
-        best = sg.tune(*start, self.tuning, self.loss_fn, optimizer=rule, **options)
-        supports = [support for support, _ in self.test]
-        return best, sg.adapt(*start, supports, self.loss_fn, best.lr, best.steps, optimizer=rule)
+        best = sg.tune(*start, self.tuning, self.loss_fn, optimizer=rule, margin=1, **options)
+        given = [support for support, _ in self.test], self.loss_fn, best.lr, best.steps
+        return best, sg.adapt(*start, *given, optimizer=rule, guard=False)
 
     def run(self, study: Study, method: Method) -> Row:
         def compute() -> Tensors:

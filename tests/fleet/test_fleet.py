@@ -1,6 +1,7 @@
 """finetune and adapt, against an ordinary training loop for each task."""
 
 import copy
+from contextlib import nullcontext
 from functools import partial
 from itertools import product
 
@@ -168,7 +169,9 @@ def test_batch_norm_keeps_the_bases_statistics(engine, running_statistics):
     model, tasks = nn.Sequential(nn.Linear(3, 4), norm, nn.Linear(4, 1)), regression_tasks([5, 7])
     model(torch.randn(9, 3))
     buffers = copy.deepcopy(dict(model.named_buffers()))
-    tuned = sg.finetune(model, tasks, mse_loss, 4, 0.1, optimizer="sgd", engine=engine)
+    told = pytest.warns(sg.SubGDWarning, match="buffers '1.running_mean'.*held at the base's")
+    with told if running_statistics else nullcontext():
+        tuned = sg.finetune(model, tasks, mse_loss, 4, 0.1, optimizer="sgd", engine=engine)
     torch.testing.assert_close(dict(model.named_buffers()), buffers)
     assert_near(tuned.deltas, assert_matches_sgd(model.eval(), tasks, mse_loss).deltas)
 

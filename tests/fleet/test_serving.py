@@ -164,6 +164,7 @@ def test_threads_predict_from_one_result(engine, in_threads, tmp_path):
     torch.testing.assert_close(found, expected * 12)
 
 
+@pytest.mark.filterwarnings("ignore:The model changes the buffers")
 def test_threads_make_independent_calls(in_threads):
     model = nn.Sequential(nn.Linear(3, 4), nn.BatchNorm1d(4), Noisy(), nn.Linear(4, 1))
     tasks, elu = regression_tasks([5, 6, 7]), mlp().append(nn.ELU())

@@ -78,6 +78,7 @@ def test_a_diverging_rate_scores_infinity_from_then_on():
     [
         ("above 0", {"rates": []}),
         ("Each of rates", {"rates": [-1]}),
+        ("margin must be at least 1", {"margin": 0.5}),
         ("statistic", {"statistic": "mode"}),
         ("support of episode 0 is not a pair", {"episodes": regression_tasks([5])}),
     ],
@@ -94,3 +95,17 @@ def test_outputs_that_the_loss_cannot_take_are_blamed():
         sg.InputError, match=r"failed on the data of support of episode 0: 'tuple' object"
     ):
         sg.tune(returns_its_state, None, [regression_tasks([4, 4])], mse_loss)
+
+
+def test_the_rate_has_a_margin():
+    """Descent is stable below a rate of 1. A steep support and a flat one call for nearly that."""
+    model, _, (steep,), loss_fn = parabola(1)
+    flat = tuple((0.1 * x, y) for x, y in steep)
+    given, options = (model, None, [steep, flat], loss_fn), {"max_steps": 20}
+    rates = [0.2, 0.45, 0.6, 0.9]
+    assert sg.tune(*given, rates=rates, widen=False, margin=1, **options).lr == 0.9
+    best = sg.tune(*given, rates=rates, widen=False, **options)
+    assert (best.lr, best.loss) == (0.45, best.scores[1].min())
+    assert 0.25 < sg.tune(*given, rates=[0.6, 0.9, 1.5], **options).lr < 0.5
+    with pytest.warns(sg.SubGDWarning, match="No rate has a margin"):
+        assert sg.tune(*given, rates=[0.8, 0.9], widen=False, **options).lr == 0.8

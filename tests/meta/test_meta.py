@@ -224,8 +224,9 @@ def test_jacobian_regression_solves_the_normal_equations(name, engine):
 
 
 def test_batch_norm_without_statistics_is_pointed_out():
+    model = mlp().insert(1, nn.BatchNorm1d(8)).eval()
     with pytest.warns(sg.SubGDWarning, match="BatchNorm layer has seen no data"):
-        sg.maml(mlp().insert(1, nn.BatchNorm1d(8)), regression_tasks([20]), mse_loss, iterations=1)
+        sg.maml(model, regression_tasks([20]), mse_loss, iterations=1)
 
 
 def test_iterations_that_diverge_are_skipped_and_reported():

@@ -1,6 +1,6 @@
 """Whether the shared-base engine suits a model, and how much of it gives the right results."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -20,6 +20,7 @@ from ..broadcasting import warn_of_broadcasting
 from ..choice import ENGINES, Work
 from ..engine import Engine, agree, bytes_in
 from ..flat_model import FlatModel
+from ..held_buffers import buffers_written, warn_of_held_buffers
 from ..losses import size_of_outputs
 from ..process_state import generator_state
 from ..shares import labels_of, terms_of
@@ -45,6 +46,7 @@ class _Trial(NamedTuple):
     loss: Tensor
     grad: Tensor
     outputs: Any
+    written: Sequence[str] = ()  # the buffers that it changed
 
 
 def choose_for_coefficients(
@@ -132,6 +134,8 @@ def _tried(engine: SharedEngine, original: nn.Module, work: Work) -> SharedEngin
     """Two samples under different weights must give together what the second gives alone."""
     theta, pair = _near_origin(engine), _two_samples(work.tasks, engine.model.device)
     engine, alone = _observed(engine, original, theta[1:], pair[1:])
+    if engine.loss_fn is not size_of_outputs:
+        warn_of_held_buffers(engine.model, alone.written)
     if isinstance(alone.outputs, Tensor) and engine.loss_fn is not None:
         warn_of_broadcasting(engine.loss_fn, alone.outputs.detach(), work.examples)
 
@@ -156,12 +160,13 @@ def _observed(
     """The engine with what a pass of one sample shows, and that pass's results."""
     with engine.running(theta.requires_grad_(), one) as run:
         before = generator_state(theta.device)
-        with trials.saved_tensors(run.working.module) as saved:
+        module = run.working.module
+        with trials.saved_tensors(module) as saved, buffers_written(module) as written:
             outputs = engine.forward(run, run.samples)
             loss = engine.losses_of(run, outputs)
         draws = not torch.equal(before, generator_state(theta.device))
-        trials.check_graph(loss, original)
-        alone = _Trial(loss.detach(), engine.backward(run, loss), outputs)
+        trials.check_trainable(trials.without_graph(loss, original))
+        alone = _Trial(loss.detach(), engine.backward(run, loss), outputs, written)
     bytes_per_input = _ACTIVATION_FACTOR * sum(saved.values()) / one.input_entries
     return replace(engine, bytes_per_input=bytes_per_input, draws_in_eval=draws), alone
 

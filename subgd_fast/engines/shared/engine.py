@@ -187,6 +187,8 @@ class SharedEngine(Engine):
 
     def backward(self, run: Run, losses: Tensor) -> Tensor:
         """The gradients [B, r]."""
+        if not losses.requires_grad:  # on a blank batch, a loss may return a constant
+            return torch.zeros_like(run.theta)
         ones = torch.ones_like(losses)
         with run.ops:  # given an edge and not a tensor, torch keeps it on for checkpointed blocks
             torch.autograd.backward([get_gradient_edge(losses)], [ones])

@@ -137,6 +137,7 @@ class Languages:
                 episodes={name: (supports[name], queries[name]) for name in self._tuning},
                 rates=s.lora_rates if is_lora else None,
                 max_steps=s.max_steps,
+                margin=1,
                 score_every=2 if is_lora else 4,
                 **self._arguments(report, method, shots, self._tuning),
             )
@@ -150,6 +151,7 @@ class Languages:
             supports=self._supports(names, row.shots),
             lr=row.lr or 0,
             steps=row.steps or 0,
+            guard=False,
             **self._arguments(report, row.method, row.shots, names),
         )
 
