@@ -1,13 +1,14 @@
 """The most probable z of each task, by damped Gauss-Newton (Levenberg-Marquardt) steps."""
 
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
 from ..backends.interface import LeastSquaresOps
 from .damping import Search
-from .likelihoods import Likelihood
+from .likelihoods import Likelihood, Student
 from .linear_system import LinearSystem, dot
 from .noise import GivenNoise, NoNoise
 from .observations import Observations
@@ -85,7 +86,7 @@ class GaussNewton:
         """For each task [k, r]: its Laplace posterior at `z`. See `LinearSystem.contraction`."""
         found = list(self.model.directions.new_zeros((len(self.z), 1, self.model.rank)))
         for batch in self.chunks(~self.diverged):
-            system = self._linearize(batch, self.outputs(batch), self.noise.precisions(batch))
+            system = self._linearize(self.jacobians(batch), batch, self.precisions(batch))
             K = system.contraction(self.noise.variances[batch.tasks]).nan_to_num_(0, 0, 0)
             for task, own in zip(batch.tasks.tolist(), K.to(found[0]), strict=True):
                 found[task] = own
@@ -134,18 +135,52 @@ class GaussNewton:
         offsets = torch.arange(batch.output_indices.shape[1], device=batch.output_indices.device)
         return self._first_outputs[batch.tasks, None] + offsets
 
-    def _linearize(self, batch: Observations, f: Tensor, w: Tensor) -> LinearSystem:
+    def precisions(self, batch: Observations, eased: bool = False) -> Tensor:
+        """[B, m], at `z`. Far from the solution all targets would be outliers, unless `eased`."""
+        w = self.noise.precisions(batch)
+        if not isinstance(self.likelihood, Student):
+            return w
+        squares = self._squares(batch)
+        if eased:
+            usual = squares.where(w > 0, torch.nan).nanmedian(dim=1, keepdim=True).values
+            squares = squares / usual.nan_to_num(1).clamp_min(1)
+        return w * self.likelihood.trust(squares)
+
+    def _squares(self, batch: Observations) -> Tensor:
+        """[B, m]: of the residuals, in units of the noise."""
+        errors = (batch.targets - self.outputs(batch)) / self.noise.levels[batch.tasks, None]
+        return self.noise.precisions(batch) * errors**2
+
+    def jacobians(self, batch: Observations) -> Tensor:
         z = self.z[batch.tasks]
         J = self.model.jacobians(z, batch.inputs, batch.output_indices, batch.shape.numel())
         if batch.has_gaps:  # those rows may be anything, even NaN
             J[batch.weights == 0] = 0
+        return J
+
+    def _linearize(self, J: Tensor, batch: Observations, w: Tensor) -> LinearSystem:
+        """J is whitened in place."""
+        f, z = self.outputs(batch), self.z[batch.tasks]
         J = self.likelihood.whiten(J, f, w, batch.channels)
         residuals = self.likelihood.residuals(f, batch.targets, w, batch.channels)
         return LinearSystem(self._ops, J, residuals, z)
 
+    def _without_outliers(
+        self, J: Tensor, batch: Observations
+    ) -> tuple[Observations, LinearSystem]:
+        """What the noise is estimated from."""
+        assert isinstance(self.likelihood, Student)
+        shares, factors = self.likelihood.shares_of_the_noise(self._squares(batch))
+        shares = shares * (batch.weights > 0)
+        kept = replace(
+            batch, weights=batch.weights * factors, counts=shares.sum(dim=1), shares=shares
+        )
+        return kept, self._linearize(J, kept, self.noise.precisions(kept))
+
     def _step(self, batch: Observations, tolerance: float, easing: float) -> None:
-        tasks, f, w = batch.tasks, self.outputs(batch), self.noise.precisions(batch)
-        system = self._linearize(batch, f, w)
+        tasks, f, w = batch.tasks, self.outputs(batch), self.precisions(batch, easing > 0)
+        J, robust = self.jacobians(batch), isinstance(self.likelihood, Student)
+        system = self._linearize(J.clone() if robust else J, batch, w)
         energies, squares = system.s.sum(dim=1), dot(system.residuals, system.residuals)
         if not (sound := energies + squares < _HUGE).all():
             broken = tasks[~sound]
@@ -153,7 +188,7 @@ class GaussNewton:
             if sound.any():
                 self._step(batch[sound.nonzero()[:, 0]], tolerance, easing)
             return
-        self.noise.observe(batch, system)
+        self.noise.observe(*(self._without_outliers(J, batch) if robust else (batch, system)))
         variance, counts = self.noise.variances[tasks], batch.counts.clamp_min(1)
         eased = easing * squares / counts
         search = Search(self.model, self.likelihood, batch, f, w, system, variance.maximum(eased))
@@ -161,7 +196,7 @@ class GaussNewton:
         self.move(batch, z, f)
         self._gains[tasks] = gain
         self.steps[tasks] += gain > 0
-        self.moving[tasks] = (gain > tolerance) | (eased > variance)
+        self.moving[tasks] = (gain > tolerance) | (eased > variance) | (robust and easing > 0)
         # A drift of log σ by Δ moves the solution by a step that gains 2 Δ² zᵀ Σ z.
         self._sensitivities[tasks] = 2 * system.variance_along(z, variance)
         self._drifts[tasks] = 0

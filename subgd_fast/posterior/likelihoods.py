@@ -4,24 +4,22 @@ Near f, the cost of a change Δf is ½ ‖residuals − whiten(Δf)‖², up to 
 and weights are [B, m] in float64, with the `channels` entries of one place side by side.
 """
 
-from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn import functional
 
-from ..engines.calling import own_loss_of, prediction_of
-from ..engines.flat_model import FlatModel
-from ..engines.process_state import private_generator
-from ..errors import InputError
-from ..tasks.form import IGNORED, LABELS
-from ..tasks.task_set import TaskSet
+from ..tasks.form import IGNORED
+from .links import FROM_SIGMOID, FROM_SOFTMAX, Link
 
 # Rarer classes are given this curvature. The gradient, and so the solution, stay exact.
 _LEAST_PROBABILITY = 1e-8
+
+_FREEDOM = 4  # of Student's distribution
+_OUTLYING = 2.0  # deviations, at which a target counts half towards the noise
+_KEPT_VARIANCE = 0.753  # the mean square of standard normal values, weighted in that way
 
 
 @dataclass(frozen=True)
@@ -29,9 +27,15 @@ class Squared:
     """Gaussian noise. A weight is a precision."""
 
     name: ClassVar[str] = "squared"
+    has_noise: ClassVar[bool] = True
 
     shifted: bool = False  # each output predicts the next label, as in a language model
-    from_torch: bool = False  # the caller passed torch's function, whose classes lie on axis 1
+    of_probabilities: bool = False  # the model returns them, and not logits
+
+    @property
+    def link(self) -> Link | None:
+        """What turns the model's outputs into f."""
+        return None
 
     def encode(self, targets: Tensor, w: Tensor, shape: torch.Size) -> tuple[Tensor, Tensor]:
         """The targets of B tasks and their weights, in the outputs' `shape`.
@@ -56,10 +60,32 @@ class Squared:
         return changes.mul_(w.sqrt().to(changes)[..., None])
 
 
+class Student(Squared):
+    """Noise with heavy tails. Each step is a Gaussian one, in which far targets weigh little."""
+
+    name = "student"
+
+    def trust(self, squares: Tensor) -> Tensor:
+        """The factors on the precisions, from the squared residuals in units of σ²."""
+        return (_FREEDOM + 1) / (_FREEDOM + squares)
+
+    def shares_of_the_noise(self, squares: Tensor) -> tuple[Tensor, Tensor]:
+        """How far each target counts as an observation of σ, and the factor on its precision.
+
+        They fall faster than `trust`, under which a fifth of outliers would inflate σ without end.
+        """
+        shares = (1 + (squares / _OUTLYING**2) ** 2) ** -1
+        return shares, shares / _KEPT_VARIANCE
+
+
 class BinaryCrossEntropy(Squared):
     """Each output is the logit of a target from 0 to 1."""
 
-    name = "binary_cross_entropy"
+    name, has_noise = "binary_cross_entropy", False
+
+    @property
+    def link(self) -> Link | None:
+        return FROM_SIGMOID if self.of_probabilities else None
 
     def encode(self, targets: Tensor, w: Tensor, shape: torch.Size) -> tuple[Tensor, Tensor]:
         _refuse((targets < 0) | (targets > 1), "binary targets must lie from 0 to 1")
@@ -81,7 +107,11 @@ class BinaryCrossEntropy(Squared):
 class CrossEntropy(Squared):
     """The last axis holds logits. The curvature diag(p) − ppᵀ is LᵀL with L = √p · (I − 1pᵀ)."""
 
-    name = "cross_entropy"
+    name, has_noise = "cross_entropy", False
+
+    @property
+    def link(self) -> Link | None:
+        return FROM_SOFTMAX if self.of_probabilities else None
 
     def encode(self, targets: Tensor, w: Tensor, shape: torch.Size) -> tuple[Tensor, Tensor]:
         classes = shape[-1]
@@ -89,12 +119,6 @@ class CrossEntropy(Squared):
             raise ValueError(
                 "whole-number targets are labels, and need two or more logits on the last axis; "
                 "for one logit pass loss_fn='binary_cross_entropy', and for regression floats"
-            )
-        also_torchs_layout = targets.shape[2:] in (shape[2:], shape[3:])
-        if self.from_torch and len(shape) > 3 and also_torchs_layout:
-            raise ValueError(
-                "torch's cross_entropy would take the classes from axis 1, and solve takes them "
-                "from the last; put them there, and pass loss_fn='cross_entropy'"
             )
         if targets.is_floating_point():
             y, w = super().encode(targets, w, shape)
@@ -139,59 +163,4 @@ def _refuse(wrong: Tensor, problem: str) -> None:
 
 Likelihood = Squared
 
-KINDS = Squared, CrossEntropy, BinaryCrossEntropy  # files hold places in this tuple
-_IN_TORCH = (
-    (functional.mse_loss, nn.MSELoss),
-    (functional.cross_entropy, nn.CrossEntropyLoss),
-    (functional.binary_cross_entropy_with_logits, nn.BCEWithLogitsLoss),
-)
-
-
-def likelihood_for(loss_fn: Any, tasks: TaskSet, model: FlatModel) -> Likelihood:
-    if loss_fn is None:
-        place = tasks.form.input_count
-        kinds = {tasks.tasks[task][place].is_floating_point() for task in tasks.one_of_each}
-        if len(kinds) > 1:
-            raise InputError(
-                "Some tasks' targets are floating-point and others' are labels. Convert them, or "
-                "pass loss_fn."
-            )
-        usual: Sequence[Likelihood] = (
-            [Squared(), BinaryCrossEntropy()]
-            if kinds.pop()
-            else [CrossEntropy(), CrossEntropy(True)]
-        )
-        return _the_models_own(usual, tasks, model) if tasks.form.collated else usual[0]
-    for kind, (function, module) in zip(KINDS, _IN_TORCH, strict=True):
-        plain = type(loss_fn) is module and repr(vars(loss_fn)) == repr(vars(module()))
-        if loss_fn == kind.name or loss_fn is function or plain:
-            return kind(from_torch=not isinstance(loss_fn, str))
-    raise InputError(
-        f"solve cannot read {loss_fn!r} as a likelihood. Pass torch's mse_loss, cross_entropy or "
-        "binary_cross_entropy_with_logits, with any weights as weights=, or use tune and adapt."
-    )
-
-
-def _the_models_own(
-    candidates: Sequence[Likelihood], tasks: TaskSet, model: FlatModel
-) -> Likelihood:
-    """The one that gives the loss which the model returns for a collator's batch."""
-    samples = tasks.piece(0, slice(8), model.device)[0]
-    with tasks.blaming(0), model.working_copy() as working, private_generator(model.device):
-        working.load(model.near_base(1)[0])
-        outputs = working.call({**samples.copied_inputs(), LABELS: samples.targets.clone()})
-        own, f, y = own_loss_of(outputs), prediction_of(outputs).detach().float(), samples.targets
-    for likelihood in candidates:
-        function = _IN_TORCH[KINDS.index(type(likelihood))][0]
-        with suppress(RuntimeError, ValueError, IndexError):
-            ours, theirs = (f[:, :-1], y[:, 1:]) if likelihood.shifted else (f, y)
-            if isinstance(likelihood, CrossEntropy):
-                loss = function(ours.flatten(0, -2), theirs.flatten())
-            else:
-                loss = function(ours.flatten(), theirs.flatten().to(ours))
-            if own is not None and (loss - own).abs() <= model.tolerance / 10 * loss.abs():
-                return likelihood
-    raise InputError(
-        "The model returns no loss that solve knows: the mean squared error, or the cross-entropy "
-        "of its labels or of the next ones. Name the likelihood as loss_fn, or use tune and adapt."
-    )
+KINDS = Squared, CrossEntropy, BinaryCrossEntropy, Student  # files hold places in this tuple

@@ -21,12 +21,16 @@ from .observations import Observations
 
 # In natural logarithms of σ, relative to the typical error of the base model.
 _LOWEST, _HIGHEST, _SPACING = -12.0, 8.0, 0.25
+LEVELS = round((_HIGHEST - _LOWEST) / _SPACING)
 _PRIOR_CENTER, _PRIOR_WIDTH = -1.2, 1.5
 _WIDTHS, _FREEDOM = (0.15, 0.3, 0.6, 1.2), 4
 _NEGLIGIBLE = 40.0  # a log probability so far below the highest
+_CHUNK = 512  # tasks whose probabilities under every family exist at once
 
 # An output's own scale takes so many observations, and its first guess counts as so many.
 _LEAST_PER_CHANNEL, _GUESS_COUNT = 3, 4
+
+NOISE_KINDS = "none", "given", "given by task", "estimated"
 
 
 def channels_of(batches: Sequence[Observations]) -> int:
@@ -44,7 +48,7 @@ def _exp(logs: Tensor) -> Tensor:
     return logs.clamp_min(-_NEGLIGIBLE).exp_()
 
 
-def _sum_by_channel(batch: Observations, values: Tensor, channels: int) -> Tensor:
+def sum_by_channel(batch: Observations, values: Tensor, channels: int) -> Tensor:
     sums = values.new_zeros((len(values), channels), dtype=torch.float64)
     return sums.scatter_add_(1, batch.output_indices % channels, values.double())
 
@@ -52,7 +56,7 @@ def _sum_by_channel(batch: Observations, values: Tensor, channels: int) -> Tenso
 class NoisePrior(NamedTuple):
     """What a fleet's first tasks have shown about the noise of their family."""
 
-    kind: str  # "none", "given", "given by task" or "estimated"
+    kind: str  # one of NOISE_KINDS
     scales: Tensor  # [channels]
     log_prior: Tensor  # [levels]: of a new task's level, if that is estimated
     typical: float  # the median task's level
@@ -133,7 +137,7 @@ class NoNoise(GivenNoise):
 def checked_noise(noise: Any, likelihood: Likelihood) -> Tensor | None:
     if noise is None:
         return None
-    if likelihood.name != "squared":
+    if not likelihood.has_noise:
         raise InputError("Labels have no noise= to set. Leave it out, or pass weights=.")
     try:
         deviations = torch.as_tensor(noise, dtype=torch.float64).detach().clone()
@@ -173,7 +177,7 @@ def _grid(device: torch.device) -> tuple[Tensor, Tensor]:
 def _errors_of_the_base(batches: Sequence[Observations], channels: int) -> Tensor:
     """[channels, or 1 if some have too few observations]: the median task's root mean square."""
     squares, counts = (
-        torch.cat([_sum_by_channel(batch, values(batch), channels) for batch in batches])
+        torch.cat([sum_by_channel(batch, values(batch), channels) for batch in batches])
         for values in (
             lambda batch: (batch.weights * (batch.targets - batch.at_base) ** 2).nan_to_num(0, 0),
             lambda batch: batch.weights > 0,
@@ -246,31 +250,42 @@ class PooledNoise(EstimatedNoise):
         self._belief = -(((centers - _PRIOR_CENTER) / _PRIOR_WIDTH) ** 2) / 2
         count = sum(len(batch.tasks) for batch in batches)
         super().__init__(self._guess, self._log_prior(self._belief).repeat(count, 1))
-        self._marginals = self.log_priors.new_zeros((count, len(centers)))  # of the data, by family
+        self._chunks = [slice(start, start + _CHUNK) for start in range(0, count, _CHUNK)]
         self._squares, self._freedom = self.scales.new_zeros((2, *self.scales.shape))
 
     def observe(self, batch: Observations, system: LinearSystem) -> None:
         super().observe(batch, system)
         tasks, channels = batch.tasks, self.scales.shape[1]
-        self._marginals[tasks] = (_exp(self._evidence[tasks]) @ self._families.T).log_()
         if channels > 1:
             variance = self.levels[tasks] ** 2
-            freedom = (batch.weights > 0) * (1 - system.leverages(variance)).clamp_min(0)
+            counting = batch.weights > 0 if batch.shares is None else batch.shares
+            freedom = counting * (1 - system.leverages(variance)).clamp_min(0)
             squares = system.left_over(variance) ** 2 / variance[:, None]
-            self._squares[tasks] = _sum_by_channel(batch, squares, channels)
-            self._freedom[tasks] = _sum_by_channel(batch, freedom, channels)
+            self._squares[tasks] = sum_by_channel(batch, squares, channels)
+            self._freedom[tasks] = sum_by_channel(batch, freedom, channels)
 
     def pool(self) -> None:
-        belief = _from_the_top((self._belief + self._marginals.sum(dim=0))[None])
+        belief = _from_the_top(self._posterior()[None])
         likely = (belief[0] > -2 * _NEGLIGIBLE).nonzero()[:, 0]
-        from_the_others = belief[:, likely] - self._marginals.index_select(1, likely)
-        self.log_priors = (_exp(_from_the_top(from_the_others)) @ self._families[likely]).log_()
-        self._estimate(slice(None))
+        families = self._families[likely]
+        for tasks in self._chunks:
+            from_the_others = belief[:, likely] - self._marginals(tasks, families)
+            self.log_priors[tasks] = (_exp(_from_the_top(from_the_others)) @ families).log_()
+            self._estimate(tasks)
         if self.scales.shape[1] > 1:
             self._rescale_channels()
 
     def _for_new(self) -> Tensor:
-        return self._log_prior(self._belief + self._marginals.sum(dim=0))
+        return self._log_prior(self._posterior())
+
+    def _posterior(self) -> Tensor:
+        """The log probability of each family."""
+        each = (self._marginals(tasks, self._families).sum(dim=0) for tasks in self._chunks)
+        return sum(each, self._belief)
+
+    def _marginals(self, tasks: slice, families: Tensor) -> Tensor:
+        """The log probability of each task's data in each family."""
+        return (_exp(self._evidence[tasks]) @ families.T).log_()
 
     def _log_prior(self, belief: Tensor) -> Tensor:
         return (_exp(_from_the_top(belief[None])) @ self._families).log_()[0]

@@ -14,6 +14,7 @@ from ..tasks.form import IGNORED
 from ..tasks.task_set import TaskSet
 from ..tasks.weights import along
 from .likelihoods import Likelihood
+from .repeats import counted_once
 from .subspace_model import SubspaceModel
 
 
@@ -31,6 +32,7 @@ class Observations:
     has_gaps: bool  # whether any weight may be 0
     shape: torch.Size  # of a task's outputs
     precision: float  # the relative rounding error of the outputs
+    shares: Tensor | None = None  # [B, m]: how far each counts, if not 1 wherever it has a weight
 
     @property
     def channels(self) -> int:
@@ -50,17 +52,20 @@ class Observations:
         return f.where(self.weights > 0, 0) if self.has_gaps else f
 
 
-def observe(model: SubspaceModel, likelihood: Likelihood, tasks: TaskSet) -> list[Observations]:
+def observe(
+    model: SubspaceModel, likelihood: Likelihood, tasks: TaskSet, once: bool
+) -> list[Observations]:
+    """With `once`, a row that is repeated counts once."""
     batches = []
     for alike in tasks.buckets(padded=model.separable):
         longest = Batch(tasks.form, tasks.tasks[max(alike, key=tasks.lengths.__getitem__)])[None]
         for some in even_chunks(alike, model.budget.tasks_in_prediction(longest)):
-            batches.append(_stacked(model, likelihood, tasks, some))
+            batches.append(_stacked(model, likelihood, tasks, some, once))
     return batches
 
 
 def _stacked(
-    model: SubspaceModel, likelihood: Likelihood, tasks: TaskSet, ids: list[int]
+    model: SubspaceModel, likelihood: Likelihood, tasks: TaskSet, ids: list[int], once: bool
 ) -> Observations:
     batch, real = tasks.batch(ids, model.directions.device)
     inputs, targets = batch.only_inputs(), batch.fields[batch.form.input_count]
@@ -77,13 +82,14 @@ def _stacked(
     except ValueError as error:
         if len(ids) > 1:  # to name the task at fault
             for task in ids:
-                _stacked(model, likelihood, tasks, [task])
+                _stacked(model, likelihood, tasks, [task], once)
         problem, *rows = error.args
         where = "".join(f", in row {tasks.origin(ids[0], row)}" for row in rows)
         raise InputError(
             f"The targets of {tasks.label(*ids)} do not fit the model's outputs: {problem}{where}."
         ) from error
 
+    w = counted_once(inputs, y, outputs, w) if once else w
     w, y, channels = w.flatten(1), y.flatten(1), y.shape[-1] if y.ndim > 2 else 1
     counts = (w > 0).sum(dim=1)
     count = max(int(counts.max()), channels)

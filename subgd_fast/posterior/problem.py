@@ -20,6 +20,7 @@ class Problem:
     form: Form | None = None
     max_steps: int = 0
     tolerance: float = 0
+    counts_repeats_once: bool = False  # as it does where the noise is estimated
     noise: NoisePrior | None = None
 
 

@@ -1,6 +1,7 @@
 """The result of `solve`: one model per task, and how sure each is."""
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -20,32 +21,38 @@ from ..tasks.form import Form, Tasks
 from ..tasks.names import Name
 from ..tasks.reading import read_episodes
 from ..tasks.task_set import TaskSet
+from ..tasks.weights import along
 from . import calibration, solved_file
+from .calibration import Curve
 from .fit_checks import unexplained
+from .likelihoods import Likelihood
 from .noise import NoisePrior, PooledNoise
 from .problem import solvable
 from .solver import Solver
 from .subspace_model import exactly
 from .updating import solved_again
 
-_Finish = Callable[[Tensor, Tensor, Tensor], Tensor]  # of outputs, their variances and the noise
+# Of outputs, their variances, the noise and the calibration.
+_Finish = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]
 
 
 class SolvedModels(TaskModels):
     """`TaskModels` with a Laplace posterior for each task.
 
     Attributes:
-        calibration: the factor that `calibrate` found; at first 1.
+        calibration: the factor that `calibrate` found for its episodes' size; at first 1.
     """
 
-    def __init__(self, solver: Solver, table: TaskTable, calibration: float = 1.0) -> None:
+    def __init__(
+        self, solver: Solver, table: TaskTable, calibration: float = 1.0, curve: Curve | None = None
+    ) -> None:
         super().__init__(solver.predictor, solver.basis, table)
-        self._solver, self.calibration = solver, calibration
+        self._solver, self.calibration, self._curve = solver, calibration, curve or Curve()
 
     @property
     def noise(self) -> Tensor | None:
         """[T, outputs]: the targets' standard deviations, given or estimated. None for labels."""
-        return self._table.column("noise") if self._kind == "squared" else None
+        return self._table.column("noise") if self._likelihood.has_noise else None
 
     @property
     def unexplained(self) -> list[int]:
@@ -66,25 +73,26 @@ class SolvedModels(TaskModels):
         With `noise=False`, that of the function alone. For labels, that of the logits.
         """
 
-        def deviations(_: Tensor, variances: Tensor, predictive: Tensor) -> Tensor:
-            if self._kind != "squared":
+        def deviations(_: Tensor, variances: Tensor, predictive: Tensor, factors: Tensor) -> Tensor:
+            if not self._likelihood.has_noise:
                 return variances.sqrt()
-            by_output = predictive.to(variances) ** 2 * noise
+            by_output = (predictive * noise) ** 2
             if variances.ndim < 3 or by_output.shape[1] != variances.shape[-1]:
                 by_output = by_output.mean(dim=1, keepdim=True)
             by_output = by_output.view(len(variances), *[1] * (variances.ndim - 2), -1)
-            return (self.calibration**2 * (variances + by_output)).sqrt()
+            return factors * (variances + by_output).sqrt().to(variances)
 
         return self._from_moments("error bars", inputs, deviations, centered=False)
 
     def predict_proba(self, inputs: Any) -> Any:
         """The classes' probabilities, averaged over the posterior."""
-        if self._kind == "squared":
+        if self._likelihood.has_noise:
             raise InputError("predict_proba is for labels. Use predict and predict_std.")
-        several = self._kind == "cross_entropy"
+        several = self._likelihood.name == "cross_entropy"
 
-        def probabilities(logits: Tensor, variances: Tensor, _: Tensor) -> Tensor:
-            logits = calibration.averaged_logits(logits, variances) / self.calibration
+        def probabilities(logits: Tensor, variances: Tensor, _: Tensor, factors: Tensor) -> Tensor:
+            logits = calibration.centered(logits) if several else logits
+            logits = calibration.averaged_logits(logits, variances) / factors
             return logits.softmax(-1) if several else logits.sigmoid()
 
         return self._from_moments("probabilities", inputs, probabilities, centered=several)
@@ -94,7 +102,8 @@ class SolvedModels(TaskModels):
     ) -> "SolvedModels":
         """Adds samples to tasks, or new tasks, and solves only those. Returns this fleet.
 
-        The calibration stays, and so does what the first tasks have shown about the noise.
+        The calibration follows each task's new size. What the first tasks have shown about the
+        noise stays.
 
         Args:
             samples: a mapping from names or positions to samples, in which an unknown name is a
@@ -106,6 +115,7 @@ class SolvedModels(TaskModels):
             self._checked_problem("update")
             if changed := solved_again(self._solver, self._table, samples, weights, noise):
                 self._table.write(*changed)
+                self._warn_if_outgrown(changed[1]["misfit"])
         return self
 
     def calibrate(
@@ -114,8 +124,9 @@ class SolvedModels(TaskModels):
         """Scales `predict_std`, so that Gaussian intervals of this level cover that share of the
         episodes' queries. For labels it finds a temperature for `predict_proba`.
 
-        Use supports of the fleet's size, from tasks that the subspace was not learned on. Their
-        noise also becomes the yardstick of `unexplained`. No weights change. Returns this fleet.
+        Use tasks that the subspace was not learned on. Queries also serve as larger supports, so
+        make them as long as the fleet's tasks will grow. The episodes' noise becomes the yardstick
+        of `unexplained`. No weights change. Returns this fleet.
 
         Args:
             episodes: pairs (support, query), as for `tune`.
@@ -133,7 +144,15 @@ class SolvedModels(TaskModels):
             # They are given the fleet's belief about the noise, so that their errors are like its.
             batches = solver.observe(supports)
             fit = solver.fit(supports, batches, prior.for_others(len(supports)))
-            self.calibration = calibration.factor(fit, solver.observe(queries), level)
+            own = calibration.scored(fit, solver.observe(queries))
+            factor_of = partial(calibration.factor, self._likelihood, level=level)
+            factor, others = factor_of(own), []
+            for some, rest in calibration.cut_anew(supports, queries):
+                with suppress(InputError):  # the model may take only so many samples
+                    again = solver.fit(some, solver.observe(some), prior.for_others(len(some)))
+                    others += calibration.scored(again, solver.observe(rest))
+            self.calibration, self._curve = factor, calibration.curve(own, others, factor_of)
+            self._warn_if_outgrown(self._table.column("misfit"))
             if prior.kind == "estimated":
                 alone = solver.fit(supports, batches, PooledNoise(batches), fit.z).noise
                 prior = prior.measured_by(alone.deviations.median(dim=0).values)
@@ -159,21 +178,33 @@ class SolvedModels(TaskModels):
                 )
             with exactly(self._predictor.model.device):
                 self._solver.complete(names, columns)
-            return solved_file.stored(self._solver.problem, columns, self.calibration, samples)
+            return solved_file.stored(
+                self._solver.problem, columns, self.calibration, self._curve, samples
+            )
 
         self._save(path, stored)
 
     @classmethod
     def _restored(cls, file: StoredFile, parts: Parts) -> "SolvedModels":
         predictor, basis, names, columns = parts
-        problem, more, factor = solved_file.restored(file, columns["coefficients"])
+        problem, more, factor, curve = solved_file.restored(file, columns["coefficients"])
         if not isinstance(basis, TiledBasis):
             raise file.damaged("error bars without a subspace")
-        return cls(Solver(problem, predictor, basis), TaskTable(names, columns | more), factor)
+        return cls(
+            Solver(problem, predictor, basis), TaskTable(names, columns | more), factor, curve
+        )
 
     @property
-    def _kind(self) -> str:
-        return self._solver.problem.likelihood.name
+    def _likelihood(self) -> Likelihood:
+        return self._solver.problem.likelihood
+
+    def _warn_if_outgrown(self, misfit: Tensor) -> None:
+        if self._curve.outgrown(misfit[:, 2]).any():
+            warn(
+                f"Some tasks have far more than the {self._curve.counts[-1]:.0f} observations up "
+                "to which the fleet is calibrated, so their error bars may not hold. Calibrate on "
+                "episodes with longer queries."
+            )
 
     def _checked_problem(self, method: str) -> tuple[Form, NoisePrior]:
         problem = self._solver.problem
@@ -186,7 +217,7 @@ class SolvedModels(TaskModels):
 
     def _from_moments(self, what: str, inputs: Any, finish: _Finish, centered: bool) -> Any:
         needed = ["coefficients", "diverged", "noise", "predictive_noise", "records"]
-        needed += ["correlation_lengths"] * ("correlation_lengths" in self._table)
+        needed += [name for name in ("correlation_lengths", "misfit") if name in self._table]
         known: list[int] = []  # to have diverged, which `solve` has reported
         with exactly(self._predictor.model.device):
             results = self._answer(inputs, partial(self._moments, finish, centered, known), *needed)
@@ -204,6 +235,8 @@ class SolvedModels(TaskModels):
         solver.complete(list(inputs.names), columns)
         diverged += positions_where(columns["diverged"])
         model, z = solver.model(inputs), columns["coefficients"] / solver.problem.scales
+        counts = columns["misfit"][:, 2] if "misfit" in columns else z.new_ones(len(z))
+        factors = self._curve.factors(self.calibration, counts)
         for tasks, whole in self._predictor.batches(inputs):
             # Padding to another task's size would change the rounding.
             sizes = [len(records[task].contraction) for task in tasks]
@@ -214,7 +247,9 @@ class SolvedModels(TaskModels):
                 f = model.outputs(z[some], batch, (inputs, some)).to(z)
                 variances = model.variances(z[some], K, batch, f.shape, centered)
                 variances[columns["diverged"][some]] = torch.inf
-                found = finish(f, variances, columns["predictive_noise"][some])
+                found = finish(
+                    f, variances, columns["predictive_noise"][some], along(factors[some].to(f), f)
+                )
                 results.update(zip(some, found, strict=True))
         return results
 

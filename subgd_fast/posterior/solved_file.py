@@ -10,8 +10,9 @@ from ..errors import InputError
 from ..fleet.table import Columns
 from ..storage.container import StoredFile
 from ..tasks.form import Form
+from .calibration import Curve
 from .likelihoods import KINDS
-from .noise import NoisePrior
+from .noise import LEVELS, NOISE_KINDS, NoisePrior
 from .problem import Problem
 from .records import Record, read_samples, stored_samples
 
@@ -21,7 +22,7 @@ _OF_SAMPLES = "correlation_lengths", "noise_priors"
 
 
 def stored(
-    problem: Problem, columns: Columns, calibration: float, samples: bool
+    problem: Problem, columns: Columns, calibration: float, curve: Curve, samples: bool
 ) -> tuple[dict[str, Any], dict[str, Tensor]]:
     records, rank = columns["records"], len(problem.scales)
     contractions = [record.contraction for record in records]
@@ -35,6 +36,8 @@ def stored(
         "calibration": torch.tensor(calibration, dtype=torch.float64),
         "likelihood": torch.tensor(KINDS.index(type(problem.likelihood))),
     }
+    if curve.bounded:
+        tensors["calibration_curve"] = torch.tensor(curve[:2], dtype=torch.float64)
     if problem.noise is None or problem.form is None:
         return {}, tensors
     kind, scales, log_prior, typical, yardstick = problem.noise
@@ -46,6 +49,7 @@ def stored(
         "inputs": problem.form.inputs,
         "targets": problem.form.targets,
         "shifted": problem.likelihood.shifted,
+        "probabilities": problem.likelihood.of_probabilities,
         "max_steps": int(problem.max_steps),
         "tolerance": float(problem.tolerance),
         "noise": [kind, typical, yardstick],
@@ -53,7 +57,7 @@ def stored(
     return {"solver": settings}, tensors
 
 
-def restored(file: StoredFile, rows: Tensor) -> tuple[Problem, Columns, float]:
+def restored(file: StoredFile, rows: Tensor) -> tuple[Problem, Columns, float, Curve]:
     """The problem, the columns beside the plain ones, and the calibration."""
     if "contractions" not in file.names:
         raise InputError(
@@ -93,18 +97,31 @@ def restored(file: StoredFile, rows: Tensor) -> tuple[Problem, Columns, float]:
         lengths = file.tensor("contraction_rows", count, dtype=torch.int64).tolist()
     parts = zip(samples, K.to(rows), lengths, strict=True)
     columns["records"] = [Record(fields, own[:length]) for fields, own, length in parts]
-    return problem, columns, float(file.tensor("calibration"))
+    return problem, columns, float(file.tensor("calibration")), _curve(file)
+
+
+def _curve(file: StoredFile) -> Curve:
+    if "calibration_curve" not in file.names:
+        return Curve()
+    points = file.tensor("calibration_curve", 2, None)
+    if not (points.numel() and (points > 0).all() and (points[0].diff() > 0).all()):
+        raise file.damaged("an invalid calibration")
+    counts, ratios = points.tolist()
+    return Curve(counts, ratios, bounded=True)
 
 
 def _problem(file: StoredFile, settings: dict[str, Any], plain: Problem, channels: int) -> Problem:
     kind, typical, yardstick = settings["noise"]
     tensors = file.tensor("noise_scales", channels), file.tensor("noise_prior", None)
+    if kind not in NOISE_KINDS or len(tensors[1]) != LEVELS * (kind == "estimated"):
+        raise file.damaged("an invalid noise")
     scales, log_prior = (tensor.to(plain.scales.device) for tensor in tensors)
     return Problem(
-        type(plain.likelihood)(shifted=bool(settings["shifted"])),
+        type(plain.likelihood)(bool(settings["shifted"]), bool(settings.get("probabilities"))),
         plain.scales,
         Form.from_templates(settings["inputs"], settings["targets"]),
         int(settings["max_steps"]),
         float(settings["tolerance"]),
+        kind == "estimated",
         NoisePrior(str(kind), scales, log_prior, float(typical), float(yardstick)),
     )

@@ -36,13 +36,13 @@ class Solver:
             if model.budget is budget:
                 return model
         directions = self.basis.tiles.dense().to(scales).mul_(scales)
-        self._latest[:] = [
-            model := SubspaceModel(budget, directions, form.output_key if form else None)
-        ]
+        key, link = form.output_key if form else None, self.problem.likelihood.link
+        self._latest[:] = [model := SubspaceModel(budget, directions, key, link)]
         return model
 
     def observe(self, tasks: TaskSet) -> list[Observations]:
-        return observe(self.model(tasks), self.problem.likelihood, tasks)
+        problem = self.problem
+        return observe(self.model(tasks), problem.likelihood, tasks, problem.counts_repeats_once)
 
     def start(
         self,
@@ -105,6 +105,14 @@ class Solver:
                 records[row].contraction = contraction
 
 
+def _unmoved(fit: GaussNewton) -> Tensor:
+    """[T]: whether no direction moves an observed output. A huge noise gives a spread of 0 too."""
+    unmoved = (fit.spreads == 0) & ~fit.diverged
+    for batch in fit.chunks(unmoved.clone()):
+        unmoved[batch.tasks] = ~fit.jacobians(batch).flatten(1).any(dim=1)
+    return unmoved
+
+
 def _report_trouble(tasks: TaskSet, fit: GaussNewton) -> None:
     def listed(chosen: Tensor) -> str:
         names = [tasks.names[task] for task in torch.nonzero(chosen)[:, 0].tolist()]
@@ -115,7 +123,7 @@ def _report_trouble(tasks: TaskSet, fit: GaussNewton) -> None:
             f"The model diverged on {some}: its outputs or their derivatives are not finite. "
             "They keep the base's weights, with infinite error bars. Check their inputs."
         )
-    if some := listed((fit.spreads == 0) & ~fit.diverged):
+    if some := listed(_unmoved(fit)):
         warn(
             f"The system of {some} is singular: no direction of the subspace moves an observed "
             "output. They keep the base's weights. Check their inputs and weights."

@@ -18,8 +18,9 @@ from ..subspace.tiled import TiledBasis
 from ..tasks.form import Tasks
 from ..tasks.reading import dtype_for, read_tasks
 from ..tasks.task_set import TaskSet
-from .fit_checks import unexplained
-from .likelihoods import likelihood_for
+from .fit_checks import unexplained, warn_of_neglected_outputs
+from .likelihoods import Likelihood
+from .meaning import likelihood_for
 from .noise import GivenNoise, NoNoise, PooledNoise, channels_of, checked_noise, given_noise
 from .observations import Observations
 from .problem import Problem, solvable
@@ -62,8 +63,8 @@ def solve(
         supports: tasks as in `finetune`, with one tensor of targets. The result keeps a copy.
         loss_fn: torch's mse_loss, cross_entropy or binary_cross_entropy_with_logits, or "squared",
             "cross_entropy" or "binary_cross_entropy". By default the first for floating-point
-            targets, the second for labels, and the model's own for a collator's batch. Classes lie
-            on the outputs' last axis.
+            targets, the second for labels, and the model's own for a collator's batch. "student"
+            is regression that withstands outliers. Classes lie on the outputs' last axis.
         noise: the targets' standard deviation: one number, one for each output, or [T, outputs].
             By default it is estimated for each task, with the help of all the others.
         weights: for each task, a tensor with the shape of its targets or of their first axes. It
@@ -108,12 +109,14 @@ def solve(
         chosen = select(backend, flat.device, flat.dtype, FleetSteps(space.dtype))
         runner = evaluation_engine(engine, model, flat, chosen, tasks, len(tasks))
         scales = (float(prior_scale) * space.spectrum[: space.rank].sqrt()).to(flat.base)
-        problem = Problem(likelihood, scales, tasks.form, max_steps, tolerance)
+        estimated = likelihood.has_noise and noise is None
+        problem = Problem(likelihood, scales, tasks.form, max_steps, tolerance, estimated)
         solver = Solver(problem, Predictor.of(runner, memory, chosen), basis, progress)
 
         batches = solver.observe(tasks)
-        kind, first_noise = _noise_for(likelihood.name, deviations, batches, len(tasks))
-        columns = solver.columns(tasks, solver.fit(tasks, batches, first_noise))
+        kind, first_noise = _noise_for(likelihood, deviations, batches, len(tasks))
+        columns = solver.columns(tasks, fit := solver.fit(tasks, batches, first_noise))
+        warn_of_neglected_outputs(fit)
         prior = first_noise.prior(kind)
         columns["unexplained"] = unexplained(columns["misfit"], prior)
         solver = replace(solver, problem=replace(problem, noise=prior))
@@ -136,9 +139,9 @@ def _check_affordable(space: Subspace, tasks: TaskSet) -> None:
 
 
 def _noise_for(
-    likelihood: str, deviations: Tensor | None, batches: list[Observations], count: int
+    likelihood: Likelihood, deviations: Tensor | None, batches: list[Observations], count: int
 ) -> tuple[str, GivenNoise]:
-    if likelihood != "squared":
+    if not likelihood.has_noise:
         return "none", NoNoise(batches[0].targets.new_ones((count, 1)))
     if deviations is None:
         return "estimated", PooledNoise(batches)

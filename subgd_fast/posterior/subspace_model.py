@@ -13,7 +13,6 @@ from ..engines.blame import checked_outputs
 from ..engines.budget import Budget
 from ..engines.calling import prediction_of
 from ..engines.engine import bytes_in
-from ..engines.loop import LoopEngine
 from ..engines.native import NativeEngine
 from ..engines.tangents import Tangents
 from ..errors import MODEL_ERRORS, BackendError
@@ -21,6 +20,7 @@ from ..subspace.bases import MatrixBasis
 from ..tasks.batch import Batch
 from ..tasks.task_set import TaskSet
 from .linear_system import variances_along
+from .links import Link
 
 _KERNELS_ADVANTAGE = 4.0  # over torch, for the same arithmetic. Measured: 2 to 7
 _VECTORS_PER_THREAD = 50  # of the weights' size, in the kernels: tasks' weights, lanes' gradients
@@ -41,8 +41,10 @@ def _slices(count: int, most: int) -> Iterator[slice]:
 class SubspaceModel:
     """z is [B, r], and `directions` is V · diag(√λ). `key` is as in `prediction_of`."""
 
-    def __init__(self, budget: Budget, directions: Tensor, key: str | None = None) -> None:
-        self.budget, self.engine, self._key = budget, budget.engine, key
+    def __init__(
+        self, budget: Budget, directions: Tensor, key: str | None = None, link: Link | None = None
+    ) -> None:
+        self.budget, self.engine, self._key, self._link = budget, budget.engine, key, link
         self.directions, self.rank = directions, directions.shape[1]
         self._bytes, self._base = bytes_in(budget.memory), budget.engine.model.base
         # The samples of a recognized network never interact, so they can be split and padded.
@@ -55,7 +57,8 @@ class SubspaceModel:
             self.kernels = engine.plan if isinstance(engine.plan, IndexedOutputsPlan) else None
 
     def truncated(self, rank: int) -> "SubspaceModel":
-        return SubspaceModel(self.budget, self.directions[:, :rank].contiguous(), self._key)
+        directions = self.directions[:, :rank].contiguous()
+        return SubspaceModel(self.budget, directions, self._key, self._link)
 
     def tasks_at_a_time(self, inputs: Batch, outputs: int) -> int:
         """With Jacobians of so many outputs each: one as it comes, and three in float64."""
@@ -79,13 +82,14 @@ class SubspaceModel:
         )
         if prediction_of(outputs[0], self._key) is not outputs[0]:
             outputs = [prediction_of(each, self._key) for each in outputs]
-        stacked = torch.stack(outputs)
+        stacked = self._linked(torch.stack(outputs))
         return stacked if stacked.ndim > 1 else stacked[:, None]  # one sample, squeezed
 
     def trial_outputs(self, z: Tensor, inputs: Batch, indices: Tensor) -> Tensor:
         """[B, m] in float64. NaN for a task whose weights make the model raise."""
         if self.kernels and (x := self._sequences(inputs)) is not None:
-            return self.kernels.fleet_indexed_outputs(*self.operands(z, x, indices)).double()
+            outputs = self.kernels.fleet_indexed_outputs(*self.operands(z, x, indices))
+            return self._linked(outputs).double()
         try:
             return self.outputs(z, inputs).flatten(1).gather(1, indices).double()
         except (BackendError, torch.OutOfMemoryError):
@@ -95,6 +99,9 @@ class SubspaceModel:
                 return z.new_full(indices.shape, torch.nan)
         halves = _slices(len(z), -(-len(z) // 2))
         return torch.cat([self.trial_outputs(z[h], inputs[h], indices[h]) for h in halves])
+
+    def _linked(self, outputs: Tensor) -> Tensor:
+        return self._link.logits(outputs) if self._link else outputs
 
     def variances(
         self, z: Tensor, contractions: Tensor, inputs: Batch, shape: torch.Size, centered: bool
@@ -125,6 +132,13 @@ class SubspaceModel:
         return x if by_rows <= _KERNELS_ADVANTAGE * self.rank * x.shape[1] * x.shape[2] else None
 
     def jacobians(self, z: Tensor, inputs: Batch, indices: Tensor, outputs: int) -> Tensor:
+        """As `_own_jacobians`, through any link."""
+        J = self._own_jacobians(z, inputs, indices, outputs)
+        if self._link:
+            J *= self._link.slope(self.trial_outputs(z, inputs, indices)).to(J)[..., None]
+        return J
+
+    def _own_jacobians(self, z: Tensor, inputs: Batch, indices: Tensor, outputs: int) -> Tensor:
         """[B, m, r]: the rows `indices` [B, m], out of a task's flattened `outputs`."""
         if not self.kernels or (x := self.for_kernels(inputs, indices)) is None:
             if (x := self._sequences(inputs)) is None:
@@ -146,7 +160,7 @@ class SubspaceModel:
     @cached_property
     def _by_autograd(self) -> AutogradJacobians:
         # A recognized network needs it for inputs unlike those that it was recognized on.
-        engine = LoopEngine(self.engine.model, None) if self.separable else self.engine
+        engine = self.engine.as_loop() if isinstance(self.engine, NativeEngine) else self.engine
         budget = Budget(engine, self.budget.memory)
         return AutogradJacobians(budget, MatrixBasis(self.directions), self._key)
 
