@@ -7,6 +7,7 @@ from typing import Any
 import torch  # before the extension, so that both use torch's OpenMP threads
 from torch import Tensor, get_num_threads
 
+from .. import forks  # noqa: F401  # its hooks keep those threads from hanging a child
 from ..errors import BackendError
 from ..reference.networks import Loss, Network
 from ..reference.spectra import Spectra

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.func import jvp, vmap
+from torch.func import vjp, vmap
 
 from ..errors import MODEL_ERRORS
 from ..subspace.bases import Basis
@@ -15,7 +15,8 @@ from .budget import Budget
 from .calling import prediction_of
 from .engine import agree
 from .flat_model import WorkingCopy
-from .process_state import differentiable_twice, private_generator, quiet_vmap
+from .process_state import quiet_vmap
+from .randomness import seeding
 from .vmap import VmapEngine
 
 _Forward = Callable[[Tensor, Batch], Tensor]
@@ -24,6 +25,15 @@ _Forward = Callable[[Tensor, Batch], Tensor]
 def indexed_rows(J: Tensor, output_indices: Tensor) -> Tensor:
     """[B, outputs, r] and [B, m] to [B, m, r]."""
     return J[torch.arange(len(J), device=J.device)[:, None], output_indices]
+
+
+def value_and_change(
+    f: Callable[[Tensor], Tensor], x: Tensor, direction: Tensor
+) -> tuple[Tensor, Tensor]:
+    """f(x) and J · direction, by transposing Jᵀv. torch's forward mode has one level of duals for
+    the whole process, which the caller's threads may be using."""
+    y, pull, *_ = vjp(f, x)
+    return y, vjp(pull, torch.zeros_like(y))[1]((direction,))[0]
 
 
 def _selected(key: str | None, outputs: Any, selectors: Tensor) -> Tensor:
@@ -94,23 +104,24 @@ class AutogradJacobians:
     def _by_vmap(self, theta: Tensor, batch: Batch) -> Tensor:
         def along(direction: Tensor, row: Tensor, fields: tuple[Tensor, ...]) -> Tensor:
             f = partial(self._call, working, Batch(batch.form, fields))
-            return jvp(f, (row,), (direction,))[1]
+            return value_and_change(f, row, direction)[1]
 
         most, rank = self._most(batch), self._basis.rank
         of_task = vmap(along, (0, None, None), 1, chunk_size=min(most, rank))
         of_all = vmap(of_task, (None, 0, 0), chunk_size=max(1, most // rank))
-        with self._engine.model.working_copy() as working, differentiable_twice(), quiet_vmap():
-            return of_all(self._directions, theta, batch.fields)
+        with (model := self._engine.model).working_copy() as working, quiet_vmap():
+            return model.differentiating_twice(
+                lambda: of_all(self._directions, theta, batch.fields)
+            )
+
+    def _by_transposing(self, theta: Tensor, batch: Batch) -> Tensor:
+        return self._engine.model.differentiating_twice(partial(self._transposed, theta, batch))
 
     @torch.enable_grad()
-    def _by_transposing(self, theta: Tensor, batch: Batch) -> Tensor:
+    def _transposed(self, theta: Tensor, batch: Batch) -> Tensor:
         """Jᵀv is linear in v, so the gradient of its entry k is column k of J."""
         model, jacobians = self._engine.model, []
-        with (
-            model.working_copy() as working,
-            differentiable_twice(),
-            private_generator(model.device) as seed,
-        ):
+        with model.working_copy() as working, seeding(model.device, self._engine.draws) as seed:
             for index, row in enumerate(theta):
                 seed(0)
                 y = self._call(working, batch[index], row := row.detach().requires_grad_())

@@ -8,7 +8,8 @@ from torch import Tensor
 from ..errors import warn
 from ..tasks.batch import Batch
 from .losses import LossFn, size_of_outputs
-from .process_state import private_generator, quiet_trial
+from .process_state import quiet_trial
+from .randomness import TrialGenerator
 
 
 def warn_of_broadcasting(loss_fn: LossFn, outputs: Tensor, batches: Sequence[Batch]) -> None:
@@ -36,7 +37,7 @@ def _ignores_order(loss_fn: LossFn, outputs: Tensor, targets: Tensor) -> bool:
     ramp = torch.linspace(0.25, 0.75, targets.numel()).to(outputs.device, targets.dtype)
     perfect = ramp.to(outputs).view(outputs.shape)
     try:
-        with quiet_trial(), private_generator(outputs.device), torch.enable_grad():
+        with quiet_trial(), TrialGenerator(outputs.device), torch.enable_grad():
             right, reordered, wrong = (
                 float(loss_fn(perfect.clone().requires_grad_(), trial.view(targets.shape)))
                 for trial in (ramp.clone(), ramp.flip(0), ramp / 4)

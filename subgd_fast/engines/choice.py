@@ -24,7 +24,8 @@ from .held_buffers import warn_of_held_buffers
 from .loop import LoopEngine
 from .losses import LossFn, loss_of_outputs, size_of_outputs
 from .native import NativeEngine
-from .process_state import PROCESS_STATE, private_generator
+from .process_state import PROCESS_STATE
+from .randomness import TrialGenerator
 from .recognition.eligibility import check_eligible
 from .recognition.recognizer import RecognizedModel, plain_inputs, recognize_loss
 from .vmap import VmapEngine
@@ -108,22 +109,22 @@ def _with_loss(engine: NativeEngine, original: nn.Module, backend: Backend, work
     if work.stepwise and not engine.plan.has_passes:
         raise Unsupported(f"the {backend.name} back end has only whole loops of its own steps")
     assert work.loss_fn is not None
-    with private_generator(engine.model.device):
-        try:
-            if work.loss_fn is size_of_outputs:
-                raise Unsupported("there is none")
-            if any(tasks.datasets or tasks.weighted for tasks in work.sets):
-                raise Unsupported("some tasks have weights or are Datasets")
+    try:
+        if work.loss_fn is size_of_outputs:
+            raise Unsupported("there is none")
+        if any(tasks.datasets or tasks.weighted for tasks in work.sets):
+            raise Unsupported("some tasks have weights or are Datasets")
+        with TrialGenerator(engine.model.device):
             loss = recognize_loss(work.loss_fn, engine.recognized, work.examples)
-            engine = replace(engine, loss=loss)
-            steps = "torch steps between native passes"
-            how = f"{steps if work.stepwise else 'the whole loop is one call'}, with the "
-            how += f"{loss.kind.replace('_', '-')} loss"
-        except Unsupported as error:
-            if not engine.plan.has_passes:
-                raise
-            how = f"torch evaluates the loss between native passes, because {error}"
-            engine = _with_any_loss(engine, original, work.loss_fn, work)
+        engine = replace(engine, loss=loss)
+        steps = "torch steps between native passes"
+        how = f"{steps if work.stepwise else 'the whole loop is one call'}, with the "
+        how += f"{loss.kind.replace('_', '-')} loss"
+    except Unsupported as error:
+        if not engine.plan.has_passes:
+            raise
+        how = f"torch evaluates the loss between native passes, because {error}"
+        engine = _with_any_loss(engine, original, work.loss_fn, work)
     for tasks in work.sets:
         engine.check_labels(tasks)
     kinds = dict.fromkeys(type(layer).__name__ for layer in engine.network.layers)
@@ -138,18 +139,21 @@ def _with_any_loss(
 ) -> NativeEngine:
     def on(batch: Batch) -> trials.Observation:
         (outputs,) = engine.outputs(engine.model.base[None], batch)
-        loss = loss_of_outputs(loss_fn, outputs.detach().requires_grad_().clone(), batch[0])
-        return trials.Observation(batch, outputs, trials.without_graph(loss, original))
+        with TrialGenerator(device) as generator:
+            loss = loss_of_outputs(loss_fn, outputs.detach().requires_grad_().clone(), batch[0])
+            loss = trials.without_graph(loss, original)
+            return trials.Observation(batch, outputs, loss, draws=generator.has_drawn)
 
     tasks, device = work.tasks, engine.model.device
     with blaming_a_row(engine, tasks, 0, work.batch_size):
         first = on(work.examples[0].to(device, copy=True))
     size = first.batch.fields[0].shape[1]
-    batch = trials.telling(first, lambda *rows: on(tasks.piece(*rows, device)), tasks, size).batch
+    seen = trials.telling(first, lambda t, rows: on(tasks.piece(t, rows, device)), tasks, size)
+    engine = replace(engine, draws=seen.draws)
     assert first.outputs is not None
     warn_of_broadcasting(loss_fn, first.outputs, work.examples)
     batching = replace(engine, batches_loss=True)
-    return engine if _failure(batching, engine, batch, work.examples) else batching
+    return engine if _failure(batching, engine, seen.batch, work.examples) else batching
 
 
 def _general_engine(name: str, original: nn.Module, model: FlatModel, work: Work) -> Engine:
@@ -161,12 +165,14 @@ def _general_engine(name: str, original: nn.Module, model: FlatModel, work: Work
         warn_of_held_buffers(model, seen.written)
     preference = _why_a_loop_is_faster(model, seen, work) if name == "auto" else None
     draws, with_graph = trials.habits_in_eval(loop, seen.batch)
+    replaces_ops, still_draws = trials.uses_replaced_ops(loop, seen.batch)
     # The loop replaces the same ops as vmap would, so that dropout is the same under both.
     loop = LoopEngine(
         model,
         work.loss_fn,
         preference or loop.reason,
-        replaces_ops=trials.uses_replaced_ops(loop, seen.batch),
+        replaces_ops=replaces_ops,
+        draws=still_draws,
         draws_in_eval=draws,
         predicts_with_graph=with_graph,
         bytes_per_input=_ACTIVATION_FACTOR * seen.bytes_per_input,
@@ -184,7 +190,7 @@ def _general_engine(name: str, original: nn.Module, model: FlatModel, work: Work
     if name in ("vmap", "compile"):
         raise BackendError(f"engine={name!r} cannot run ({failure}). Use engine='auto'.")
     reason = loop.reason if wants_loop else f"vmap cannot trace the model or the loss ({failure})"
-    return replace(loop, replaces_ops=False, reason=reason)
+    return replace(loop, replaces_ops=False, draws=seen.draws, reason=reason)
 
 
 def _failure(vmap: Engine, loop: Engine, first: Batch, examples: Sequence[Batch]) -> str | None:

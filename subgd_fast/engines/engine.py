@@ -15,7 +15,6 @@ from ..tasks.batch import Batch
 from .flat_model import FlatModel, WorkingCopy
 from .losses import LossFn
 from .per_task_ops import PerTaskOps
-from .process_state import differentiable_twice
 
 _Engine = TypeVar("_Engine", bound="Engine")
 
@@ -46,7 +45,8 @@ class Engine:
     loss_fn: LossFn | None  # None is the model's own loss
     reason: str = "it was asked for"
     replaces_ops: bool = False  # with those of PerTaskOps
-    draws_in_eval: bool = True  # whether the model may draw random numbers in eval mode
+    draws: bool | None = None  # whether it takes numbers from torch's generator. None is unknown
+    draws_in_eval: bool | None = None  # the same, when it predicts
     predicts_with_graph: bool = True  # as a model needs that differentiates in its forward pass
     bytes_per_input: float = 0.0  # that one entry of the inputs causes in a training step
 
@@ -96,9 +96,13 @@ class Engine:
     def hessian_products(self, theta: Tensor, batch: Batch, step: int, vectors: Tensor) -> Tensor:
         """Each task's Hessian times its row of `vectors`, with the masks of `gradients`."""
         theta = theta.detach().requires_grad_()
-        with differentiable_twice(), self.model.working_copy() as working:
-            losses = self._differentiable_losses(working, theta, at_step(batch, step))
-            return hessian_times(losses, theta, vectors)
+
+        def products() -> Tensor:
+            with self.model.working_copy() as working:
+                losses = self._differentiable_losses(working, theta, at_step(batch, step))
+                return hessian_times(losses, theta, vectors)
+
+        return self.model.differentiating_twice(products)
 
     def _differentiable_losses(self, working: WorkingCopy, theta: Tensor, batch: Batch) -> Tensor:
         raise NotImplementedError

@@ -1,8 +1,8 @@
 """A module as a function of one flat parameter vector."""
 
 import copy
-from collections.abc import Collection, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from functools import cached_property
 from typing import Any
 
@@ -14,7 +14,7 @@ from ..backends.basis import allocate
 from ..backends.selection import checked_device
 from ..subspace.layout import Layout, common_device, movable, trainable
 from .calling import call_model
-from .process_state import PROCESS_STATE
+from .process_state import PROCESS_STATE, differentiable_twice
 
 _LARGE_BYTES = 1 << 21
 
@@ -87,6 +87,7 @@ class FlatModel:
         self.dtype = torch.float64 if wide else torch.float32
         self.weights = {name: param.detach() for name, param in params.items()}
         self.tolerance = max(1e-3, *(16 * torch.finfo(p.dtype).eps for p in params.values()))
+        self._needs_plain_kernels = any(isinstance(m, nn.RNNBase) for m in self.module.modules())
         self._idle: dict[bool, list[WorkingCopy]] = {False: [], True: []}
 
     @cached_property
@@ -116,6 +117,16 @@ class FlatModel:
         """The frozen parameters and the buffers."""
         frozen = {n: p for n, p in self.module.named_parameters() if not p.requires_grad}
         return {**frozen, **dict(self.module.named_buffers())}
+
+    def differentiating_twice(self, run: Callable[[], Tensor]) -> Tensor:
+        """Fused kernels are switched off, for the whole process, only if this model has any."""
+        if not self._needs_plain_kernels:
+            with suppress(RuntimeError):  # any other fault will recur
+                return run()
+        with differentiable_twice():
+            result = run()
+        self._needs_plain_kernels = True
+        return result
 
     def with_weights(self, theta: Tensor) -> nn.Module:
         working = WorkingCopy(self)
@@ -152,6 +163,18 @@ class FlatModel:
         return {**vars(self), "_idle": {False: [], True: []}}
 
 
+def _paths_in(module: nn.Module) -> dict[str, str]:
+    """The name of the tensor in each place. Unlike torch's own tying, it has one path to a layer
+    that is used twice, which would otherwise be left with the stand-in."""
+    name_of = {t: name for name, t in (*module.named_parameters(), *module.named_buffers())}
+    return {
+        path: name_of[tensor]
+        for prefix, part in module.named_modules()
+        for own in (part.named_parameters, part.named_buffers)
+        for path, tensor in own(prefix, recurse=False, remove_duplicate=False)
+    }
+
+
 class WorkingCopy:
     """A copy to run, with each layer in the mode that the caller's had.
 
@@ -165,6 +188,7 @@ class WorkingCopy:
         self.module = copy_module(model.module, sharing)
         named = dict(self.module.named_parameters())
         self.params = {name: named[name] for name in model.layout.names}
+        self._paths = _paths_in(self.module)
         self._modes = {
             part: part.training and not getattr(part, "track_running_stats", False)
             for part in self.module.modules()
@@ -185,10 +209,11 @@ class WorkingCopy:
         if theta is None:
             return call_model(self.module, inputs)
         params = {n: p.to(self.params[n].dtype) for n, p in self._layout.unflatten(theta).items()}
-        buffers = {name: buffer.clone() for name, buffer in self._buffers.items()}
+        tensors = params | {name: buffer.clone() for name, buffer in self._buffers.items()}
+        placed = {path: tensors[name] for path, name in self._paths.items() if name in tensors}
 
         def at_theta(*args: Any, **kwargs: Any) -> Any:
-            return functional_call(self.module, (params, buffers), args, kwargs)
+            return functional_call(self.module, placed, args, kwargs, tie_weights=False)
 
         return call_model(self.module, inputs, at_theta)
 

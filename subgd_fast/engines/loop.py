@@ -1,7 +1,6 @@
 """One task after another in an ordinary module, which runs whatever a training loop can."""
 
 from collections.abc import Callable, Iterator
-from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
@@ -13,7 +12,7 @@ from ..tasks.batch import Batch
 from .engine import Engine, at_step, keys_of
 from .flat_model import WorkingCopy
 from .losses import task_loss
-from .process_state import private_generator
+from .randomness import seeding
 
 _Forward = Callable[[Batch], Any]
 
@@ -27,12 +26,13 @@ class LoopEngine(Engine):
 
     @torch.enable_grad()  # for a model or a loss that differentiates
     def losses(self, theta: Tensor, batch: Batch) -> Tensor:
-        return torch.stack(self._evaluate(theta, batch, partial(task_loss, self.loss_fn), True))
+        draws = self.draws_in_eval or self.draws  # the loss may
+        return torch.stack(self._evaluate(theta, batch, partial(task_loss, self.loss_fn), draws))
 
     @torch.enable_grad()
     def gradients(self, theta: Tensor, batch: Batch, step: int) -> tuple[Tensor, Tensor]:
         grads, losses = theta.new_empty(theta.shape), theta.new_empty(len(theta))
-        with self.model.working_copy() as working, private_generator(self.model.device) as seed:
+        with self.model.working_copy() as working, seeding(self.model.device, self.draws) as seed:
             for index, key, samples in _each(at_step(batch, step), seed):
                 working.load(theta[index])
                 loss = task_loss(self.loss_fn, self._forward(working, key), samples)
@@ -43,7 +43,7 @@ class LoopEngine(Engine):
         return grads, losses
 
     def _differentiable_losses(self, working: WorkingCopy, theta: Tensor, batch: Batch) -> Tensor:
-        with private_generator(self.model.device) as seed:
+        with seeding(self.model.device, self.draws) as seed:
             losses = [
                 task_loss(self.loss_fn, self._forward(working, key, theta[index]), samples)
                 for index, key, samples in _each(batch, seed)
@@ -51,12 +51,11 @@ class LoopEngine(Engine):
         return torch.stack(losses)
 
     def _evaluate(
-        self, theta: Tensor, batch: Batch, run: Callable[[_Forward, Batch], Any], seeded: bool
+        self, theta: Tensor, batch: Batch, run: Callable[[_Forward, Batch], Any], draws: bool | None
     ) -> list[Any]:
-        """Without seeding it holds no lock, so threads run side by side."""
+        """Without draws it holds no lock, so threads run side by side."""
         results = []
-        generator = private_generator(self.model.device) if seeded else nullcontext(int)
-        with self.model.working_copy() as working, generator as seed:
+        with self.model.working_copy() as working, seeding(self.model.device, draws) as seed:
             for index, key, samples in _each(batch, seed):
                 working.load(theta[index])
                 with working.evaluating():

@@ -19,7 +19,8 @@ from .dense_hessian import dense_hessian_products, has_dense_hessian
 from .engine import Engine, at_step, hessian_times, keys_of
 from .loop import LoopEngine
 from .losses import LossFn, loss_of_outputs
-from .process_state import private_generator, quiet_vmap
+from .process_state import quiet_vmap
+from .randomness import seeding
 from .recognition.recognizer import RecognizedModel, plain_inputs
 
 
@@ -40,6 +41,10 @@ class NativeEngine(Engine):
     def network(self) -> Network:
         return self.recognized.network
 
+    def as_loop(self) -> LoopEngine:
+        """For eval mode, in which a recognized network draws nothing."""
+        return LoopEngine(self.model, None, draws=False, draws_in_eval=False)
+
     def with_loss(self, loss_fn: LossFn) -> "NativeEngine":
         return replace(self, loss_fn=loss_fn, loss=None, batches_loss=True)
 
@@ -59,7 +64,7 @@ class NativeEngine(Engine):
         if not torch.is_autocast_enabled(theta.device.type):
             with suppress(Unsupported):
                 return list(self._outputs(theta, plain_inputs(batch), None))
-        return LoopEngine(self.model, None).outputs(theta, batch)  # inputs unlike those of training
+        return self.as_loop().outputs(theta, batch)  # inputs unlike those of training
 
     @torch.enable_grad()  # for a loss that differentiates, or hooks into the outputs
     def losses(self, theta: Tensor, batch: Batch) -> Tensor:
@@ -165,7 +170,7 @@ class NativeEngine(Engine):
             with quiet_vmap():
                 return vmap(of_one_task)(outputs, *batch.fields)
         losses = []
-        with private_generator(self.model.device) as seed:
+        with seeding(self.model.device, self.draws) as seed:
             for key, y, *fields in zip(
                 keys_of(batch).tolist(), outputs, *batch.fields, strict=True
             ):

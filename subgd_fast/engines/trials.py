@@ -17,7 +17,8 @@ from .engine import Engine, agree, keys_of
 from .held_buffers import buffers_written
 from .losses import task_loss
 from .per_task_ops import PerTaskOps
-from .process_state import PROCESS_STATE, generator_state, private_generator
+from .process_state import PROCESS_STATE
+from .randomness import TrialGenerator
 
 _TRIAL_SAMPLES, _MOST_WINDOWS = 8, 128
 
@@ -35,6 +36,7 @@ class Observation(NamedTuple):
     loss: Tensor
     bytes_per_input: float = 0  # saved for the backward pass, for each entry of the inputs
     written: Sequence[str] = ()  # the buffers that it changed
+    draws: bool = False  # whether the model or the loss drew random numbers
 
 
 def observe(
@@ -135,13 +137,14 @@ def _observe(loop: Engine, original: nn.Module, batch: Batch) -> Observation:
         saved_bytes += sum(saved.values())
         return outputs[-1]
 
-    with loop.model.working_copy() as working, private_generator(loop.model.device):
+    with loop.model.working_copy() as working, TrialGenerator(loop.model.device) as generator:
         working.load(loop.model.base)
         with buffers_written(working.module) as written:
             loss = task_loss(loop.loss_fn, forward, batch[0])
+        draws = generator.has_drawn
     kept = outputs[0].detach() if isinstance(outputs[0], Tensor) else None
     each = saved_bytes / max(batch.input_entries, 1)
-    return Observation(batch, kept, without_graph(loss, original), each, written)
+    return Observation(batch, kept, without_graph(loss, original), each, written, draws)
 
 
 def leaves_of(loss: Tensor) -> set[Tensor]:
@@ -171,20 +174,29 @@ def check_trainable(loss: Tensor) -> None:
 
 
 @torch.enable_grad()
-def uses_replaced_ops(loop: Engine, batch: Batch) -> bool:
+def uses_replaced_ops(loop: Engine, batch: Batch) -> tuple[bool, bool]:
+    """And whether anything still draws random numbers, with those ops replaced."""
     ops = PerTaskOps(keys_of(batch)[0])
-    with loop.model.working_copy() as working, private_generator(loop.model.device):  # noqa: SIM117
-        with suppress(NotImplementedError), ops:
-            working.call(batch[0].copied_inputs())
-    return ops.used
+
+    def forward(samples: Batch) -> Any:
+        with ops:
+            return working.call(samples.copied_inputs())
+
+    with loop.model.working_copy() as working, TrialGenerator(loop.model.device) as generator:
+        with suppress(NotImplementedError):
+            task_loss(loop.loss_fn, forward, batch[0])
+        return ops.used, generator.has_drawn
 
 
 @torch.enable_grad()
 def habits_in_eval(loop: Engine, batch: Batch) -> tuple[bool, bool]:
     """An engine's `draws_in_eval` and `predicts_with_graph`."""
     device, with_graph = loop.model.device, True
-    with loop.model.working_copy() as working, private_generator(device), working.evaluating():
-        before = generator_state(device)
+    with (
+        loop.model.working_copy() as working,
+        TrialGenerator(device) as generator,
+        working.evaluating(),
+    ):
         with suppress(*MODEL_ERRORS):  # a fault will recur, and be reported, in predicting
             leaves = tree_leaves(working.call(batch[0].copied_inputs()))
             # Such as a Transformers cache, which cannot be detached and would keep the graph.
@@ -192,4 +204,4 @@ def habits_in_eval(loop: Engine, batch: Batch) -> tuple[bool, bool]:
                 with torch.no_grad():
                     working.call(batch[0].copied_inputs())
                 with_graph = False
-        return not torch.equal(before, generator_state(device)), with_graph
+        return generator.has_drawn, with_graph

@@ -24,7 +24,8 @@ def with_unstable_undone(
 ) -> Results:
     """Such runs go back to their start, and count as diverged. `done` is changed."""
     may_overshoot = options.optimizer == "adam"  # its first steps do so whatever the gradient
-    rows = (_rose(*done.losses.T, may_overshoot) & ~done.diverged).nonzero()[:, 0]
+    first, highest, last = done.losses.T
+    rows = (_rose(first, highest, last, may_overshoot) & ~done.diverged).nonzero()[:, 0]
     if not len(rows):
         return done
     start = engine.origin.expand(len(rows), -1) if runs.start is None else runs.start[rows]

@@ -1,12 +1,12 @@
 """What a result holds of each task, under the task's name."""
 
-import threading
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from ..forks import ForkableLock
 from ..tasks.names import Name, position, positions_of
 
 Columns = dict[str, Any]  # each a tensor or a list, with one entry for each task
@@ -25,7 +25,7 @@ class TaskTable:
         self._columns = dict(columns)  # a tensor may have spare rows at its end
         self._lent: set[str] = set()  # columns that a caller may hold, which a write must not touch
         self._derived: dict[str, Any] = {}
-        self._lock, self.changing = threading.RLock(), threading.RLock()
+        self._lock, self.changing = ForkableLock(), ForkableLock()
 
     @classmethod
     def untrained(cls, names: Sequence[Name], columns: Mapping[str, Any]) -> "TaskTable":

@@ -9,9 +9,11 @@ from torch import Tensor, nn
 
 from ..backends.networks import Results
 from ..engines.admission import trainable_on
+from ..engines.blanks import is_blank
 from ..engines.budget import Budget
 from ..engines.choice import Work, choose_engine
 from ..engines.engine import Engine
+from ..engines.loop import LoopEngine
 from ..engines.losses import LossFn
 from ..engines.shared.choice import choose_for_coefficients, with_padding
 from ..engines.shared.engine import SharedEngine
@@ -32,6 +34,7 @@ from .predictor import Predictor
 from .setup import Setup
 from .stability import with_unstable_undone
 from .table import TaskTable
+from .units import warn_of_units
 
 
 class Outcome(NamedTuple):
@@ -41,7 +44,7 @@ class Outcome(NamedTuple):
     increments: Tensor  # [B, recorded steps, n]
     steps: Tensor  # [B]
     diverged: Tensor  # [B]
-    blank: Tensor  # [B]: whether every loss was 0, as that of masked targets is
+    blank: Tensor  # [B]: whether all its targets are masked
 
 
 def read_training_data(
@@ -81,6 +84,7 @@ class Training:
         model, _, options, flat, self._basis, self._moving, self._starts, self._update = setup
         self.options, self._ranks = options, Ranks.of(options.distributed)
         self.tasks = trainable_on(flat, loss_fn, tasks, options.batch_size)
+        warn_of_units(loss_fn, self.tasks)
         self._held_out = held_out and trainable_on(flat, loss_fn, held_out, options.batch_size)
         starts_apart, runs = self._starts is not None, len(tasks) * runs_per_task
         stepwise = starts_apart or not self._update.is_native
@@ -165,8 +169,8 @@ class Training:
         if blank:
             warn(
                 f"{len(blank)} of {count} tasks ({some_of([self.tasks.names[t] for t in blank])}) "
-                "had nothing to learn from: in every step, all targets were masked or fitted "
-                "exactly. Check their targets, or leave them out."
+                "had nothing to learn from: their loss is NaN at the base, as when all targets are "
+                "masked. They have not moved. Check their targets, or leave them out."
             )
         if diverged:
             kept = "the base's weights" if self._starts is None else "their start"
@@ -231,6 +235,9 @@ class Training:
         elif self._update.only is not None:
             moved = self._update.only.project(moved)
         blank = (done.losses[:, 0] == 0) & ~moved.any(dim=1) & (self.options.steps > 0)
+        for row in blank.nonzero()[:, 0].tolist():  # it may also be fitted exactly
+            first = self.tasks.piece(ids[row], self.tasks.pieces(ids[row], None)[0], blank.device)
+            blank[row] = is_blank(LoopEngine(self.engine.model, self.engine.loss_fn), first)
         if (rows := self._start_rows(ids)) is not None:
             rows[:, self._moving] += moved
         return Outcome(moved if rows is None else rows, path, done.steps, done.diverged, blank)

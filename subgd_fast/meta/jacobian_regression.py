@@ -2,23 +2,24 @@
 
 from collections.abc import Mapping
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.func import jvp, vmap
+from torch.func import vmap
 
 from ..backends.selection import select
 from ..backends.self_checks import FleetSteps
 from ..engines.admission import admitted, evaluable
-from ..engines.autograd_jacobians import AutogradJacobians
+from ..engines.autograd_jacobians import AutogradJacobians, value_and_change
 from ..engines.blame import checked_outputs
 from ..engines.budget import Budget
 from ..engines.calling import prediction_of
 from ..engines.choice import Work, choose_engine
 from ..engines.flat_model import FlatModel, WorkingCopy
 from ..engines.losses import size_of_outputs
-from ..engines.process_state import differentiable_twice, quiet_vmap
+from ..engines.process_state import quiet_vmap
 from ..errors import MODEL_ERRORS, InputError, check_number
 from ..fleet.fleet import Contents, Fleet, Parts
 from ..fleet.predictor import Predictor
@@ -60,20 +61,22 @@ class LinearizedModels(Fleet):
         return outputs
 
     def _along(self, working: WorkingCopy, deltas: Tensor, batch: Batch) -> Tensor:
-        def linearized(delta: Tensor, *fields: Tensor, product: Any = jvp) -> Tensor:
+        def linearized(product: Any, delta: Tensor, *fields: Tensor) -> Tensor:
             def f(theta: Tensor) -> Tensor:
                 inputs = Batch(batch.form, fields).copied_inputs()
                 return prediction_of(working.call(inputs, theta), self._key)
 
-            value, change = product(f, (self._predictor.model.base,), (delta,))
+            value, change = product(f, model.base, delta)
             return value + change
 
-        with differentiable_twice():
-            with suppress(*MODEL_ERRORS), torch.no_grad(), quiet_vmap():
-                return vmap(linearized)(deltas, *batch.fields)
-            by_two_backward_passes = torch.autograd.functional.jvp
+        def one_by_one() -> Tensor:
             tasks = zip(deltas, *batch.fields, strict=True)
-            return torch.stack([linearized(*t, product=by_two_backward_passes) for t in tasks])
+            return torch.stack([linearized(torch.autograd.functional.jvp, *t) for t in tasks])
+
+        model, all_at_once = self._predictor.model, vmap(partial(linearized, value_and_change))
+        with suppress(*MODEL_ERRORS), torch.no_grad(), quiet_vmap():
+            return model.differentiating_twice(partial(all_at_once, deltas, *batch.fields))
+        return model.differentiating_twice(one_by_one)
 
 
 @torch.inference_mode(False)

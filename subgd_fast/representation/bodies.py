@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from ..backends.selection import checked_device
 from ..engines.calling import call_model, prediction_of
 from ..engines.flat_model import copy_module
-from ..engines.process_state import private_generator
+from ..engines.randomness import TrialGenerator
 from ..errors import InputError
 
 Module = TypeVar("Module", bound=nn.Module)
@@ -77,7 +77,7 @@ def with_head(
     calling: dict[str, Any] | None,
 ) -> nn.Sequential:
     """The body itself and then a new linear layer, in eval mode. See `calling_of`."""
-    with private_generator(torch.device("cpu")):  # its first weights must not use up the caller's
+    with TrialGenerator(torch.device("cpu")):  # its first weights must not use up the caller's
         head = nn.Linear(weight.shape[1], weight.shape[0], bias is not None, device="cpu")
     head.weight = nn.Parameter(weight.to(dtype, copy=True))
     if bias is not None:

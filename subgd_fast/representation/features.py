@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from ..engines.admission import admitted, without_idle_samples
 from ..engines.calling import call_model
-from ..engines.process_state import private_generator
+from ..engines.randomness import TrialGenerator
 from ..errors import InputError
 from ..tasks.batch import Batch
 from ..tasks.buckets import even_chunks
@@ -113,8 +113,8 @@ class Body:
     @torch.no_grad()
     def _outputs(self, samples: Batch, tasks: TaskSet, some: list[int]) -> Any:
         """The samples are a copy, since a layer may work in place."""
-        with private_generator(self.device) as seed, tasks.blaming(*some):
-            seed(0)
+        with TrialGenerator(self.device) as own, tasks.blaming(*some):
+            own.seed(0)
             return call_model(self.module, samples.inputs)
 
     def _checked(self, outputs: Any, samples: Batch, tasks: TaskSet, some: list[int]) -> Tensor:

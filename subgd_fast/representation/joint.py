@@ -1,6 +1,7 @@
 """Training any body together with a head for each task, by Adam or SGD."""
 
 import math
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import NamedTuple, cast
 
@@ -9,8 +10,9 @@ from torch import Tensor, nn
 
 from ..backends.interface import Backend
 from ..engines.calling import call_model
+from ..engines.flat_model import copy_module
 from ..engines.losses import LossFn, one_number
-from ..engines.process_state import Stream
+from ..engines.randomness import Stream, TrialGenerator
 from ..errors import InputError
 from ..fleet.options import DIVERGENCE_FACTOR
 from ..fleet.updates import Update
@@ -63,7 +65,8 @@ class _MeanLoss:
             return batch.ragged.mean(((outputs - batch.targets) ** 2).reshape(len(outputs), -1))
         lengths = batch.ragged.lengths
         if self._shares is None and len(set(lengths)) < len(lengths):
-            trial = torch.randn_like(outputs)  # heads start at zero, which hides differences
+            generator = torch.Generator().manual_seed(0)  # heads of zeros would hide differences
+            trial = torch.randn(outputs.shape, generator=generator, device="cpu").to(outputs)
             shared, apart = (self._mean(trial, batch, shares) for shares in (True, False))
             self._shares = bool((shared - apart).abs() <= 1e-5 * apart.abs())
         return self._mean(outputs, batch, bool(self._shares))
@@ -116,7 +119,7 @@ def train_jointly(
     update, _ = Update(backend, s.optimizer).start(theta[None])
     mean_loss = _MeanLoss(loss_fn)
 
-    def objective(batch: Mixed) -> Tensor:
+    def objective(body: nn.Module, batch: Mixed) -> Tensor:
         features = features_in(call_model(body, batch.samples.inputs), key)
         rows, steps = features.flatten(0, -2).to(dtype), features.shape[1:-1].numel()
         ragged = batch.ragged
@@ -133,8 +136,16 @@ def train_jointly(
     with bar:
         batches = mixed_batches(tasks, s.tasks_per_batch, s.batch_size, s.seed, device)
         for step, batch in zip(range(s.steps + 1), batches, strict=False):
-            with stream.drawing(), tasks.blaming(*batch.tasks[:6].tolist()):
-                loss = objective(batch)
+            if step == 0:
+                with TrialGenerator(device) as trial, tasks.blaming(*batch.tasks[:6].tolist()):
+                    copied = batch._replace(samples=batch.samples.map(torch.clone))
+                    objective(copy_module(body, sharing=True), copied)
+                    draws = trial.has_drawn
+            with (
+                stream.drawing() if draws else nullcontext(),
+                tasks.blaming(*batch.tasks[:6].tolist()),
+            ):
+                loss = objective(body, batch)
                 if not loss.requires_grad:
                     raise InputError(
                         "The loss does not depend on the outputs. Look for detach(), item() or "

@@ -117,6 +117,7 @@ def read_contents(file: StreamedFile, layout: Layout, rank: int) -> Contents:
     method, reason = fields.get("method", "exact"), fields.get("method_reason", "")
     require(is_list_of(str, [method, reason]), "method")
     growth = tuple((int(count), float(rank)) for count, rank in fields.get("growth", []))
+    require(bool(growth) or not per_tensor, "growth")
     bound, loss = fields.get("error_bound"), fields.get("compression_loss")
     require(bound is None or 0 <= bound <= 1, "error bound")
     require(loss is None or 0 <= loss <= 1, "compression loss")

@@ -67,8 +67,10 @@ class Trial:
         if method.trained_lr:
             options["rates"] = [method.trained_lr * 10 ** (i / 3) for i in range(-3, 5)]
         best = sg.tune(*start, self.tuning, self.loss_fn, optimizer=rule, margin=1, **options)
-        given = [support for support, _ in self.test], self.loss_fn, best.lr, best.steps
-        return best, sg.adapt(*start, *given, optimizer=rule, guard=False)
+        supports = [support for support, _ in self.test]
+        return best, sg.adapt(
+            *start, supports, self.loss_fn, best.lr, best.steps, optimizer=rule, guard=False
+        )
 
     def run(self, study: Study, method: Method) -> Row:
         def compute() -> Tensors:

@@ -47,6 +47,11 @@ class Merging(nn.Linear):
         return super().forward(x) + (x @ self.extra.T if self.training else 0)
 
 
+class TwoWays(nn.Module):
+    def forward(self, x):
+        return x if x.sum() > 0 else 2 * x
+
+
 def used_twice():
     layer = nn.Linear(3, 3)
     return nn.Sequential(layer, nn.Tanh(), layer, nn.Linear(3, 1))
@@ -58,6 +63,7 @@ MODELS = {
     "weight in a list": lambda: TwoLayers(lambda m, x: m.b(m.a(x) + x @ m.listed[0].T)),
     "differentiating": lambda: TwoLayers(slope),
     "merging": Merging,
+    "used twice, in a loop after vmap": lambda: used_twice().append(TwoWays()),
     "used twice": used_twice,
     "parametrized": lambda: nn.utils.parametrizations.weight_norm(nn.Linear(3, 1)),
     "data parallel": lambda: nn.DataParallel(mlp()),

@@ -215,8 +215,9 @@ class Opaque(torch.autograd.Function):
         (lambda m, x: m.first(x) @ m.last.weight.tanh(), "not shared, because .* to tanh"),
         (lambda m, x: m.last(m.first(x)) * (1 + 1e-6 * m.last(x).mean()), "take turns"),
         (lambda m, x: Opaque.apply(m.first(x), m.last.weight), "not shared"),
+        (lambda m, x: m.last(m.first(x if (x > 2).any() else 2 * x)), "take turns"),
     ],
-    ids=["time first", "mixing", "transposed", "unknown", "faint", "custom function"],
+    ids=["time first", "mixing", "transposed", "unknown", "faint", "custom function", "branch"],
 )
 def test_what_cannot_share_a_batch_is_still_right(between, reason):
     model = peft.inject_adapter_in_model(peft.LoraConfig(target_modules=["first"]), Odd(between))

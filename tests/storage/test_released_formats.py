@@ -1,8 +1,11 @@
 """Files as users have stored them. They must open for ever: add new ones, never rewrite these."""
 
+import json
+
 import pytest
 import torch
-from safetensors.torch import load_file
+from safetensors import safe_open
+from safetensors.torch import load_file, save_file
 
 import subgd_fast as sg
 
@@ -118,3 +121,27 @@ def test_fleet_version_2():
             assert_near(fleet.predict_std({"b": x})["b"], expected["deviations"])
             fleet.update({"b": (x, x[:, :1]), "c": (x, x[:, 1:2])})
             assert_near(fleet.coefficients, expected["updated"], 1e-3)
+
+
+@pytest.mark.parametrize(
+    ("name", "field", "change", "load"),
+    [
+        ("subspace_v2_per_tensor", "subspace", lambda f: f.pop("growth"), sg.Subspace.load),
+        (
+            "fleet_v2_solved",
+            "fleet",
+            lambda f: f["solver"].update(noise=["x", 1, 1]),
+            lambda path: sg.SolvedModels.load(
+                path, mlp(5), sg.Subspace.load(DATA / "subspace_v1_float32.safetensors")
+            ),
+        ),
+    ],
+)
+def test_fields_that_would_fail_only_later_are_refused_at_once(name, field, change, load, tmp_path):
+    """Without the checksum, which a file of the first release lacks."""
+    with safe_open(path := DATA / f"{name}.safetensors", "pt") as file:
+        metadata = {key: text for key, text in file.metadata().items() if key != "checksum"}
+    change(fields := json.loads(metadata[field]))
+    save_file(load_file(path), tmp_path / "file", {**metadata, field: json.dumps(fields)})
+    with pytest.raises(sg.InputError, match=r"damaged.*(growth|noise)"):
+        load(tmp_path / "file")

@@ -1,7 +1,7 @@
 """Whether the shared-base engine suits a model, and how much of it gives the right results."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -22,7 +22,7 @@ from ..engine import Engine, agree, bytes_in
 from ..flat_model import FlatModel
 from ..held_buffers import buffers_written, warn_of_held_buffers
 from ..losses import size_of_outputs
-from ..process_state import generator_state
+from ..randomness import TrialGenerator
 from ..shares import labels_of, terms_of
 from .engine import SharedEngine
 from .padding import length_of, padded_texts, with_other_padding
@@ -114,7 +114,7 @@ def with_padding(engine: SharedEngine, tasks: TaskSet) -> TaskSet:
 
     Not under dropout, since a task's masks would then depend on the other tasks' lengths.
     """
-    usable = engine.together and not engine.draws_in_eval
+    usable = engine.together and not engine.draws
     if not (found := usable and padded_texts(tasks, engine.model.module)):
         return tasks
     (padded, task), plain, theta = found, replace(engine, cache=None), _near_origin(engine)[:1]
@@ -158,17 +158,20 @@ def _observed(
     engine: SharedEngine, original: nn.Module, theta: Tensor, one: Batch
 ) -> tuple[SharedEngine, _Trial]:
     """The engine with what a pass of one sample shows, and that pass's results."""
-    with engine.running(theta.requires_grad_(), one) as run:
-        before = generator_state(theta.device)
+    watching = nullcontext() if engine.draws else TrialGenerator(theta.device)
+    with watching as generator, engine.running(theta.requires_grad_(), one) as run:
         module = run.working.module
         with trials.saved_tensors(module) as saved, buffers_written(module) as written:
             outputs = engine.forward(run, run.samples)
             loss = engine.losses_of(run, outputs)
-        draws = not torch.equal(before, generator_state(theta.device))
         trials.check_trainable(trials.without_graph(loss, original))
-        alone = _Trial(loss.detach(), engine.backward(run, loss), outputs, written)
+        needs_seeding = generator is not None and generator.has_drawn
+        if not needs_seeding:
+            alone = _Trial(loss.detach(), engine.backward(run, loss), outputs, written)
+    if needs_seeding:
+        return _observed(replace(engine, draws=True), original, theta, one)
     bytes_per_input = _ACTIVATION_FACTOR * sum(saved.values()) / one.input_entries
-    return replace(engine, bytes_per_input=bytes_per_input, draws_in_eval=draws), alone
+    return replace(engine, bytes_per_input=bytes_per_input), alone
 
 
 def _prefix(engine: SharedEngine, theta: Tensor, one: Batch) -> Prefix:

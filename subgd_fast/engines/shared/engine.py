@@ -24,7 +24,8 @@ from ..choice import Work
 from ..engine import Engine, at_step, keys_of
 from ..flat_model import WorkingCopy
 from ..losses import LossFn, loss_of_outputs, task_loss
-from ..process_state import private_generator, quiet_vmap
+from ..process_state import quiet_vmap
+from ..randomness import borrowed_generator
 from .prefix import PrefixCache
 from .segments import Segments
 from .separate_ops import SeparateOps
@@ -59,7 +60,7 @@ class SharedEngine(Engine):
     together: bool = True  # false if each task needs a pass of its own
     room: int = 0  # the working memory, beside the weights
     pass_bytes: int = 0  # of it, for the activations of one pass
-    # These two change, but only under PROCESS_STATE. An engine that predicts has neither.
+    # These two change, and belong to one call that trains. An engine that predicts has neither.
     cache: PrefixCache | None = None
     scratch: Scratch | None = None
 
@@ -95,7 +96,7 @@ class SharedEngine(Engine):
 
     def outputs(self, theta: Tensor, batch: Batch) -> list[Any]:
         def of_pass(theta: Tensor, batch: Batch) -> list[Any]:
-            with self.running(theta, batch, training=False, seeded=self.draws_in_eval) as run:
+            with self.running(theta, batch, training=False) as run:
                 return tree_map_only(Tensor, Tensor.detach, self.divided_outputs(run))
 
         return list(chain(*self._in_passes(of_pass, theta, batch)))
@@ -117,10 +118,8 @@ class SharedEngine(Engine):
         return torch.cat(grads) if grads[1:] else grads[0], torch.cat(losses)
 
     @contextmanager
-    def running(
-        self, theta: Tensor, batch: Batch, training: bool = True, seeded: bool = True
-    ) -> Iterator[Run]:
-        """Without seeding it holds no lock, so threads predict side by side."""
+    def running(self, theta: Tensor, batch: Batch, training: bool = True) -> Iterator[Run]:
+        """Without draws it holds no lock, so threads predict side by side."""
         length = batch.fields[0].shape[1]
         counts = [length] * len(batch) if batch.counts is None else batch.counts.tolist()
         samples = Batch(batch.form, tuple(field.flatten(0, 1) for field in batch.fields))
@@ -131,7 +130,7 @@ class SharedEngine(Engine):
         during, (weights, links) = Pass(Segments(counts, theta.device)), self._weights(theta)
         with ExitStack() as undo:
             working = undo.enter_context(self.model.working_copy(sharing=True))
-            seed = undo.enter_context(private_generator(theta.device)) if seeded else None
+            seed = undo.enter_context(borrowed_generator(theta.device)) if self.draws else None
             undo.enter_context(nullcontext() if training else working.evaluating())
             undo.callback(torch.clear_autocast_cache)  # which would keep this pass's weights
             stand_ins = {n: TaskWeight.of(working.params[n], w, during) for n, w in weights.items()}

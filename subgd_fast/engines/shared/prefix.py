@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_unflatten
 
 from ...tasks.batch import Batch
-from ..process_state import generator_state
+from ..randomness import generator_state
 from ..trials import leaves_of
 from .ring import Ring
 from .weights import Pass

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
+from ...backends.networks import Unsupported
 from ...reference.randomness import dropout_factors, mix
 from ...tasks.form import IGNORED
 from .weights import Pass, TaskWeight
@@ -18,6 +19,9 @@ _LOSSES = {
     *(functional.smooth_l1_loss, functional.binary_cross_entropy_with_logits),
 }
 _SELECTING = {"nonzero", "argwhere", "masked_select", "unique"}
+_ORDERING = {"gt", "ge", "lt", "le", "__gt__", "__ge__", "__lt__", "__le__"}
+_REDUCING = {"any", "all", "sum", "__invert__", "__and__", "__or__"}
+_READING = {"__bool__", "__float__", "__int__", "item", "tolist"}
 
 
 class SeparateOps(TorchFunctionMode):
@@ -34,7 +38,7 @@ class SeparateOps(TorchFunctionMode):
         seed: Callable[[int], object] | None,
         scratch: Scratch | None,
     ) -> None:
-        """`seed` is that of a `private_generator`. It is None if the model draws nothing."""
+        """`seed` is that of a `borrowed_generator`. It is None if the model draws nothing."""
         super().__init__()
         self._during, self._segments, self._keys, self._seed = during, during.segments, keys, seed
         self._scratch, self.has_split = scratch, False
@@ -61,6 +65,8 @@ class SeparateOps(TorchFunctionMode):
             if func is functional.scaled_dot_product_attention:
                 return self._attention(*args, **kwargs)
         result = func(*args, **kwargs)
+        if len(self._segments) > 1:
+            _refuse_branching_on_values(func, args, result)
         if _selects_by_value(func, args):
             parts = result if isinstance(result, tuple) else [result]
             self._segments.selected.update(len(part) for part in parts if part.ndim)
@@ -133,6 +139,19 @@ class SeparateOps(TorchFunctionMode):
     def _next_draw(self) -> int:
         self._during.has_varied = True
         return (torch.initial_seed() >> 32) + 1
+
+
+def _refuse_branching_on_values(func: Callable[..., Any], args: Any, result: Any) -> None:
+    """One branch would serve all tasks. Masks are compared for equality, and that is harmless."""
+    name = getattr(func, "__name__", "")
+    if not args or not isinstance(x := args[0], Tensor):
+        return
+    if name in _ORDERING or name in _REDUCING or name in _READING:
+        of_values = x.is_floating_point() or hasattr(x, "comes_from_values")
+        if of_values and name in _READING:
+            raise Unsupported("the model reads a value of the whole batch, as to branch on it")
+        if of_values and isinstance(result, Tensor):
+            result.comes_from_values = True  # type: ignore[attr-defined]
 
 
 def _selects_by_value(func: Callable[..., Any], args: Any) -> bool:
