@@ -1,4 +1,4 @@
-"""The Jacobian of any model's prediction in its weights, by reverse or forward mode."""
+"""The Jacobian of any model's prediction in its weights, a row or a column at a time."""
 
 from collections.abc import Callable, Iterator
 from functools import cached_property, partial
