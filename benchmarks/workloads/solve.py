@@ -28,8 +28,8 @@ def solve(setting: Setting, T: int, shots: int, r: int = 64, known: int = 256) -
     inputs, targets = stacked(queries)
 
     def tuned() -> sg.TaskModels:
-        best = sg.tune(model, space, episodes, mse_loss)
-        return sg.adapt(model, space, supports, mse_loss, best.lr, best.steps)
+        best = sg.tune(model, space, episodes, mse_loss, margin=1)
+        return sg.adapt(model, space, supports, mse_loss, best.lr, best.steps, guard=False)
 
     def predicted(fleet: sg.TaskModels) -> Tensor:
         return torch.stack(fleet.predict(inputs))

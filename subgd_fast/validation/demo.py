@@ -113,7 +113,8 @@ def _test(
     lr: float | None,
     steps: int,
 ) -> Row:
-    fleet = sg.adapt(base, space, supports, mse_loss, lr=lr or 0, steps=steps)
+    # The guard would count against SGD, whose loss here spikes and recovers.
+    fleet = sg.adapt(base, space, supports, mse_loss, lr=lr or 0, steps=steps, guard=False)
     return _row(method, len(supports[0][0]), fleet, queries, lr, steps)
 
 

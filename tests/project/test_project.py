@@ -11,7 +11,8 @@ import subgd_fast as sg
 from ..helpers import ROOT
 
 LAYERS = [
-    *("errors", "sizes", "files", "progress", "ranks", "_cpu", "_cuda", "triton", "reference"),
+    *("errors", "sizes", "files", "progress", "forks", "ranks"),
+    *("_cpu", "_cuda", "triton", "reference"),
     *("models", "backends", "storage", "checkpoints", "subspace", "preconditioners", "optim"),
     *("tasks", "engines", "fleet", "meta", "representation", "posterior", "diagnosis"),
     *("validation", "cli", "__main__"),
