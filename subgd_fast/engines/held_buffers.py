@@ -27,7 +27,8 @@ def buffers_written(module: nn.Module) -> Iterator[list[str]]:
             if key in earlier and earlier[key][2].shape == now.shape:
                 tensor, version, values = earlier[key]
                 same = ((now == values) | (now != now)).all()
-                changed = tensor._version != version or not same
+                replaced = now is not tensor and key not in part._non_persistent_buffers_set
+                changed = replaced or tensor._version != version or not same
             else:
                 changed = key not in part._non_persistent_buffers_set
             names += [f"{prefix}.{key}".lstrip(".")] * changed

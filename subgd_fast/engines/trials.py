@@ -38,6 +38,10 @@ class Observation(NamedTuple):
     written: Sequence[str] = ()  # the buffers that it changed
     draws: bool = False  # whether the model or the loss drew random numbers
 
+    @property
+    def is_telling(self) -> bool:
+        return self.loss.requires_grad and bool(self.loss.abs() > 0)
+
 
 def observe(
     loop: Engine, original: nn.Module, tasks: TaskSet, batch_size: int | None
@@ -62,11 +66,11 @@ def telling(
     first: Observation, on: Callable[[int, slice], Observation], tasks: TaskSet, size: int
 ) -> Observation:
     """The first samples may have no targets, and would then show nothing about an engine."""
-    if first.loss.requires_grad and not first.loss.isnan():
+    if first.is_telling:
         return first
     for task, rows in tasks.windows(size, _MOST_WINDOWS):
         with suppress(InputError), tasks.blaming(task):  # a fault will recur in training
-            if (seen := on(task, rows)).loss.requires_grad and not seen.loss.isnan():
+            if (seen := on(task, rows)).is_telling:
                 return seen
     check_trainable(first.loss)
     return first

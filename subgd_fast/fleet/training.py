@@ -44,7 +44,7 @@ class Outcome(NamedTuple):
     increments: Tensor  # [B, recorded steps, n]
     steps: Tensor  # [B]
     diverged: Tensor  # [B]
-    blank: Tensor  # [B]: whether all its targets are masked
+    blank: Tensor  # [B]: whether all targets of the task, or of its validation set, are masked
 
 
 def read_training_data(
@@ -169,8 +169,8 @@ class Training:
         if blank:
             warn(
                 f"{len(blank)} of {count} tasks ({some_of([self.tasks.names[t] for t in blank])}) "
-                "had nothing to learn from: their loss is NaN at the base, as when all targets are "
-                "masked. They have not moved. Check their targets, or leave them out."
+                "had nothing to learn from: their loss or their validation loss is NaN, as when "
+                "all targets are masked. They have not moved. Check their targets."
             )
         if diverged:
             kept = "the base's weights" if self._starts is None else "their start"
@@ -218,6 +218,22 @@ class Training:
             *like.new_empty((2, count), dtype=torch.bool),
         )
 
+    def _blank(self, ids: range, unmoved: Tensor) -> Tensor:
+        """Which of the unmoved tasks have no targets. Others are fitted already."""
+        blank, rows = torch.zeros_like(unmoved), unmoved.nonzero()[:, 0].tolist()
+        if not rows or not self.options.lr:
+            return blank
+        some, engine = [ids[row] for row in rows], self.engine
+        loop, theta = LoopEngine(engine.model, engine.loss_fn), engine.origin.expand(len(rows), -1)
+        for tasks in filter(None, (self.tasks, self._held_out)):
+            whole = Objective(
+                engine, tasks.subset(some), some, 0, self.options.batch_size, sampled=False
+            )
+            for place in (whole.losses(theta) == 0).nonzero()[:, 0].tolist():
+                first = tasks.pieces(some[place], self.options.batch_size)[0]
+                blank[rows[place]] |= is_blank(loop, tasks.piece(some[place], first, blank.device))
+        return blank
+
     def _train(self, ids: range, bar: Any) -> Outcome:
         done = self.descend(ids, [float(self.options.lr)] * len(ids), bar.update)
         moved, path = done.coefficients, done.path
@@ -234,10 +250,7 @@ class Training:
             path = self._basis.expand(path.flatten(0, 1)).unflatten(0, path.shape[:2])
         elif self._update.only is not None:
             moved = self._update.only.project(moved)
-        blank = (done.losses[:, 0] == 0) & ~moved.any(dim=1) & (self.options.steps > 0)
-        for row in blank.nonzero()[:, 0].tolist():  # it may also be fitted exactly
-            first = self.tasks.piece(ids[row], self.tasks.pieces(ids[row], None)[0], blank.device)
-            blank[row] = is_blank(LoopEngine(self.engine.model, self.engine.loss_fn), first)
+        blank = self._blank(ids, ~moved.any(dim=1) & ~done.diverged & (self.options.steps > 0))
         if (rows := self._start_rows(ids)) is not None:
             rows[:, self._moving] += moved
         return Outcome(moved if rows is None else rows, path, done.steps, done.diverged, blank)

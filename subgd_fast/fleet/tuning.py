@@ -120,16 +120,14 @@ def tune_from(
     scored = [*range(0, max_steps, score_every), max_steps]
 
     def score(rates: list[float]) -> Tensor:
-        rows, pending = [], torch.empty(0, len(scored), dtype=torch.float64, device="cpu")
-        total = len(rates) * count * max_steps
-        with progress_bar("tuning", total, " task-steps", options.progress) as bar:
-            for ids, run_rates in _in_chunks(rates, count, training.most):
-                losses = training.descend(ids, run_rates, bar.update, stopping=False).scores
-                *whole, pending = torch.cat([pending, losses.cpu()]).split(count)
-                if len(pending) == count:
-                    whole, pending = [*whole, pending], pending[:0]
-                rows += [own.mean(dim=0) if statistic == "mean" else _median(own) for own in whole]
-        return torch.stack(rows)
+        with progress_bar(
+            "tuning", len(rates) * count * max_steps, " task-steps", options.progress
+        ) as bar:
+            chunks = (
+                training.descend(ids, run_rates, bar.update, stopping=False).scores.cpu()
+                for ids, run_rates in _in_chunks(rates, count, training.most)
+            )
+            return torch.stack(list(_by_rate(chunks, count, statistic)))
 
     scores = score(grid)
     if not scores[:, 0].isfinite().all():
@@ -192,6 +190,19 @@ def _checked_rates(rates: Iterable[float]) -> list[float]:
     return sorted({float(rate) for rate in grid})
 
 
+def _by_rate(chunks: Iterable[Tensor], count: int, statistic: str) -> Iterator[Tensor]:
+    """The statistic of each `count` successive rows. Only a median needs to keep them."""
+    seen, kept = 0, list[Tensor]()
+    for chunk in chunks:
+        for rows in chunk.tensor_split(list(range(count - seen, len(chunk), count))):
+            seen += len(rows)
+            kept.append(rows.double().sum(dim=0, keepdim=True) if statistic == "mean" else rows)
+            if seen == count:
+                losses, seen, kept = torch.cat(kept), 0, []
+                yield losses.sum(dim=0) / count if statistic == "mean" else _median(losses)
+
+
 def _median(losses: Tensor) -> Tensor:
-    ordered, count = losses.sort(dim=0).values, len(losses)
-    return (ordered[(count - 1) // 2] + ordered[count // 2]) / 2
+    middle = (len(losses) + 1) // 2, len(losses) // 2 + 1
+    lower, upper = (losses.kthvalue(place, dim=0).values.double() for place in middle)
+    return (lower + upper) / 2

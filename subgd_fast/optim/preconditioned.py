@@ -18,6 +18,7 @@ from .base import Closure, SubspaceOptimizer, evaluate, warn_skipped
 from .inner_traits import is_torchs, own_methods, remembers_weights
 from .plans import AnySubspace
 from .saved_state import StateDict, indices_in
+from .stand_ins import standing_in
 
 _OFFSET = "subgd_offset"  # in a saved state
 
@@ -177,7 +178,7 @@ class Preconditioned(SubspaceOptimizer):
         try:
             for param, offset in offsets.items():
                 stand_ins.get(param, param).add_(offset)
-            with self._standing_in(stand_ins), self._using_gradients({}):
+            with standing_in(self.optimizer, stand_ins), self._using_gradients({}):
                 result = move()
             proposal = {
                 param: copy.sub_(param) if param in stand_ins else param.sub_(copy)
@@ -236,7 +237,7 @@ class Preconditioned(SubspaceOptimizer):
             p: self._copy_of(p).copy_(p).add_(residual) for p, residual in residuals.items()
         }
         with (
-            self._standing_in(stand_ins),
+            standing_in(self.optimizer, stand_ins),
             self._using_gradients({stand_ins.get(p, p): g for p, g in shown.items()}),
         ):
             result = move()
@@ -280,34 +281,6 @@ class Preconditioned(SubspaceOptimizer):
                 was_cleared = param in grads and param.grad is None
                 param.grad = None if was_cleared else grad
 
-    @contextmanager
-    def _standing_in(self, stand_ins: dict[Tensor, Tensor]) -> Iterator[None]:
-        """Shows the inner optimizer a float32 tensor in place of each of these parameters."""
-        for param, stand_in in stand_ins.items():
-            stand_in.requires_grad_().grad = None if param.grad is None else param.grad.float()
-            state = self.state.get(param, {})
-            for key, value in state.items():
-                if isinstance(value, Tensor) and value.dtype in HALF_TYPES:
-                    state[key] = value.float()
-        try:
-            self._replace_params(stand_ins)
-            yield
-        finally:
-            self._replace_params({stand_in: param for param, stand_in in stand_ins.items()})
-            for param, stand_in in stand_ins.items():
-                if stand_in.grad is None:  # the inner optimizer may have cleared it
-                    param.grad = None
-                stand_in.requires_grad_(False).grad = None
-
-    def _replace_params(self, replacements: dict[Tensor, Tensor]) -> None:
-        if not replacements:
-            return
-        for group in self.param_groups:
-            group["params"][:] = [replacements.get(param, param) for param in group["params"]]
-        for old, new in replacements.items():
-            if old in self.state:
-                self.state[new] = self.state.pop(old)
-
     def _append_group(self, group: dict[str, Any]) -> None:
         self.optimizer.add_param_group(group)
 
@@ -327,5 +300,5 @@ class Preconditioned(SubspaceOptimizer):
         # torch casts state to the dtype of the parameter that it finds.
         halves = [p for p in self._binding.params if p.dtype in HALF_TYPES]
         stand_ins = {p: self._copy_of(p) for p in halves}
-        with self._standing_in(stand_ins):
+        with standing_in(self.optimizer, stand_ins):
             self.optimizer.load_state_dict(plain)

@@ -26,6 +26,7 @@ _MOST_SIZES = 3  # on either side
 # Times the largest size: up to which the factor is trusted, and a rising one is extrapolated.
 _TRUSTED, _FURTHEST = 2, 4
 _SETTLED = 1.2
+_MOST_TASKS = 1000  # that are cut anew
 _LEAST_TASKS = 8  # of about one size, for a factor of their own
 
 
@@ -127,6 +128,8 @@ def cut_anew(supports: TaskSet, queries: TaskSet) -> Iterator[tuple[TaskSet, Tas
 
     if len(supports) < _LEAST_TASKS:
         return
+    some = range(0, len(supports), -(-len(supports) // _MOST_TASKS))
+    supports, queries = supports.subset(some), queries.subset(some)
     sizes = np.array(supports.lengths)
     for _ in range(_MOST_SIZES):
         if np.median(sizes) < 2:

@@ -24,7 +24,7 @@ def by_selection(out, y):
 
 
 def with_a_constant(out, y):
-    return torch.tensor(0.0) if y.isnan().all() else by_selection(out, y)
+    return 0.0 if y.isnan().all() else by_selection(out, y)
 
 
 def never_nan(out, y):
@@ -86,6 +86,20 @@ def test_a_task_with_no_target_at_all_is_pointed_out():
     with pytest.warns(sg.SubGDWarning, match=r"1 of 2 tasks \(1\) had nothing to learn from"):
         tuned = sg.finetune(mlp(), tasks, by_product, 3)
     assert (tuned.diverged, tuned.deltas.any(dim=1).tolist()) == ([], [True, False])
+
+
+def test_so_is_one_whose_validation_set_has_none():
+    tasks, blank = sparsely_labelled(1), [(torch.ones(2, 3), torch.full((2, 1), torch.nan))]
+    with pytest.warns(sg.SubGDWarning, match="had nothing to learn from"):
+        sg.finetune(mlp(), tasks, by_product, 3, validation=blank)
+
+
+@pytest.mark.parametrize("engine", ["auto", "vmap"])
+def test_a_root_of_nothing_has_no_slope(engine):
+    tasks, given = sparsely_labelled(), (16, 0.01, 2)
+    ours = sg.finetune(mlp(), tasks, lambda f, y: never_nan(f, y).sqrt(), *given, engine=engine)
+    true = sg.finetune(mlp(), tasks, lambda f, y: by_selection(f, y).sqrt(), *given)
+    assert_near(ours.deltas, true.deltas, 1e-4)
 
 
 def test_a_bad_sample_is_no_blank_batch():

@@ -154,3 +154,11 @@ def test_a_huge_noise_leaves_the_prior_and_is_not_singular():
     prior = linear.design(task[0]).norm(dim=2)
     assert_near(fleet.predict_std([task[0]], noise=False)[0], prior)
     assert math.isclose(float(fleet.noise), 1e50)
+
+
+def test_the_noise_of_many_tasks_is_pooled_in_chunks(monkeypatch):
+    linear = Linear()
+    tasks = [linear.task(9, noise) for noise in torch.linspace(0.05, 0.3, 11)]
+    whole = linear.solve(tasks).noise
+    monkeypatch.setattr("subgd_fast.posterior.noise._CHUNK", 4)
+    assert_near(linear.solve(tasks).noise, whole, 1e-4)
