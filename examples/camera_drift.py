@@ -33,6 +33,7 @@ FINETUNE_LR, FINETUNE_BATCH = 3e-4, 25
 # its directions hold little of the curvature, so its rates are far larger.
 SGD_RATES = (3e-5, 1e-4, 3e-4, 1e-3, 3e-3)
 SUBGD_RATES = (1, 3, 10, 30, 100)
+PER_TENSOR_RATES = (30, 100, 300, 1000, 3000)  # the same sum is spread over more directions
 
 
 @dataclass(frozen=True)
@@ -211,7 +212,8 @@ def compare(
         ("per tensor", model, by_tensor, None),
         ("per tensor, from the mean", model, by_tensor, "mean"),
     ):
-        rates = SGD_RATES if directions is None else SUBGD_RATES
+        in_subspace = PER_TENSOR_RATES if directions is by_tensor else SUBGD_RATES
+        rates = SGD_RATES if directions is None else in_subspace
         best = sg.tune(
             base,
             directions,

@@ -131,7 +131,12 @@ class Training:
 
     def after_one_step(self, ids: Sequence[int], rates: Sequence[float]) -> Tensor:
         """[runs, 2]: the loss on each run's own task before and after its first step."""
-        tasks, options = self.tasks.subset(ids), replace(self.options, steps=1, validate_every=1)
+        return self._own_scores(self.tasks, ids, rates, steps=1)
+
+    def _own_scores(
+        self, tasks: TaskSet, ids: Sequence[int], rates: Sequence[float], steps: int
+    ) -> Tensor:
+        tasks, options = tasks.subset(ids), replace(self.options, steps=steps, validate_every=1)
         runs = Runs(tasks, tasks, ids, rates, options.seed, self._at(ids))
         settings = options.loop_settings(held_out=True, stopping=False)
         return descend(self.engine, self._update, runs, settings, int).scores
@@ -223,13 +228,11 @@ class Training:
         blank, rows = torch.zeros_like(unmoved), unmoved.nonzero()[:, 0].tolist()
         if not rows or not self.options.lr:
             return blank
-        some, engine = [ids[row] for row in rows], self.engine
-        loop, theta = LoopEngine(engine.model, engine.loss_fn), engine.origin.expand(len(rows), -1)
+        some = [ids[row] for row in rows]
+        loop = LoopEngine(self.engine.model, self.engine.loss_fn)
         for tasks in filter(None, (self.tasks, self._held_out)):
-            whole = Objective(
-                engine, tasks.subset(some), some, 0, self.options.batch_size, sampled=False
-            )
-            for place in (whole.losses(theta) == 0).nonzero()[:, 0].tolist():
+            losses = self._own_scores(tasks, some, [0.0] * len(some), steps=0)[:, 0]
+            for place in (losses == 0).nonzero()[:, 0].tolist():
                 first = tasks.pieces(some[place], self.options.batch_size)[0]
                 blank[rows[place]] |= is_blank(loop, tasks.piece(some[place], first, blank.device))
         return blank

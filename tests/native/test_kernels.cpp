@@ -371,6 +371,7 @@ void test_network(const Kernels& kernels) {
 
   const Task tasks[] = {task, task};
   const float rates[] = {.01f, .02f};
+  float losses[6];
   int64_t keys[] = {7, 7}, taken[2], diverged[2];
   std::vector<float> theta(2 * size);
   fleet_descent(kernels, team,
@@ -382,7 +383,7 @@ void test_network(const Kernels& kernels) {
                  nullptr,
                  {1, 0, 0, 0, 0, 1e6, 0, 0, 0},
                  {2, tasks, nullptr, rates, keys, nullptr, theta.data(), nullptr, nullptr, nullptr,
-                  taken, diverged, 0, 0}});
+                  losses, taken, diverged, 0, 0}});
   for (int64_t i = 0; i < 2 * size; ++i) {
     expect_near(theta[i], base[i % size] - rates[i / size] * gradient[i % size], 2e-7,
                 "fleet_descent");
