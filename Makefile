@@ -11,7 +11,7 @@ NATIVE := $(shell find csrc kernels/cuda tests/native tests/cuda_shim -type f ! 
 # the tests start spends seconds on torch's sources.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: setup demo test test-oldest-triton test-torch lint format bench bench-full clean
+.PHONY: setup demo test test-all test-oldest-triton test-torch lint format bench bench-full clean
 
 demo: setup
 	$(BIN)/subgd demo
@@ -22,8 +22,13 @@ setup:
 
 # Two processes share the cores, so their idle threads must not spin. Each takes whole files, in
 # the order that tests/conftest.py gives them.
+PYTEST := OMP_WAIT_POLICY=passive $(BIN)/python -m pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
+
 test: setup
-	OMP_WAIT_POLICY=passive $(BIN)/python -m pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
+	$(PYTEST) -m 'not slow'
+
+test-all: setup
+	$(PYTEST)
 
 # The interpreter of Triton 3.6 needs an older NumPy.
 test-oldest-triton: setup

@@ -11,6 +11,7 @@ import subgd_fast
 
 gc.set_threshold(20_000)  # at the default, collecting takes much of the time of imports and copies
 
+os.environ["TORCHINDUCTOR_VEC_ISA_OK"] = "1"  # or it compiles and runs a probe of each, for 30 s
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # before anything imports Triton
 
@@ -69,6 +70,12 @@ def _seed():
 @pytest.fixture(params=["reference", "cpu"])
 def backend(request):
     return request.param
+
+
+@pytest.fixture
+def one_thread(set_threads):
+    """For tests of many small torch calls, where a second thread only waits for a busy core."""
+    set_threads(1)
 
 
 @pytest.fixture

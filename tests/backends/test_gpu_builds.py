@@ -14,7 +14,9 @@ from ..helpers import ROOT
 from ..processes import python, run
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs GCC and Triton on Linux")
-every_architecture = pytest.mark.parametrize("architecture", [80, 90])
+every_architecture = pytest.mark.parametrize(
+    "architecture", [pytest.param(80, marks=pytest.mark.slow), 90]
+)
 
 
 @every_architecture
@@ -58,10 +60,11 @@ def test_the_cuda_kernels_keep_everything_in_registers(source, architecture, tmp
             "libasan.so",
             "not (test_ops or resume) or (slivers and not float64) or (high and int8)",
         ),
-        (
+        pytest.param(
             "thread",
             "libtsan.so",
             "descent or (test_ops and (high or convolutions) and (int8 or float32-torch.float32))",
+            marks=pytest.mark.slow,
         ),
     ],
     ids=["memory", "races"],

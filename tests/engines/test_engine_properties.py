@@ -114,24 +114,24 @@ def plain_loop(model, task, loss_fn, P):
 @settings(max_examples=EXAMPLES)
 @given(st.data())
 def test_every_engine_matches_a_plain_loop(data):
-    torch.manual_seed(data.draw(st.integers(0, 999), "seed"))
-    sequences = data.draw(st.booleans(), "sequences")
+    torch.manual_seed(data.draw(st.integers(0, 999), label="seed"))
+    sequences = data.draw(st.booleans(), label="sequences")
     known = LAYERS | OF_SEQUENCES if sequences else LAYERS
-    names = data.draw(st.lists(st.sampled_from(list(known)), max_size=4), "layers")
-    last_step = sequences and data.draw(st.booleans(), "last step")
+    names = data.draw(st.lists(st.sampled_from(list(known)), max_size=4), label="layers")
+    last_step = sequences and data.draw(st.booleans(), label="last step")
     model = nn.Sequential(
         *(known[name]() for name in names),
         Apply(lambda x: x[:, -1]) if last_step else nn.Identity(),
         nn.Linear(WIDTH, CLASSES),
     )
-    model.insert(0, linear()) if data.draw(st.booleans(), "first layer") else None
-    loss_fn, targets = LOSSES[data.draw(st.sampled_from(list(LOSSES)), "loss")]
+    model.insert(0, linear()) if data.draw(st.booleans(), label="first layer") else None
+    loss_fn, targets = LOSSES[data.draw(st.sampled_from(list(LOSSES)), label="loss")]
     sizes = st.tuples(st.integers(1, 11), st.integers(2, 3))
     shapes = [s[: 1 + sequences] for s in data.draw(st.lists(sizes, min_size=1, max_size=4))]
     tasks = [(torch.randn(*s, WIDTH), targets(s[:1] if last_step else s)) for s in shapes]
 
     space, P = None, torch.clone
-    if data.draw(st.booleans(), "subspace"):
+    if data.draw(st.booleans(), label="subspace"):
         space = sg.Subspace.from_deltas(torch.randn(3, len(flat(model))), model)
         P = ((V := space.basis()) * space.weights @ V.T).mv
     try:

@@ -29,7 +29,8 @@ EVERY_CASE = [*cases.TINY, *cases.QUICK, *cases.FULL, *cases.ON_A_GPU]
 
 def test_every_workload_runs_at_a_toy_size(tmp_path, monkeypatch):
     monkeypatch.delenv("PYTEST_XDIST_WORKER", raising=False)  # or pytest-benchmark times nothing
-    printed = python("-m", "pytest", "benchmarks", "--tiny", f"--out={tmp_path}")
+    command = "-m", "pytest", "benchmarks", "--tiny", f"--out={tmp_path}"
+    printed = python(*command, OMP_NUM_THREADS="1", MKL_NUM_THREADS="1")
     found = json.loads((tmp_path / "results.json").read_text())
     measured = {row["work"] for row in found["rows"]} | {
         k.split("-")[0] for k in found["not measured"]

@@ -22,9 +22,8 @@ SMALL = camera_drift.Sizes(
 
 
 @pytest.fixture(autouse=True)
-def _small(monkeypatch, set_threads):
+def _small(monkeypatch, one_thread):
     monkeypatch.setattr(camera_drift, "PIXELS", 16)
-    set_threads(1)
 
 
 def write_images(folder, count=10):
@@ -103,7 +102,8 @@ def test_the_mean_difference_gives_the_average_checkpoint(tmp_path):
 
 
 def test_the_comparison_runs_and_resumes(tmp_path, capsys, monkeypatch):
-    monkeypatch.setattr(camera_drift, "SUBGD_RATES", (1e-3, 1e-2, 1e-1))  # for the stand-in
+    for rates in ("SGD_RATES", "SUBGD_RATES", "PER_TENSOR_RATES"):
+        monkeypatch.setattr(camera_drift, rates, (1e-3, 1e-1))  # for the stand-in
     images, work = camera_drift.read_images(write_images(tmp_path / "images")), tmp_path / "work"
 
     def run(sizes):

@@ -101,6 +101,7 @@ def test_the_published_files():
     assert 1.5 < float(targets.exp().mean()) < 2.5  # mm a day, as in New England
 
 
+@pytest.mark.slow
 @needs_camels
 def test_subgd_beats_sgd_on_held_out_rivers(tmp_path):
     subprocess.run([sys.executable, SHARED / "unpack.py", "camels", tmp_path], check=True)

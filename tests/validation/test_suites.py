@@ -9,6 +9,9 @@ from matplotlib.image import imread
 import subgd_fast as sg
 from subgd_fast.cli import validate
 from subgd_fast.cli.main import main
+from subgd_fast.validation.suites import hydrology
+
+pytestmark = pytest.mark.usefixtures("one_thread")
 
 # The rows, the pictures, and a claim that a random subspace must not bear out.
 SUITES = {
@@ -26,7 +29,25 @@ def run(suite, out, capsys):
     return code, json.loads(printed.out), printed.err
 
 
-@pytest.mark.parametrize("suite", SUITES)
+def test_hydrology_from_the_supervised_start(tmp_path, capsys, monkeypatch):
+    """The quick form makes no claim about the other starts, which take most of its time."""
+    rows = {name: row for name, row in hydrology.PAPER.items() if name.startswith("Supervised")}
+    over_shots = hydrology.plots.over_shots
+    monkeypatch.setattr(hydrology, "STARTS", {"Supervised": hydrology.STARTS["Supervised"]})
+    monkeypatch.setattr(hydrology, "PAPER", rows)
+    monkeypatch.setattr(
+        hydrology.plots,
+        "over_shots",
+        lambda report, _, *rest: over_shots(report, {"": rows}, *rest),
+    )
+    monkeypatch.setitem(SUITES, "hydrology", (2 + 1, *SUITES["hydrology"][1:]))
+    test_suite("hydrology", tmp_path, capsys, monkeypatch)
+
+
+@pytest.mark.parametrize(
+    "suite",
+    [pytest.param(name, marks=[pytest.mark.slow] * (name == "hydrology")) for name in SUITES],
+)
 def test_suite(suite, tmp_path, capsys, monkeypatch):
     rows, pictures, telling = SUITES[suite]
     code, report, _ = run(suite, tmp_path, capsys)
