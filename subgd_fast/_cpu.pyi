@@ -21,6 +21,27 @@ def fleet_adam_step(
     /,
 ) -> None: ...
 def gram(isa: str, values: Tensor, base: Tensor | None, sums: Tensor, threads: int, /) -> None: ...
+def fold(
+    isa: str,
+    rows: Tensor,
+    rotation: Tensor,
+    values: Tensor,
+    base: Tensor | None,
+    total: Tensor,
+    cross: Tensor,
+    threads: int,
+    /,
+) -> None: ...
+def sketch(
+    isa: str,
+    values: Tensor,
+    base: Tensor | None,
+    Q: Tensor,
+    product: Tensor,
+    squares: Tensor,
+    threads: int,
+    /,
+) -> None: ...
 def combine(
     isa: str,
     values: Tensor,

@@ -9,6 +9,7 @@
 #include "cpu/product_kernels.h"
 #include "cpu/simd.h"
 #include "cpu/system_kernels.h"
+#include "cpu/thin_kernels.h"
 
 namespace subgd::SUBGD_ISA {
 namespace {
@@ -232,6 +233,9 @@ constexpr Kernels make_table() {
   table.adam = adam;
   table.gram = gram;
   table.combine = combine;
+  table.combine_floats = combine_floats;
+  table.sketch = sketch;
+  table.fold = fold;
   table.project_group = project_group;
   table.back_project_group = back_project_group;
   table.eigen = eigen;

@@ -14,6 +14,8 @@ constexpr int64_t kMaxLanes = 16;    // floats in the widest vector of any varia
 constexpr int64_t kChunk = 96;       // columns of differences per call of gram or combine
 constexpr int kMaxGroup = 6;         // tasks in the largest group of any variant
 constexpr int64_t kTaskBlock = 256;  // tasks that combine packs at a time
+constexpr int64_t kThinTasks = 48;   // and the float32 products
+constexpr int64_t kThinPanel = 8;    // rows that those may work on at a time
 
 enum class Dtype { kFloat32, kBFloat16, kFloat16, kFloat64, kInt8, kInt64 };
 
@@ -33,6 +35,16 @@ struct Differences {
   const float* base;   // null for zeros
   Dtype dtype;
   int64_t tasks, columns, stride;
+};
+
+// One step of the incremental SVD: `rows` becomes [U^T B; D], and `total` gains the sum of D's
+// rows.
+struct Fold {
+  Differences old_rows, new_rows;  // B, which lies in `rows`, and D
+  float* rows;
+  const float* rotation;  // U, as [kept / kThinPanel][rows of B][kThinPanel], filled up with zeros
+  int64_t kept;
+  double* total;
 };
 
 struct AdamSettings {
@@ -122,6 +134,19 @@ struct Kernels {
   // Here `packed` has kChunk values for each task of a block, then for each direction of `mixing`.
   void (*combine)(const Differences&, int64_t begin, int64_t count, const double* mixing,
                   int64_t rank, double* packed, float* out, float* mean);
+
+  // The same in float32. `mixing` is [tasks][width], for a whole number of vectors, and `packed`
+  // [kThinTasks][kChunk]. Fills Z [kChunk][width] and `count` values of `mean`.
+  void (*combine_floats)(const Differences&, int64_t begin, int64_t count, const float* mixing,
+                         int64_t width, float* packed, float* Z, float* mean);
+  // Y += D D^T Q for these columns, and the lanes of squares[task] together gain the row's squared
+  // length. Z is scratch. Y and `packed` have rows for the tasks rounded up to kThinTasks.
+  void (*sketch)(const Differences&, int64_t begin, int64_t count, const float* Q, int64_t width,
+                 float* packed, float* Z, float* Y, float* squares);
+  // `cross` [rows + kThinPanel][width] gains the new rows times D^T, where `width` is the tasks of
+  // D in whole vectors. `scratch` has kChunk values for each row of B and of `cross`, and `width`
+  // more.
+  void (*fold)(const Fold&, int64_t begin, int64_t count, float* scratch, float* cross);
 
   // As project and back_project, for up to `group` vectors x[t]. `sums` and `steps` are
   // [group][rank]. project_group may read and sum all `group` of them.

@@ -1,21 +1,40 @@
 #include "cpu/products.h"
 
 #include <atomic>
+#include <numeric>
 
 namespace subgd {
 namespace {
 
 // Zeros that start on a cache line, so that no vector straddles two.
+template <class Real>
 class Buffer {
  public:
-  explicit Buffer(int64_t count) : values_(count + 8) {}
-  double* data() {
-    return values_.data() + (-reinterpret_cast<uintptr_t>(values_.data()) % 64) / 8;
+  explicit Buffer(int64_t count) : values_(count + 64 / sizeof(Real)) {}
+  Real* data() {
+    return values_.data() + (-reinterpret_cast<uintptr_t>(values_.data()) % 64) / sizeof(Real);
   }
 
  private:
-  std::vector<double> values_;
+  std::vector<Real> values_;
 };
+
+// One for each part.
+template <class Real>
+std::vector<Buffer<Real>> buffers(int parts, int64_t count) {
+  std::vector<Buffer<Real>> all;
+  for (int part = 0; part < parts; ++part) all.emplace_back(count);
+  return all;
+}
+
+// A matrix [rows][columns], with its rows filled up to `width` with zeros.
+Buffer<float> widened(const float* matrix, int64_t rows, int64_t columns, int64_t width) {
+  Buffer<float> wide(rows * width);
+  for (int64_t row = 0; row < rows; ++row) {
+    std::copy_n(matrix + row * columns, columns, wide.data() + row * width);
+  }
+  return wide;
+}
 
 int parts_for(const Context& context, const Differences& d) {
   return count_parts(d.tasks * d.columns, context.threads);
@@ -31,16 +50,27 @@ void for_each_chunk(const Differences& d, Range chunks, const Body& body) {
   }
 }
 
+// Runs body(part, begin, count). Where no sum crosses threads, they can take work as they come
+// free: they share their cores with the threads that read and write files.
+template <class Body>
+void for_each_chunk_in_turns(const Differences& d, int parts, const Body& body) {
+  const int64_t turn = std::clamp<int64_t>(count_chunks(d) / (16 * parts), 1, 16);
+  std::atomic<int64_t> next = 0;
+  for_each_part(parts, [&](int part) {
+    for (int64_t first; (first = next.fetch_add(turn)) < count_chunks(d);) {
+      for_each_chunk(d, {first, first + turn},
+                     [&](int64_t begin, int64_t count) { body(part, begin, count); });
+    }
+  });
+}
+
 }  // namespace
 
 void gram(const Context& context, const Differences& d, double* sums) {
   const int64_t size = round_up(d.tasks, context.kernels.panel);
   const int parts = parts_for(context, d);
-  std::vector<Buffer> packed, partial;
-  for (int part = 0; part < parts; ++part) {
-    packed.emplace_back(size * kChunk);
-    partial.emplace_back(size * size);
-  }
+  auto packed = buffers<double>(parts, size * kChunk);
+  auto partial = buffers<double>(parts, size * size);
   for_each_part(parts, [&](int part) {
     for_each_chunk(d, share(count_chunks(d), part, parts), [&](int64_t begin, int64_t count) {
       context.kernels.gram(d, begin, count, packed[part].data(), partial[part].data());
@@ -49,7 +79,7 @@ void gram(const Context& context, const Differences& d, double* sums) {
   for (int64_t i = 0; i < d.tasks; ++i) {
     for (int64_t j = 0; j <= i; ++j) {
       double sum = 0;
-      for (Buffer& part : partial) sum += part.data()[i * size + j];
+      for (auto& part : partial) sum += part.data()[i * size + j];
       sums[i * d.tasks + j] += sum;
       if (j != i) sums[j * d.tasks + i] += sum;
     }
@@ -59,29 +89,83 @@ void gram(const Context& context, const Differences& d, double* sums) {
 void combine(const Context& context, const Differences& d, const double* mixing, int64_t rank,
              float* out, float* mean) {
   const int64_t panel = context.kernels.panel;
-  Buffer panels(round_up(rank, panel) * d.tasks);
+  Buffer<double> panels(round_up(rank, panel) * d.tasks);
   for (int64_t task = 0; task < d.tasks; ++task) {
     for (int64_t k = 0; k < rank; ++k) {
       panels.data()[(k / panel * d.tasks + task) * panel + k % panel] = mixing[task * rank + k];
     }
   }
   const int parts = parts_for(context, d);
-  std::vector<Buffer> packed;
-  for (int part = 0; part < parts; ++part) {
-    packed.emplace_back((std::min(d.tasks, kTaskBlock) + round_up(rank, panel)) * kChunk);
-  }
-  // No sum crosses threads here, so they take work as they come free: they share their cores with
-  // the threads that read and write files.
-  constexpr int64_t kChunksPerTurn = 16;
-  std::atomic<int64_t> next = 0;
-  for_each_part(parts, [&](int part) {
-    for (int64_t first; (first = next.fetch_add(kChunksPerTurn)) < count_chunks(d);) {
-      for_each_chunk(d, {first, first + kChunksPerTurn}, [&](int64_t begin, int64_t count) {
-        context.kernels.combine(d, begin, count, panels.data(), rank, packed[part].data(), out,
-                                mean);
-      });
-    }
+  const int64_t rows = std::min(d.tasks, kTaskBlock) + round_up(rank, panel);
+  auto packed = buffers<double>(parts, rows * kChunk);
+  for_each_chunk_in_turns(d, parts, [&](int part, int64_t begin, int64_t count) {
+    context.kernels.combine(d, begin, count, panels.data(), rank, packed[part].data(), out, mean);
   });
+}
+
+void combine(const Context& context, const Differences& d, const float* mixing, int64_t rank,
+             float* out, float* mean) {
+  const int64_t width = round_up(rank, context.kernels.lanes);
+  const int parts = parts_for(context, d);
+  Buffer<float> wide = widened(mixing, d.tasks, rank, width);
+  auto scratch = buffers<float>(parts, (kThinTasks + width) * kChunk);
+  for_each_chunk_in_turns(d, parts, [&](int part, int64_t begin, int64_t count) {
+    float *packed = scratch[part].data(), *Z = packed + kThinTasks * kChunk;
+    context.kernels.combine_floats(d, begin, count, wide.data(), width, packed, Z, mean + begin);
+    for (int64_t c = 0; c < count; ++c) std::copy_n(Z + c * width, rank, out + (begin + c) * rank);
+  });
+}
+
+void sketch(const Context& context, const Differences& d, const float* Q, int64_t rank,
+            float* product, float* squares) {
+  const int64_t lanes = context.kernels.lanes, width = round_up(rank, lanes);
+  const int64_t rows = round_up(d.tasks, kThinTasks);
+  const int parts = parts_for(context, d);
+  Buffer<float> wide = widened(Q, d.tasks, rank, width);
+  auto scratch = buffers<float>(parts, (rows + width) * kChunk);
+  auto Y = buffers<float>(parts, rows * width), by_lane = buffers<float>(parts, d.tasks * lanes);
+  for_each_part(parts, [&](int part) {
+    float *packed = scratch[part].data(), *Z = packed + rows * kChunk;
+    for_each_chunk(d, share(count_chunks(d), part, parts), [&](int64_t begin, int64_t count) {
+      context.kernels.sketch(d, begin, count, wide.data(), width, packed, Z, Y[part].data(),
+                             by_lane[part].data());
+    });
+  });
+  std::fill_n(product, d.tasks * rank, 0.f);
+  std::fill_n(squares, d.tasks, 0.f);
+  for (int part = 0; part < parts; ++part) {
+    for (int64_t task = 0; task < d.tasks; ++task) {
+      const float *y = Y[part].data() + task * width, *own = by_lane[part].data() + task * lanes;
+      for (int64_t k = 0; k < rank; ++k) product[task * rank + k] += y[k];
+      squares[task] += std::accumulate(own, own + lanes, 0.f);
+    }
+  }
+}
+
+void fold(const Context& context, Fold f, double* cross) {
+  const Differences& d = f.new_rows;
+  const int64_t old = f.old_rows.tasks, rows = f.kept + d.tasks;
+  const int64_t width = round_up(d.tasks, context.kernels.lanes);
+  Buffer<float> panels(round_up(f.kept, kThinPanel) * old);
+  for (int64_t row = 0; row < old; ++row) {
+    for (int64_t k = 0; k < f.kept; ++k) {
+      const int64_t at = (k / kThinPanel * old + row) * kThinPanel + k % kThinPanel;
+      panels.data()[at] = f.rotation[row * f.kept + k];
+    }
+  }
+  f.rotation = panels.data();
+  const int parts = parts_for(context, f.old_rows);
+  auto scratch = buffers<float>(parts, (old + rows + kThinPanel + width) * kChunk);
+  auto partial = buffers<float>(parts, (rows + kThinPanel) * width);
+  for_each_part(parts, [&](int part) {
+    for_each_chunk(d, share(count_chunks(d), part, parts), [&](int64_t begin, int64_t count) {
+      context.kernels.fold(f, begin, count, scratch[part].data(), partial[part].data());
+    });
+  });
+  for (int64_t i = 0; i < rows * d.tasks; ++i) {
+    cross[i] = 0;
+    for (auto& part : partial) cross[i] += part.data()[i / d.tasks * width + i % d.tasks];
+  }
 }
 
 }  // namespace subgd

@@ -45,14 +45,14 @@ constexpr int bit_set(int i) {
 // Adds lanes that differ in kBit. Those of a land where it is clear, and those of b where it is
 // set.
 template <int kBit>
-SUBGD_INLINE Floats fold(Floats a, Floats b) {
+SUBGD_INLINE Floats add_across(Floats a, Floats b) {
   return shuffle<bit_clear<kBit>>(a, b) + shuffle<bit_set<kBit>>(a, b);
 }
 
 // Lane i is the total of v[i].
 template <int kBit = kLanes / 2>
 SUBGD_INLINE Floats sum_lanes(Floats (&v)[kLanes]) {
-  SUBGD_UNROLL for (int i = 0; i < kBit; ++i) v[i] = fold<kBit>(v[i], v[i + kBit]);
+  SUBGD_UNROLL for (int i = 0; i < kBit; ++i) v[i] = add_across<kBit>(v[i], v[i + kBit]);
   if constexpr (kBit > 1) return sum_lanes<kBit / 2>(v);
   return v[0];
 }
@@ -64,7 +64,7 @@ constexpr int flipped(int i) {
 
 // Each argument's total.
 SUBGD_INLINE Four sum_lanes(Floats a, Floats b, Floats c, Floats d) {
-  Floats x = fold<1>(fold<2>(a, c), fold<2>(b, d));
+  Floats x = add_across<1>(add_across<2>(a, c), add_across<2>(b, d));
   if (kLanes > 8) x += shuffle<flipped<8>>(x, x);
   if (kLanes > 4) x += shuffle<flipped<4>>(x, x);
   return Four{x[0], x[1], x[2], x[3]};

@@ -255,12 +255,54 @@ void run_combine(const std::string& isa, py::handle values, py::handle base, py:
   TensorReader reader(verified);
   const Differences d = read_differences(reader, values, base);
   const int64_t rank = length_of(mixing, -1);
-  void* weights = reader.dense(mixing, Dtype::kFloat64, {d.tasks, rank}, {"The mixing matrix"});
+  const Label label = {"The mixing matrix"};
+  const bool narrow = reader.dtype(mixing, label) == Dtype::kFloat32;
+  void* weights =
+      reader.dense(mixing, narrow ? Dtype::kFloat32 : Dtype::kFloat64, {d.tasks, rank}, label);
   float* out = reader.floats(rows, {d.columns, rank}, {"The combined rows"});
   float* mean_out = reader.floats(mean, {d.columns}, {"The mean"});
   const Context context = {kernels_named(isa), threads};
   py::gil_scoped_release unlocked;
+  if (narrow) return combine(context, d, static_cast<float*>(weights), rank, out, mean_out);
   combine(context, d, static_cast<double*>(weights), rank, out, mean_out);
+}
+
+void run_sketch(const std::string& isa, py::handle values, py::handle base, py::handle Q,
+                py::handle product, py::handle squares, int threads) {
+  Spans verified;
+  TensorReader reader(verified);
+  const Differences d = read_differences(reader, values, base);
+  const int64_t rank = length_of(Q, -1);
+  const float* directions = reader.floats(Q, {d.tasks, rank}, {"The directions"});
+  float* out = reader.floats(product, {d.tasks, rank}, {"The product"});
+  float* squares_out = reader.floats(squares, {d.tasks}, {"The squared lengths"});
+  const Context context = {kernels_named(isa), threads};
+  py::gil_scoped_release unlocked;
+  sketch(context, d, directions, rank, out, squares_out);
+}
+
+void run_fold(const std::string& isa, py::handle rows, py::handle rotation, py::handle values,
+              py::handle base, py::handle total, py::handle cross, int threads) {
+  Spans verified;
+  TensorReader reader(verified);
+  const Differences old = read_differences(reader, rows, py::none());
+  const Differences d = read_differences(reader, values, base);
+  const int64_t kept = length_of(rotation, -1);
+  if (old.dtype != Dtype::kFloat32 || old.columns != d.columns || kept + d.tasks > old.tasks ||
+      old.stride < old.columns) {
+    throw InputError("The sketch's rows must be float32, with room for the kept and the new ones.");
+  }
+  const Fold f = {
+      old,
+      d,
+      static_cast<float*>(const_cast<void*>(old.values)),
+      reader.floats(rotation, {old.tasks, kept}, {"The rotation"}),
+      kept,
+      static_cast<double*>(reader.dense(total, Dtype::kFloat64, {d.columns}, {"The sum"}))};
+  void* out = reader.dense(cross, Dtype::kFloat64, {kept + d.tasks, d.tasks}, {"The products"});
+  const Context context = {kernels_named(isa), threads};
+  py::gil_scoped_release unlocked;
+  fold(context, f, static_cast<double*>(out));
 }
 
 // One call on small systems, whose results must be new tensors.
@@ -368,6 +410,8 @@ PYBIND11_MODULE(_cpu, module) {
   module.def("fleet_adam_step", run_fleet_adam_step);
   module.def("gram", run_gram);
   module.def("combine", run_combine);
+  module.def("sketch", run_sketch);
+  module.def("fold", run_fold);
   module.def("fleet_spectra", run_fleet_spectra);
   module.def("fleet_ridge", run_fleet_ridge);
   module.def("fleet_evidence", run_fleet_evidence);

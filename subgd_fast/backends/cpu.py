@@ -233,7 +233,16 @@ class CpuBackend:
         return rows, mean
 
     def sketch(self, block: Differences, Q: Tensor) -> tuple[Tensor, Tensor]:
-        return ReferenceBackend().sketch(block, Q)  # two products that BLAS does well
+        values, Q = _by_rows(block.values), Q.float().contiguous()
+        product, squares = torch.empty_like(Q), Q.new_empty(len(Q))
+        _cpu.sketch(self._isa, values, block.base, Q, product, squares, get_num_threads())
+        return product, squares
+
+    def fold(self, rows: Tensor, rotation: Tensor, block: Differences, total: Tensor) -> Tensor:
+        values, U = _by_rows(block.values), rotation.float().contiguous()
+        cross = total.new_empty((U.shape[1] + len(values), len(values)))
+        _cpu.fold(self._isa, rows, U, values, block.base, total, cross, get_num_threads())
+        return cross
 
 
 def _by_rows(matrix: Tensor) -> Tensor:

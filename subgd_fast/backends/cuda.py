@@ -205,3 +205,6 @@ class CudaBackend:
 
     def sketch(self, block: Differences, Q: Tensor) -> tuple[Tensor, Tensor]:
         return self._rest.sketch(block, Q)
+
+    def fold(self, rows: Tensor, rotation: Tensor, block: Differences, total: Tensor) -> Tensor:
+        return self._rest.fold(rows, rotation, block, total)

@@ -145,8 +145,12 @@ class Backend(Protocol):
         """Adds D Dᵀ to float64 `sums`."""
 
     def combine(self, block: Differences, mixing: Tensor) -> tuple[Tensor, Tensor]:
-        """Returns Dᵀ · `mixing` and the mean of D's rows. `mixing` and the sums are float64, and
-        the results float32."""
+        """Returns Dᵀ · `mixing` and the mean of D's rows. The sums are at least as precise as
+        `mixing`, which is float64 or float32. The results are float32."""
 
     def sketch(self, block: Differences, Q: Tensor) -> tuple[Tensor, Tensor]:
         """Returns D Dᵀ Q and each row's squared length, in the precision of `block.dense()`."""
+
+    def fold(self, rows: Tensor, rotation: Tensor, block: Differences, total: Tensor) -> Tensor:
+        """Writes S = [rotationᵀ · rows; D] over the first of the float32 `rows`, and adds D's rows
+        to float64 `total`. Returns S Dᵀ in float64, from sums in float32 or wider."""

@@ -157,13 +157,20 @@ class ReferenceBackend:
         sums += ops.gram(block.dense().double())
 
     def combine(self, block: Differences, mixing: Tensor) -> tuple[Tensor, Tensor]:
-        rows, mean = ops.combine(block.dense().double(), mixing)
+        with _exact(mixing.device):
+            rows, mean = ops.combine(block.dense().to(mixing.dtype), mixing)
         return rows.float(), mean.float()
 
     def sketch(self, block: Differences, Q: Tensor) -> tuple[Tensor, Tensor]:
         D = block.dense()
         with _exact(D.device):
             return ops.sketch(D, Q.to(D.dtype))
+
+    def fold(self, rows: Tensor, rotation: Tensor, block: Differences, total: Tensor) -> Tensor:
+        S, cross, summed = ops.fold(rows.double(), rotation.double(), block.dense().double())
+        rows[: len(S)] = S
+        total += summed
+        return cross
 
 
 def least_squares_ops(backend: Backend) -> LeastSquaresOps:

@@ -157,6 +157,16 @@ class TritonBackend:
         with on_device(Q.device):
             return self._products.sketch(*_checked(block, Q), Q.float().contiguous())
 
+    def fold(self, rows: Tensor, rotation: Tensor, block: Differences, total: Tensor) -> Tensor:
+        """Made of `combine` and `gram`."""
+        kept, count = rotation.shape[1], len(block.values)
+        S = rows[: kept + count]
+        S[:kept] = self.combine(Differences(rows), rotation)[0].T
+        S[kept:] = block.dense()
+        total += S[kept:].sum(dim=0, dtype=torch.float64)
+        self.gram(Differences(S), gram := total.new_zeros((len(S), len(S))))
+        return gram[:, kept:]
+
     def __reduce__(self) -> tuple[object, ...]:
         return TritonBackend, ()
 

@@ -204,6 +204,12 @@ def sketch(D: Tensor, Q: Tensor) -> tuple[Tensor, Tensor]:
     return D @ (D.T @ Q), torch.linalg.vector_norm(D, dim=1) ** 2
 
 
+def fold(B: Tensor, U: Tensor, D: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """One step of the incremental SVD: the new rows S = [UᵀB; D], S Dᵀ, and the sum of D's rows."""
+    S = torch.cat([U.T @ B, D])
+    return S, S @ D.T, D.sum(dim=0)
+
+
 def _adam(
     g: Tensor, m: Tensor, v: Tensor, t: int | Tensor, beta1: float, beta2: float, eps: float
 ) -> tuple[Tensor, Tensor, Tensor]:

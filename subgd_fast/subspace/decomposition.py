@@ -79,8 +79,13 @@ def decompose(
     """
     share, progress = Share(layout.size, processes), processes.shows(progress)
     backend = select(options.backend, source.device, source.dtype)
-    total = strategy.passes * source.tasks * source.size
+    per_pass = source.tasks * source.size
+    total = strategy.passes * per_pass
     with progress_bar(f"decomposing ({strategy.method})", total, " values", progress) as bar:
+
+        def expect_passes(before_the_last: int) -> None:
+            bar.total = (before_the_last + 1) * per_pass
+
         reader = Reader(source, backend, strategy.width, share, bar.update)
         if strategy.method == "exact":
             factors = exact.factor(reader, options.rank)
@@ -88,7 +93,7 @@ def decompose(
             assert options.rank is not None
             if strategy.method == "randomized":
                 settings = strategy.directions, options.iterations, options.seed
-                factors = randomized.factor(reader, options.rank, *settings)
+                factors = randomized.factor(reader, options.rank, *settings, expect_passes)
             else:
                 sketch = RowSketch(
                     share, strategy.directions, backend, source.device, strategy.width

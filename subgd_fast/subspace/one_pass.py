@@ -10,12 +10,16 @@ import torch
 from torch import Tensor
 
 from ..backends.basis import allocate
-from ..backends.interface import Backend
+from ..backends.interface import Backend, Differences
 from .contents import Contents
 from .share import Share
 from .sources import PIECE_VALUES, MatrixSource, Reader
 from .spectrum import Factors, Growth, effective_rank, eigenpairs, growth_of, kept_rank, mixing_for
 from .tiled import TiledBasis
+
+# A Gram matrix from float32 sums serves if the weakest kept eigenvalue is above this share of the
+# largest. Its errors add up, so it is made anew in float64 after so many steps.
+_RESOLVED, _STEPS_IN_FLOAT32 = 1e-5, 64
 
 
 def sketch_bytes(size: int, directions: int) -> int:
@@ -28,6 +32,8 @@ class RowSketch:
 
     rows_per_task = 1  # the most of any update
     _analysis: tuple[Tensor, Tensor, Growth] | None = None  # until the rows change
+    _rough_gram: Tensor | None = None  # B Bᵀ, if the last step gave it
+    _rough_steps = 0
 
     def __init__(
         self,
@@ -54,6 +60,7 @@ class RowSketch:
         basis = saved.tiles.truncate(min(saved.rank, len(self._rows)))
         self.tasks, self._filled = contents.task_count, basis.rank
         self.rows_per_task, self._analysis = contents.rows_per_task, None
+        self._rough_gram = None
         squares = contents.spectrum * self.tasks
         lengths = squares[: basis.rank].sqrt().to(self._rows)
         for start, stop in basis.blocks():
@@ -68,17 +75,10 @@ class RowSketch:
     def add(self, reader: Reader) -> None:
         self.rows_per_task, done = max(self.rows_per_task, reader.source.rows_per_task), 0
         while done < reader.source.tasks:
-            if self._filled == len(self._rows):
-                self._reduce()
-            room = min(len(self._rows) - self._filled, self._directions)
-            count, self._analysis = min(room, reader.source.tasks - done), None
-            free = self._rows[self._filled : self._filled + count]
-            for start, piece in reader.pieces(range(done, done + count)):
-                columns = slice(start, start + piece.values.shape[1])
-                free[:, columns] = piece.dense()
-                reader.check_finite(free[:, columns].sum(dim=1), start, piece, first=done)
-                self._sum[columns] += free[:, columns].sum(dim=0, dtype=torch.float64)
-            self._filled, self.tasks, done = self._filled + count, self.tasks + count, done + count
+            room = len(self._rows) - self._filled
+            count = min(room or self._directions, self._directions, reader.source.tasks - done)
+            (self._append if room else self._fold)(reader, range(done, done + count))
+            self.tasks, self._analysis, done = self.tasks + count, None, done + count
 
     def error_bound(self, rank: int) -> float:
         # The best r directions of D hold at most `missed` more than ours, which hold `captured`.
@@ -125,11 +125,41 @@ class RowSketch:
         spaced = last[0] < self.tasks and (not earlier or last[0] >= 1.5 * earlier[-1][0])
         return *earlier, *([last] if spaced else []), now
 
-    def _reduce(self) -> None:
-        (squares, U, growth), kept = self._analysed(), self._directions
-        for start, piece in self._reader().pieces():  # B ← UᵀB = Σ Vᵀ, in place
-            rows = self._backend.combine(piece, U[:, :kept])[0]
-            self._rows[:kept, start : start + len(rows)] = rows.T
+    def _append(self, reader: Reader, tasks: range) -> None:
+        free = self._rows[self._filled : self._filled + len(tasks)]
+        for start, piece in reader.pieces(tasks):
+            columns = slice(start, start + piece.values.shape[1])
+            free[:, columns] = piece.dense()
+            reader.check_finite(free[:, columns].sum(dim=1), start, piece, first=tasks.start)
+            self._sum[columns] += free[:, columns].sum(dim=0, dtype=torch.float64)
+        self._filled, self._rough_gram = self._filled + len(tasks), None
+
+    def _fold(self, reader: Reader, tasks: range) -> None:
+        """B ← [Σ Vᵀ; D] in one sweep, which also gives the next Gram matrix."""
+        (squares, U, growth), kept = self._analysed_roughly(), self._directions
+        rotation, size = U[:, :kept], kept + len(tasks)
+        cross = squares.new_zeros((size, len(tasks)))
+        step = PIECE_VALUES * len(tasks) // len(self._rows)  # for the temporaries of all rows
+        for start, piece in reader.pieces(tasks, max(step, 1)):
+            columns = slice(start, start + piece.values.shape[1])
+            rows = self._rows[:, columns]
+            if piece.values.dtype == torch.float64:
+                piece = Differences(piece.dense().float())
+            cross += self._backend.fold(rows, rotation, piece, self._sum[columns])
+            if not cross.isfinite().all():  # then a value is not, or the squares overflow
+                reader.check_finite(rows[kept:size].sum(dim=1), start, piece, first=tasks.start)
+        gram = torch.block_diag(squares[:kept].diag(), cross[kept:])
+        gram[:, kept:] = cross = self.share.processes.total(cross)
+        gram[kept:] = cross.T
         self._dropped_trace += float(squares[kept:].sum())
         self._dropped_norm += float(squares[kept])
-        self._filled, self._growth, self._analysis = kept, growth, None
+        self._filled, self._growth, self._rough_gram = size, growth, gram
+
+    def _analysed_roughly(self) -> tuple[Tensor, Tensor, Growth]:
+        """As `_analysed`, from the last step's Gram matrix where that is precise enough."""
+        gram, self._rough_steps = self._rough_gram, self._rough_steps + 1
+        if gram is not None and self._rough_steps % _STEPS_IN_FLOAT32 and gram.isfinite().all():
+            squares, U = eigenpairs(gram, self.share.processes)
+            if squares[self._directions - 1] > _RESOLVED * squares[0]:
+                return squares, U, self._growth_with(squares, U, gram.diagonal())
+        return self._analysed()

@@ -11,6 +11,7 @@ from ..errors import InputError, check_choice, check_count, check_options, check
 from ..sizes import format_size, parse_size
 from .contents import Contents
 from .one_pass import sketch_bytes
+from .randomized import KEPT_BLOCKS, USUAL_PASSES
 from .share import Share
 from .sources import PIECE_VALUES, Source
 from .weights import check_weighting
@@ -19,6 +20,8 @@ METHODS = ("auto", "exact", "randomized", "sketch")
 FORMS = ("auto", "dense", "factored")
 
 _ALWAYS_EXACT_TASKS = 1024
+# In float32 operations that take as long: reading a value, and LAPACK's work for each side³.
+_READ_COST, _EIGENPAIR_COST = 200, 30
 # A block has this many values, however large the budget, unless its reads would then be short.
 _BLOCK_VALUES, _LONG_READ = 1 << 25, 1 << 17
 _BYTES_PER_PIECE_VALUE = 32  # its temporaries: float64 copies, its part of the basis, the rounding
@@ -40,7 +43,7 @@ class Options:
     method: str = "auto"
     memory: str | int | None = None
     oversampling: int | None = None
-    iterations: int = 2
+    iterations: int | None = None
     seed: int = 0
     weighting: str = "eigenvalue"
     scaling: str = "sum"
@@ -59,7 +62,8 @@ class Options:
             raise InputError(f"The {self.method} method cannot keep all directions. Give a rank.")
         if self.oversampling is not None:
             check_count("oversampling", self.oversampling, 0)
-        check_count("iterations", self.iterations, 1)
+        if self.iterations is not None:
+            check_count("iterations", self.iterations, 1)
         check_seed(self.seed)
         check_weighting(self.weighting, self.scaling)
         check_choice("form", self.form, FORMS)
@@ -107,6 +111,11 @@ class Options:
         assert self.rank is not None
         spare = max(self.rank // 2, 16) if self.oversampling is None else self.oversampling
         return int(self.rank + spare)
+
+    @property
+    def randomized_passes(self) -> int:
+        """With the last, which makes the basis. A flat or a very steep spectrum takes more."""
+        return 1 + (USUAL_PASSES if self.iterations is None else self.iterations + 1)
 
     def check_rank(self, tasks: float, size: float) -> None:
         for limit, what in ((tasks, "tasks"), (size, "parameters")):
@@ -162,7 +171,7 @@ def choose_strategy(
         return held_bytes + own + _BYTES_PER_PIECE_VALUE * piece + source.buffer_bytes(read, width)
 
     candidates = _candidates(options, tasks, size, directions)
-    passes = {"exact": 1 + (tasks <= size), "randomized": options.iterations + 2, "sketch": 1}
+    passes = {"exact": 1 + (tasks <= size), "randomized": options.randomized_passes, "sketch": 1}
     widest = min(share.widest, max(_BLOCK_VALUES // max(tasks, 32), _LONG_READ))
     for method, reason in candidates.items():
         width = round_rows_up(widest)
@@ -188,16 +197,23 @@ def _candidates(options: Options, tasks: int, size: int, directions: int) -> dic
         return {options.method: "it was asked for"}
     if options.rank is None:
         return {"exact": "all directions are wanted"}
-    # Per value, the Gram matrix costs T operations in float64. The randomized passes cost about
-    # this many, doubled here because they also read everything more often.
-    randomized_cost = 2 * directions * (2 * options.iterations + 2)
     side = min(tasks, size)
-    if side > max(_ALWAYS_EXACT_TASKS, randomized_cost):
-        return {"randomized": f"with {tasks} tasks it costs far less than the exact Gram matrix"}
+    ratio = _cost_ratio(tasks, size, options.rank, directions, options.randomized_passes)
+    # The exact method also records held-out tasks, so it is worth twice the time.
+    if side > _ALWAYS_EXACT_TASKS and ratio > 2:
+        reason = f"with {tasks} tasks it costs far less than the exact Gram matrix"
+        return {"randomized": f"{reason}, about 1/{ratio:.0f}"}
     return {
         "exact": f"the {side} × {side} Gram matrix is cheap",
         "randomized": f"the {side} × {side} Gram matrix does not fit in the memory allowed",
     }
+
+
+def _cost_ratio(tasks: int, size: int, rank: int, directions: int, passes: int) -> float:
+    """The exact method's cost over the randomized one's. A float64 operation counts twice."""
+    side, values = min(tasks, size), tasks * size
+    exact = values * (2 * (side + 2 * rank) + 2 * _READ_COST) + _EIGENPAIR_COST * side**3
+    return exact / (values * (4 * directions * (passes - 1) + 2 * rank + passes * _READ_COST))
 
 
 def _method_bytes(method: str, tasks: int, share: Share, directions: int) -> int:
@@ -209,7 +225,8 @@ def _method_bytes(method: str, tasks: int, share: Share, directions: int) -> int
     if method == "exact":
         return gram_bytes(tasks) if tasks <= size else gram_bytes(size) + 16 * tasks * size
     if method == "randomized":
-        return gram_bytes(directions) + 8 * tasks * (7 * directions + 96 * threads)
+        columns = min((KEPT_BLOCKS + 1) * directions, tasks)  # of K, Y and what is made of them
+        return gram_bytes(columns) + 8 * tasks * (7 * columns + (64 + directions) * threads)
     return gram_bytes(2 * directions) + sketch_bytes(share.widest, directions) + 4 * share.widest
 
 

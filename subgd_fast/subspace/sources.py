@@ -88,10 +88,12 @@ class Reader:
         chosen = select(backend, source.device, source.dtype)
         return cls(source, chosen, PIECE_VALUES // 32, Share(source.size))
 
-    def pieces(self, tasks: range | None = None) -> Iterator[tuple[int, Differences]]:
+    def pieces(
+        self, tasks: range | None = None, values: int | None = None
+    ) -> Iterator[tuple[int, Differences]]:
         """Makes one pass. Yields a first column, where a block of V may start, and a piece."""
         tasks = range(self.source.tasks) if tasks is None else tasks
-        step, done = round_rows_down(PIECE_VALUES // len(tasks)), 0
+        step, done = round_rows_down((values or PIECE_VALUES) // len(tasks)), 0
         for block in self.source.blocks(tasks, self.width):
             for start in range(0, block.values.shape[1], step):
                 piece = block.columns(start, start + step)

@@ -23,7 +23,7 @@ class Factors:
     """V = Bᵀ · mixing, where B is the reader's source: the differences, or a stand-in for them."""
 
     reader: Reader
-    mixing: Tensor  # float64 [rows of B, r]
+    mixing: Tensor  # [rows of B, r], in the precision that the last pass needs
     squares: Tensor  # the known σ² of D, descending
     energy: float  # ‖D‖²
     tasks: int

@@ -73,5 +73,5 @@ def test_the_cuda_kernels_on_the_host(sanitizers, runtime, chosen):
     shim = f"-DSUBGD_CUDA_SHIM={ROOT / 'tests' / 'cuda_shim'}"
     folder = build_sanitized(f"shim-{runtime[3:-3]}", sanitizers, shim, target="_cuda")
     files = (f"tests/backends/test_{name}.py" for name in ("ops", "gpu_steps", "gpu_descent"))
-    tritons = "not (fleet_subgd_step or fleet_adam_step or gram or combine or sketch)"
+    tritons = "not (fleet_subgd_step or fleet_adam_step or gram or combine or sketch or fold)"
     run_sanitized(folder, "_cuda", runtime, *files, "-k", f"cuda and {tritons} and ({chosen})")

@@ -159,6 +159,9 @@ def check_combine(case):
         case.backend.combine(block, mixing), ops.combine(D, mixing), strict=True
     ):
         torch.testing.assert_close(actual.double(), wanted, rtol=1e-7, atol=1e-13)
+    rows, mean = case.backend.combine(block, mixing.float())
+    assert_near(rows, D.T @ mixing)
+    assert_near(mean, D.mean(dim=0))
 
 
 def check_sketch(case):
@@ -168,6 +171,19 @@ def check_sketch(case):
         case.backend.sketch(block, Q), ops.sketch(D, Q.double()), strict=True
     ):
         assert_near(actual, wanted)
+
+
+def check_fold(case):
+    block, D = differences_of(case)
+    wide = torch.randn(len(D) + case.rank + 2, case.size + 2)
+    rows, before, total = wide[:, 1:-1], wide.clone(), torch.ones(case.size).double()
+    U = torch.randn(len(rows), case.rank, dtype=torch.float64)
+    S, cross, summed = ops.fold(rows.double(), U, D)
+    assert_near(case.backend.fold(rows, U, block, total), cross)
+    assert_near(rows[:-2], S)
+    assert_near(total, 1 + summed, 1e-13)
+    before[:-2, 1:-1] = rows[:-2]
+    assert torch.equal(wide, before)
 
 
 CHECKS = {  # each op, with the storage types and dtypes that it has
@@ -180,6 +196,7 @@ CHECKS = {  # each op, with the storage types and dtypes that it has
     check_gram: (["float32"], DTYPES[:3]),
     check_combine: (["float32"], DTYPES[:3]),
     check_sketch: (["float32"], DTYPES[:3]),
+    check_fold: (["float32"], DTYPES[:3]),
 }
 
 
@@ -204,8 +221,9 @@ def test_op(check, storage, dtype, variant, shapes):
 
 @pytest.mark.parametrize("variant", INSTRUCTION_SETS)
 @pytest.mark.parametrize("rank", [128, 129, 290])  # of 255, 257 and 579 tasks
-def test_combine_adds_up_its_blocks_of_tasks(variant, rank):
-    check_combine(Case(variant, torch.float32, torch.float32, rank, [(201,)]))
+@pytest.mark.parametrize("check", [check_combine, check_sketch, check_fold])
+def test_the_products_add_up_their_blocks_of_tasks(variant, rank, check):
+    check(Case(variant, torch.float32, torch.float32, rank, [(201,)]))
 
 
 @pytest.mark.parametrize("variant", INSTRUCTION_SETS)

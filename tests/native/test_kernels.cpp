@@ -201,6 +201,33 @@ void test_products(const Context& context, Dtype dtype) {
     expect_near(rows[i], combined, 1e-6, "combine");
     expect_near(mean[i / rank], total / tasks, 1e-7, "combine's mean");
   }
+
+  // The float32 products, against what the two above gave.
+  const std::vector<float> Q(mixing.as<double>(), mixing.as<double>() + tasks * rank);
+  std::vector<float> narrow(columns * rank), product(tasks * rank), squares(tasks);
+  combine(context, d, Q.data(), rank, narrow.data(), mean.data());
+  for (int64_t i = 0; i < columns * rank; ++i) expect_near(narrow[i], rows[i], 1e-5, "combine");
+  sketch(context, d, Q.data(), rank, product.data(), squares.data());
+  for (int64_t i = 0; i < tasks * rank; ++i) {
+    const double* G = &sums[i / rank * tasks];
+    double wanted = 0;
+    for (int64_t task = 0; task < tasks; ++task) wanted += G[task] * Q[task * rank + i % rank];
+    expect_near(product[i] / columns, wanted / columns, 1e-5, "sketch");
+    expect_near(squares[i / rank] / columns, G[i / rank] / columns, 1e-5, "sketch's lengths");
+  }
+  std::vector<float> B(D.begin(), D.end()), U = Q;
+  B.resize((tasks + rank) * columns);
+  U.resize((tasks + rank) * rank);
+  std::vector<double> total(columns), cross((rank + tasks) * tasks);
+  const Differences old = {B.data(), nullptr, Dtype::kFloat32, tasks + rank, columns, columns};
+  fold(context, {old, d, B.data(), U.data(), rank, total.data()}, cross.data());
+  for (int64_t i = 0; i < columns * rank; ++i) {
+    expect_near(B[i % rank * columns + i / rank], rows[i], 1e-5, "fold's rows");
+    expect_near(total[i / rank] / tasks, mean[i / rank], 1e-6, "fold's sum");
+  }
+  for (int64_t i = 0; i < tasks * tasks; ++i) {
+    expect_near(cross[rank * tasks + i] / columns, sums[i] / columns, 1e-5, "fold");
+  }
 }
 
 // With C = J J^T + v I, the residuals of the ridge solution are v C^-1 (y - J center). That gives
