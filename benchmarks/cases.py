@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from .harness.case import Case, Goal, share, speed_up
+from .harness.limits import BARE_TRANSFER
 from .harness.machine import core_count
 from .harness.race import OURS, Setting
 
@@ -44,6 +45,11 @@ def pipeline_goals(name: str) -> tuple[Goal, Goal]:
         speed_up(f"{name}, against a loop", 100, "loop"),
         speed_up(f"{name}, against vmap", 4, "vmap"),
     )
+
+
+def lowrank_goal(method: str, tasks: int) -> Goal:
+    name = f"{method}, {tasks} tasks, against torch.svd_lowrank"
+    return speed_up(name, {"randomized": 2, "sketch": 1.5}[method], "torch.svd_lowrank")
 
 
 def solve_goal(shots: int) -> Goal:
@@ -104,6 +110,7 @@ QUICK = [
     case(LSTM, T=16, steps=2),
     case("maml", T=25, iterations=200),
     case("decomposition", T=256, n=200_000, r=32),
+    case("decomposition", T=2048, n=20_000, r=32, method="randomized"),
     case("extraction", T=32, n=2 * M),
     case(ADAPTER_EXTRACTION, SMALL_FILE, shape="distilgpt2", T=48, r=16),
     case(PEFT_FINETUNE, model="bert-base", adapted="last third", T=16, steps=8),
@@ -154,12 +161,31 @@ FULL = [
         n=M,
         r=32,
     ),
-    *(case("decomposition", T=2048, n=50_000, r=32, method=m) for m in ("randomized", "sketch")),
+    *(
+        case("decomposition", lowrank_goal(method, T), T=T, n=50_000, r=32, method=method)
+        for method in ("randomized", "sketch")
+        for T in (2048, 4096)
+    ),
+    *(
+        case(
+            "decomposition",
+            speed_up(f"exact, {T} tasks of {n:,}, against a Gram matrix", 1, "Gram, float64"),
+            T=T,
+            n=n,
+            r=min(T // 2, 16),
+        )
+        for T, n in ((16, M), (32, M // 10), (64, M))
+    ),
     case("extraction", T=32, n=8_200_000),
     case("extraction", T=320, n=8_200_000),
     case(
         "extraction",
-        share("extraction: share of reading or arithmetic", 0.7, "disk read", "dgemm"),
+        Goal(
+            "extraction: time over one read and one write",
+            1.3,
+            lambda row: row["contenders"][OURS]["seconds"] / row["figures"][BARE_TRANSFER],
+            at_most=True,
+        ),
         WITHIN_BUDGET,
         T=32,
         n=82 * M,
@@ -269,6 +295,8 @@ FULL = [
     *(case(op, m=2048, k=2048, R=256, dtype=d) for op in FACTORED_OPS for d in STORAGES[:2]),
     case("ops.gram", T=256, n=1 << 15),
     case("ops.combine", T=256, n=1 << 15, r=32),
+    case("ops.sketch", T=2048, n=20_000, r=48),
+    case("ops.fold", T=48, n=50_000),
     *(
         case("engine_choice", model=model, width=width, length=length, samples=samples)
         for model, shapes in {
@@ -290,6 +318,14 @@ FULL = [
     *curve("decomposition", "T", (32, 128, 512), n=M // 10, r=16),
     *curve("decomposition", "n", (10**4, 10**5, M), T=64, r=16),
     *curve("decomposition", "r", (4, 16, 64), T=128, n=M // 10),
+    *(
+        each
+        for method in ("randomized", "sketch")
+        for each in (
+            *curve("decomposition", "T", (400, 4000), n=20_000, r=32, method=method),
+            *curve("decomposition", "n", (20_000, 200_000), T=512, r=32, method=method),
+        )
+    ),
     *curve("solve", "T", (20, 200, 2000), shots=5),
 ]
 
@@ -315,7 +351,7 @@ TINY = [
     case("ops.fleet_subgd_step", T=4, n=100, r=4),
     case("ops.fleet_adam_step", T=4, n=100),
     *(case(op, m=12, k=20, R=4) for op in FACTORED_OPS),
-    case("ops.gram", T=4, n=100),
+    *(case(f"ops.{op}", T=4, n=100) for op in ("gram", "fold")),
     *(case(f"ops.{op}", T=4, n=100, r=2) for op in ("combine", "sketch")),
     case("engine_choice", model="normalized", width=4, length=4, samples=4),
     *curve("subgd_step", "threads", (1, 2), n=1000, r=4),

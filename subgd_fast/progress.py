@@ -4,10 +4,9 @@ from typing import Any
 
 
 def progress_bar(description: str, total: int, unit: str, show: bool | None) -> Any:
-    """`show=None` shows it only on a terminal or in a notebook."""
+    """`show=None` shows it only on a terminal or in a notebook, and after a second."""
     from tqdm.auto import tqdm
 
     disable = None if show is None else not show
-    return tqdm(
-        desc=description, total=total, unit=unit, unit_scale=True, disable=disable, leave=False
-    )
+    look = {"unit": unit, "unit_scale": True, "leave": False}
+    return tqdm(desc=description, total=total, disable=disable, delay=0 if show else 1, **look)

@@ -11,7 +11,10 @@ from subgd_fast.backends.basis import allocate
 
 from .timing import CPU, fastest, seconds_per_call
 
+BARE_TRANSFER = "seconds of one read and one write"
+
 _TRIES = 10  # for the first measurement of each limit
+_BLOCK = memoryview(bytearray(os.urandom(4 << 20)))
 
 
 class Limits:
@@ -57,24 +60,25 @@ def evict(*files: Path) -> None:
                 os.posix_fadvise(opened.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
+def write_through(file: Path, size: int) -> None:
+    """Writes so many bytes, and waits until they are on the disk."""
+    with file.open("wb", buffering=0) as opened:
+        for start in range(0, size, len(_BLOCK)):
+            opened.write(_BLOCK[: size - start])
+        os.fsync(opened.fileno())
+
+
+def read_through(file: Path) -> None:
+    with file.open("rb", buffering=0) as opened:
+        while opened.readinto(_BLOCK):
+            pass
+
+
 def _disk_rates(file: Path, size: int) -> dict[str, float]:
-    block = bytearray(os.urandom(min(size, 4 << 20)))
-
-    def write() -> None:
-        with file.open("wb", buffering=0) as opened:
-            for _ in range(size // len(block)):
-                opened.write(block)
-            os.fsync(opened.fileno())
-
-    def read() -> None:
-        with file.open("rb", buffering=0) as opened:
-            while opened.readinto(block):
-                pass
-
     writes, reads = [], []
     for _ in range(2):
-        writes.append(seconds_per_call(write))
+        writes.append(seconds_per_call(partial(write_through, file, size)))
         evict(file)
-        reads.append(seconds_per_call(read))
+        reads.append(seconds_per_call(partial(read_through, file)))
         file.unlink()
     return {"disk read": size / min(reads), "disk write": size / min(writes)}

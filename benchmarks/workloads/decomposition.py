@@ -12,7 +12,7 @@ from subgd_fast.reference import ops
 from ..harness.race import OURS, Contender, Race, Setting
 from ..peers import svds
 
-_TOLERANCES = {"exact": 1e-6, "randomized": 0.05, "sketch": 0.05}
+_TOLERANCES = {"exact": 1e-6, "randomized": 0.001, "sketch": 0.02}
 _PEER_TOLERANCE = 0.1
 
 _IN_TORCH: dict[str, Callable[[Tensor, int], svds.Directions]] = {
@@ -28,12 +28,14 @@ _ELSEWHERE = {
 
 
 def decomposition(setting: Setting, T: int, n: int, r: int, method: str = "exact") -> Race:
-    """Singular values fall as 1/k. The error is the largest, over the directions v, by which ‖D v‖
-    misses its singular value."""
+    """Singular values fall as 1/k. For the exact method, the error is the largest by which any
+    ‖D v‖ misses its singular value. For the others it is the missed share of the best energy."""
     rotation = torch.linalg.qr(torch.randn(T, T)).Q
     D = rotation / torch.arange(1, T + 1) @ torch.randn(T, n)
     blocks, model = D.split(4096, dim=1), nn.ParameterList([torch.zeros(n)])
-    gram = sum(ops.gram(block.double()) for block in blocks)
+    # Float32 gives the energy to six digits, in half the time.
+    precise = torch.float64 if method == "exact" else torch.float32
+    gram = sum(ops.gram(block.to(precise)).double() for block in blocks)
 
     def lengths(V: Tensor) -> Tensor:
         pairs = zip(V.split(4096), blocks, strict=True)
@@ -43,15 +45,25 @@ def decomposition(setting: Setting, T: int, n: int, r: int, method: str = "exact
 
     ours = partial(sg.Subspace.from_deltas, D, model, r, method=method)
     contenders = {OURS: Contender(ours, _TOLERANCES[method], lambda space: lengths(space.basis()))}
-    for name, peer in (_IN_TORCH if setting.on_a_curve else _IN_TORCH | _ELSEWHERE).items():
+    peers = _IN_TORCH if setting.on_a_curve else _IN_TORCH | _ELSEWHERE
+    if method != "exact":  # at their sizes, each of the others takes several times as long
+        peers = {"torch.svd_lowrank": svds.svd_lowrank}
+    for name, peer in peers.items():
         contenders[name] = Contender(
             partial(peer, D, r), _PEER_TOLERANCE, lambda found: lengths(found[0])
         )
-    # Half of D Dᵀ and the basis; or, for any method, one product with D and the basis.
-    flops = n * T * (T + 2 * r if method == "exact" else 4 * r)
-    return Race(
-        contenders,
-        torch.linalg.eigvalsh(gram).flip(0)[:r].sqrt(),
-        lambda found, true: float((found / true - 1).abs().max()),
-        {"dgemm": flops, "bandwidth": D.nbytes + 4 * n * r},
-    )
+    true = torch.linalg.eigvalsh(gram).flip(0)[:r].sqrt()
+    needs: dict[str, float] = {"bandwidth": D.nbytes + 4 * n * r}
+    if method == "exact":  # half of D Dᵀ, and the basis
+        return Race(contenders, true, _worst_value, needs | {"dgemm": n * T * (T + 2 * r)})
+    # Any method takes one product with D, and the basis.
+    return Race(contenders, true, _missed_energy, needs | {"sgemm": 4 * n * T * r})
+
+
+def _worst_value(found: Tensor, true: Tensor) -> float:
+    return float((found / true - 1).abs().max())
+
+
+def _missed_energy(found: Tensor, true: Tensor) -> float:
+    """More than the best would mean that the directions are not orthonormal."""
+    return abs(float(1 - found.square().sum() / true.square().sum()))

@@ -5,6 +5,7 @@ The peers load all the checkpoints, as the method's authors do, and write the ba
 
 import os
 import shutil
+import statistics
 from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
@@ -17,8 +18,9 @@ from torch import Tensor
 import subgd_fast as sg
 from subgd_fast.reference import ops
 
-from ..harness.limits import evict
+from ..harness.limits import BARE_TRANSFER, evict, read_through, write_through
 from ..harness.race import OURS, Contender, NotHereError, Race, Setting, relative_error
+from ..harness.timing import seconds_per_call
 from ..peers import svds
 
 BUDGET = 10**9
@@ -57,7 +59,16 @@ def extraction(setting: Setting, T: int, n: int, r: int = 16) -> Race:
             run = partial(_load_all, files, r, decompose, out)
             contenders[name] = Contender(run, 0.1, before=start_cold)
     needs = {"disk read": read, "disk write": written, "dgemm": n * T * (T + 2 * r)}
-    return Race(contenders, _truth(files, r), _error, needs)
+
+    def bare_transfer() -> float:
+        def once() -> float:
+            start_cold()
+            reading = sum(seconds_per_call(partial(read_through, file)) for file in files)
+            return reading + seconds_per_call(partial(write_through, out, written))
+
+        return statistics.median(once() for _ in range(setting.least_rounds))
+
+    return Race(contenders, _truth(files, r), _error, needs, {BARE_TRANSFER: bare_transfer})
 
 
 def _shapes(n: int) -> dict[str, tuple[int, ...]]:

@@ -96,9 +96,21 @@ def combine(setting: Setting, T: int, n: int, r: int) -> Race:
 
 
 def sketch(setting: Setting, T: int, n: int, r: int) -> Race:
-    Q = torch.randn(T, r, dtype=torch.float64, device=setting.device)
-    needs = {"bandwidth": 4 * T * n, "dgemm": 4 * T * n * r}
+    Q = torch.randn(T, r, device=setting.device)
+    needs = {"bandwidth": 4 * T * n, "sgemm": 4 * T * n * r}
     return _product(setting, lambda backend, block: backend.sketch(block, Q), T, n, needs)
+
+
+def fold(setting: Setting, T: int, n: int) -> Race:
+    """Into a sketch of 2T rows. Each call works on a copy of them."""
+    rows = torch.randn(2 * T, n, device=setting.device)
+    U = torch.linalg.qr(rows[:, :T].double()).Q
+
+    def op(backend: Backend, block: Differences) -> list[Tensor]:
+        own, total = rows.clone(), U.new_zeros(n)
+        return [backend.fold(own, U, block, total), own, total]
+
+    return _product(setting, op, T, n, {"bandwidth": 36 * T * n, "sgemm": 8 * T * T * n})
 
 
 def _backend(setting: Setting) -> Backend:

@@ -232,8 +232,8 @@ constexpr Kernels make_table() {
   table.add_rounded = add_rounded;
   table.adam = adam;
   table.gram = gram;
-  table.combine = combine;
-  table.combine_floats = combine_floats;
+  table.combine = combine<double>;
+  table.combine_floats = combine<float>;
   table.sketch = sketch;
   table.fold = fold;
   table.project_group = project_group;

@@ -9,13 +9,12 @@
 
 namespace subgd {
 
-constexpr int64_t kTile = 64;        // parameters per tile
-constexpr int64_t kMaxLanes = 16;    // floats in the widest vector of any variant
-constexpr int64_t kChunk = 96;       // columns of differences per call of gram or combine
-constexpr int kMaxGroup = 6;         // tasks in the largest group of any variant
-constexpr int64_t kTaskBlock = 256;  // tasks that combine packs at a time
-constexpr int64_t kThinTasks = 48;   // and the float32 products
-constexpr int64_t kThinPanel = 8;    // rows that those may work on at a time
+constexpr int64_t kTile = 64;       // parameters per tile
+constexpr int64_t kMaxLanes = 16;   // floats in the widest vector of any variant
+constexpr int64_t kChunk = 96;      // columns of differences per call of gram or combine
+constexpr int kMaxGroup = 6;        // tasks in the largest group of any variant
+constexpr int64_t kThinTasks = 48;  // tasks that combine and sketch pack at a time
+constexpr int64_t kThinPanel = 8;   // the most rows that their products work on at a time
 
 enum class Dtype { kFloat32, kBFloat16, kFloat16, kFloat64, kInt8, kInt64 };
 
@@ -108,10 +107,16 @@ struct System {
   const double *y, *center;  // [rows] and [columns]
 };
 
+// Fills a chunk's part of `out` and `mean`. `mixing` is [tasks][width], for the rank in whole
+// vectors, and `scratch` has (kThinTasks + width) * kChunk values.
+template <class Real>
+using Combine = void (*)(const Differences&, int64_t begin, int64_t count, const Real* mixing,
+                         int64_t rank, Real* scratch, float* out, float* mean);
+
 struct Kernels {
   const char* name;
   int64_t lanes;
-  int64_t panel;  // the float64 products work on this many tasks or columns at a time
+  int64_t panel;  // gram works on this many tasks at a time
   int64_t group;  // tasks that take a subspace step together
 
   // Over tiles [first, first + count): the lanes of sums[k] together gain sum_i V[i][k] * x[i].
@@ -127,20 +132,14 @@ struct Kernels {
   void (*adam)(const AdamFactors&, const float* grad, int64_t count, float* mean, float* square,
                float* theta);
 
-  // Both take up to kChunk columns from `begin`. With `size` the tasks rounded up to whole panels,
+  // These take up to kChunk columns from `begin`. With `size` the tasks rounded up to whole panels,
   // `packed` is scratch of size * kChunk. `sums` [size][size] gains D D^T in its lower triangle.
   void (*gram)(const Differences&, int64_t begin, int64_t count, double* packed, double* sums);
-  // `mixing` is [rank / panel][tasks][panel]. Fills those columns' part of `out` and `mean`.
-  // Here `packed` has kChunk values for each task of a block, then for each direction of `mixing`.
-  void (*combine)(const Differences&, int64_t begin, int64_t count, const double* mixing,
-                  int64_t rank, double* packed, float* out, float* mean);
-
-  // The same in float32. `mixing` is [tasks][width], for a whole number of vectors, and `packed`
-  // [kThinTasks][kChunk]. Fills Z [kChunk][width] and `count` values of `mean`.
-  void (*combine_floats)(const Differences&, int64_t begin, int64_t count, const float* mixing,
-                         int64_t width, float* packed, float* Z, float* mean);
+  Combine<double> combine;
+  Combine<float> combine_floats;
   // Y += D D^T Q for these columns, and the lanes of squares[task] together gain the row's squared
-  // length. Z is scratch. Y and `packed` have rows for the tasks rounded up to kThinTasks.
+  // length. Z [kChunk][width] is scratch. Y and `packed` have rows for the tasks rounded up to
+  // kThinTasks.
   void (*sketch)(const Differences&, int64_t begin, int64_t count, const float* Q, int64_t width,
                  float* packed, float* Z, float* Y, float* squares);
   // `cross` [rows + kThinPanel][width] gains the new rows times D^T, where `width` is the tasks of

@@ -1,4 +1,4 @@
-// The float64 matrix products of the decomposition. Part of kernels.cpp, and under its rules.
+// Reading differences, and their Gram matrix. Part of kernels.cpp, and under its rules.
 #pragma once
 
 #include "cpu/kernels.h"
@@ -28,26 +28,25 @@ SUBGD_INLINE Doubles widened(Floats x) {
 #endif
 }
 
-struct Product {
-  Doubles rows[kBlockRows][3];
-};
-
-// sum over d of a[d][i] * b[d][j], where both step by kPanel, on top of `start` unless it is null.
-SUBGD_INLINE Product multiply(const double* a, const double* b, int64_t depth,
-                              const Product* start = nullptr) {
-  Product sum;
-  SUBGD_UNROLL for (int i = 0; i < kBlockRows; ++i) {
-    SUBGD_UNROLL for (int j = 0; j < 3; ++j) sum.rows[i][j] = start ? start->rows[i][j] : Doubles{};
-  }
+// sums[i][j] += the sum over d of a[d][i] * b[d][j], where both step by kPanel.
+template <int kVectors>
+SUBGD_INLINE void add_product(const double* a, const double* b, int64_t depth, double* sums,
+                              int64_t stride) {
+  Doubles own[kBlockRows][kVectors] = {};
 #pragma GCC unroll 4
   for (int64_t d = 0; d < depth; ++d, a += kPanel, b += kPanel) {
-    Doubles bs[3];
-    SUBGD_UNROLL for (int j = 0; j < 3; ++j) bs[j] = read<Doubles>(b + j * kDoubleLanes);
+    Doubles bs[kVectors];
+    SUBGD_UNROLL for (int j = 0; j < kVectors; ++j) bs[j] = read<Doubles>(b + j * kDoubleLanes);
     SUBGD_UNROLL for (int i = 0; i < kBlockRows; ++i) {
-      SUBGD_UNROLL for (int j = 0; j < 3; ++j) sum.rows[i][j] += a[i] * bs[j];
+      SUBGD_UNROLL for (int j = 0; j < kVectors; ++j) own[i][j] += a[i] * bs[j];
     }
   }
-  return sum;
+  SUBGD_UNROLL for (int i = 0; i < kBlockRows; ++i) {
+    SUBGD_UNROLL for (int j = 0; j < kVectors; ++j) {
+      double* sum = sums + i * stride + j * kDoubleLanes;
+      write(sum, read<Doubles>(sum) + own[i][j]);
+    }
+  }
 }
 
 template <class Value>
@@ -63,22 +62,19 @@ inline void subtract_as(const Value* values, const float* base, int64_t count, f
 // Reads up to kChunk columns of one task's difference at a time, with zeros past the last.
 class ChunkReader {
  public:
-  // `fetch_ahead` starts `lead` rows on, and runs into the next chunk.
-  ChunkReader(const Differences& d, int64_t begin, int64_t count, int64_t lead)
-      : d_(d), begin_(begin), count_(count), lead_(lead), base_(d.base ? d.base + begin : nullptr) {
+  ChunkReader(const Differences& d, int64_t begin, int64_t count)
+      : d_(d), begin_(begin), count_(count), base_(d.base ? d.base + begin : nullptr) {
     if (d.base && count == kChunk) return;
     for (int64_t i = 0; i < kChunk; ++i) padded_[i] = d.base && i < count ? d.base[begin + i] : 0;
     base_ = padded_;
   }
 
   // Rows lie far apart, and are too many for the hardware's prefetcher to follow. Calls between the
-  // products fetch what comes next a few rows at a time, so that memory and arithmetic overlap.
+  // products fetch the next chunk a few rows at a time, so that memory and arithmetic overlap.
   SUBGD_INLINE void fetch_ahead(int64_t rows) {
     const int64_t size = d_.dtype == Dtype::kFloat32 ? 4 : 2;
     for (; rows > 0 && fetched_ < d_.tasks; --rows, ++fetched_) {
-      const int64_t row = lead_ + fetched_;
-      const int64_t at = row < d_.tasks ? row * d_.stride : (row - d_.tasks) * d_.stride + kChunk;
-      const int64_t next = (begin_ + at) * size;
+      const int64_t next = (begin_ + kChunk + fetched_ * d_.stride) * size;
       for (int64_t byte = 63; byte < kChunk * size + 63; byte += 64)
         prefetch(d_.values, next + byte);
     }
@@ -95,16 +91,25 @@ class ChunkReader {
     }
   }
 
+  void read(int64_t task, double* out) const {
+    alignas(64) float row[kChunk];
+    read(task, row);
+    for (int64_t c = 0; c < kChunk; c += kLanes) {
+      write(out + c, widened<0>(load(row + c)));
+      write(out + c + kDoubleLanes, widened<1>(load(row + c)));
+    }
+  }
+
  private:
   const Differences& d_;
-  int64_t begin_, count_, lead_, fetched_ = 0;
+  int64_t begin_, count_, fetched_ = 0;
   const float* base_;
   float padded_[kChunk];
 };
 
 void gram(const Differences& d, int64_t begin, int64_t count, double* packed, double* sums) {
   const int64_t size = (d.tasks + kPanel - 1) / kPanel * kPanel;
-  ChunkReader reader(d, begin, count, d.tasks);
+  ChunkReader reader(d, begin, count);
   // packed[task / kPanel][column][task % kPanel]
   for (int64_t first = 0; first < d.tasks; first += kDoubleLanes) {
     alignas(64) float rows[kDoubleLanes][kChunk];
@@ -130,71 +135,17 @@ void gram(const Differences& d, int64_t begin, int64_t count, double* packed, do
       }
       reader.fetch_ahead(rows_ahead);
       const double* a = packed + i / kPanel * kPanel * kChunk + i % kPanel;
-      const Product product = multiply(a, packed + j * kChunk, count);
-      SUBGD_UNROLL for (int row = 0; row < kBlockRows; ++row) {
-        SUBGD_UNROLL for (int v = 0; v < 3; ++v) {
-          double* sum = block + row * size + v * kDoubleLanes;
-          write(sum, read<Doubles>(sum) + product.rows[row][v]);
-        }
+      const double* b = packed + j * kChunk;
+      const int64_t needed = i + kBlockRows - j;  // columns, up to the diagonal
+      if (needed <= kDoubleLanes) {
+        add_product<1>(a, b, count, block, size);
+      } else if (needed <= 2 * kDoubleLanes) {
+        add_product<2>(a, b, count, block, size);
+      } else {
+        add_product<3>(a, b, count, block, size);
       }
     }
   }
-}
-
-// out[i][row] = product[row][i], for the first `columns` of i and `rows` of row.
-SUBGD_INLINE void write_turned(const Product& product, int64_t columns, int64_t rows, float* out,
-                               int64_t stride) {
-  alignas(64) float block[kBlockRows][kPanel];
-  SUBGD_UNROLL for (int row = 0; row < kBlockRows; ++row) {
-    SUBGD_UNROLL for (int v = 0; v < 3; ++v) {
-      write(block[row] + v * kDoubleLanes, __builtin_convertvector(product.rows[row][v], Narrowed));
-    }
-  }
-  if (columns >= kPanel && rows >= kBlockRows) {
-    SUBGD_UNROLL for (int i = 0; i < kPanel; ++i) {
-      SUBGD_UNROLL for (int row = 0; row < kBlockRows; ++row) out[i * stride + row] = block[row][i];
-    }
-    return;
-  }
-  for (int64_t i = 0; i < lesser(kPanel, columns); ++i) {
-    for (int64_t row = 0; row < lesser(kBlockRows, rows); ++row)
-      out[i * stride + row] = block[row][i];
-  }
-}
-
-void combine(const Differences& d, int64_t begin, int64_t count, const double* mixing, int64_t rank,
-             double* packed, float* out, float* mean) {
-  const int64_t block = lesser(d.tasks, kTaskBlock);
-  const int64_t rows_ahead = 1 + block * kBlockRows / (kChunk / kPanel * (rank ? rank : 1));
-  ChunkReader reader(d, begin, count, block);
-  double total[kChunk] = {};
-  for (int64_t first = 0; first < d.tasks; first += block) {
-    const int64_t tasks = lesser(block, d.tasks - first);
-    // packed[column / kPanel][task][column % kPanel]
-    for (int64_t task = 0; task < tasks; ++task) {
-      float row[kChunk];
-      reader.read(first + task, row);
-      for (int64_t c = 0; c < kChunk; ++c) total[c] += row[c];
-      for (int64_t c = 0; c < kChunk; c += kPanel) {
-        double* to = packed + c * tasks + task * kPanel;
-        for (int i = 0; i < kPanel; ++i) to[i] = row[c + i];
-      }
-    }
-    Product* so_far = reinterpret_cast<Product*>(packed + block * kChunk);
-    for (int64_t c = 0; c < count; c += kPanel) {
-      for (int64_t k = 0; k < rank; k += kBlockRows, ++so_far) {
-        reader.fetch_ahead(rows_ahead);
-        const double* a = mixing + (k / kPanel * d.tasks + first) * kPanel + k % kPanel;
-        const Product product = multiply(a, packed + c * tasks, tasks, first ? so_far : nullptr);
-        if (first + tasks < d.tasks) {
-          *so_far = product;
-        } else {
-          write_turned(product, count - c, rank - k, out + (begin + c) * rank + k, rank);
-        }
-      }
-    }
-  }
-  for (int64_t c = 0; c < count; ++c) mean[begin + c] = float(total[c] / d.tasks);
 }
 
 }  // namespace

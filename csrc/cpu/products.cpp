@@ -28,8 +28,9 @@ std::vector<Buffer<Real>> buffers(int parts, int64_t count) {
 }
 
 // A matrix [rows][columns], with its rows filled up to `width` with zeros.
-Buffer<float> widened(const float* matrix, int64_t rows, int64_t columns, int64_t width) {
-  Buffer<float> wide(rows * width);
+template <class Real>
+Buffer<Real> widened(const Real* matrix, int64_t rows, int64_t columns, int64_t width) {
+  Buffer<Real> wide(rows * width);
   for (int64_t row = 0; row < rows; ++row) {
     std::copy_n(matrix + row * columns, columns, wide.data() + row * width);
   }
@@ -50,16 +51,22 @@ void for_each_chunk(const Differences& d, Range chunks, const Body& body) {
   }
 }
 
-// Runs body(part, begin, count). Where no sum crosses threads, they can take work as they come
-// free: they share their cores with the threads that read and write files.
-template <class Body>
-void for_each_chunk_in_turns(const Differences& d, int parts, const Body& body) {
-  const int64_t turn = std::clamp<int64_t>(count_chunks(d) / (16 * parts), 1, 16);
+template <class Real>
+void combine_by(Combine<Real> kernel, const Context& context, const Differences& d,
+                const Real* mixing, int64_t rank, float* out, float* mean) {
+  const int64_t width = round_up(rank, context.kernels.lanes * sizeof(float) / sizeof(Real));
+  const int parts = parts_for(context, d);
+  Buffer<Real> wide = widened(mixing, d.tasks, rank, width);
+  auto scratch = buffers<Real>(parts, (kThinTasks + width) * kChunk);
+  // No sum crosses threads here, so they take work as they come free: they share their cores with
+  // the threads that read and write files.
+  const int64_t turn = std::clamp<int64_t>(count_chunks(d) / (4 * parts), 1, 64);
   std::atomic<int64_t> next = 0;
   for_each_part(parts, [&](int part) {
     for (int64_t first; (first = next.fetch_add(turn)) < count_chunks(d);) {
-      for_each_chunk(d, {first, first + turn},
-                     [&](int64_t begin, int64_t count) { body(part, begin, count); });
+      for_each_chunk(d, {first, first + turn}, [&](int64_t begin, int64_t count) {
+        kernel(d, begin, count, wide.data(), rank, scratch[part].data(), out, mean);
+      });
     }
   });
 }
@@ -88,32 +95,12 @@ void gram(const Context& context, const Differences& d, double* sums) {
 
 void combine(const Context& context, const Differences& d, const double* mixing, int64_t rank,
              float* out, float* mean) {
-  const int64_t panel = context.kernels.panel;
-  Buffer<double> panels(round_up(rank, panel) * d.tasks);
-  for (int64_t task = 0; task < d.tasks; ++task) {
-    for (int64_t k = 0; k < rank; ++k) {
-      panels.data()[(k / panel * d.tasks + task) * panel + k % panel] = mixing[task * rank + k];
-    }
-  }
-  const int parts = parts_for(context, d);
-  const int64_t rows = std::min(d.tasks, kTaskBlock) + round_up(rank, panel);
-  auto packed = buffers<double>(parts, rows * kChunk);
-  for_each_chunk_in_turns(d, parts, [&](int part, int64_t begin, int64_t count) {
-    context.kernels.combine(d, begin, count, panels.data(), rank, packed[part].data(), out, mean);
-  });
+  combine_by(context.kernels.combine, context, d, mixing, rank, out, mean);
 }
 
 void combine(const Context& context, const Differences& d, const float* mixing, int64_t rank,
              float* out, float* mean) {
-  const int64_t width = round_up(rank, context.kernels.lanes);
-  const int parts = parts_for(context, d);
-  Buffer<float> wide = widened(mixing, d.tasks, rank, width);
-  auto scratch = buffers<float>(parts, (kThinTasks + width) * kChunk);
-  for_each_chunk_in_turns(d, parts, [&](int part, int64_t begin, int64_t count) {
-    float *packed = scratch[part].data(), *Z = packed + kThinTasks * kChunk;
-    context.kernels.combine_floats(d, begin, count, wide.data(), width, packed, Z, mean + begin);
-    for (int64_t c = 0; c < count; ++c) std::copy_n(Z + c * width, rank, out + (begin + c) * rank);
-  });
+  combine_by(context.kernels.combine_floats, context, d, mixing, rank, out, mean);
 }
 
 void sketch(const Context& context, const Differences& d, const float* Q, int64_t rank,

@@ -1,5 +1,5 @@
-// The float32 products of the approximate decompositions. Part of kernels.cpp, and under its rules.
-// One side of each product is a few dozen directions, which lie along the lanes.
+// The products of differences with a few dozen directions, which lie along the lanes. Part of
+// kernels.cpp, and under its rules.
 #pragma once
 
 #include "cpu/matmul_kernels.h"
@@ -12,108 +12,141 @@ constexpr int kThinRows = kLanes == 16 ? 8 : 4;
 static_assert(kChunk % kThinRows == 0 && kThinTasks % kThinRows == 0 &&
               kThinPanel % kThinRows == 0);
 
-// Memory that a product fetches on the side, a line with each term. Rows of differences lie far
-// apart, and are too many for the hardware's prefetcher to follow.
+// Rows of a chunk that products fetch on the side, a little with each term. They lie far apart, and
+// are too many for the hardware's prefetcher. Going row by row spreads the misses of the TLB.
 struct Ahead {
-  uintptr_t first, last, step;
+  static constexpr uintptr_t kSteps = 10;  // to a row, from its first value to its last
+
+  Ahead(const Differences& d, int64_t column, int64_t first_row, int64_t rows) : rows(rows) {
+    const uintptr_t size = d.dtype == Dtype::kFloat32 ? 4 : 2;
+    step = (kChunk * size - 1) / (kSteps - 1);
+    jump = d.stride * size - kSteps * step;
+    next = reinterpret_cast<uintptr_t>(d.values) + (first_row * d.stride + column) * size;
+  }
+
+  SUBGD_INLINE void fetch() {
+    __builtin_prefetch(reinterpret_cast<const void*>(next), 0, 2);
+    next += step;
+    if (__builtin_expect(--left > 0, 1)) return;
+    next += jump, left = kSteps;
+    if (--rows <= 0) step = jump = 0;
+  }
+
+  uintptr_t next, step, jump;
+  int64_t rows, left = kSteps;
 };
 
-// The line that holds this column, in `count` rows.
-inline Ahead column_of(const Differences& d, int64_t column, int64_t first_row, int64_t count) {
-  const uintptr_t size = d.dtype == Dtype::kFloat32 ? 4 : 2, step = d.stride * size;
-  const uintptr_t first = reinterpret_cast<uintptr_t>(d.values) + first_row * step + column * size;
-  return {first, first + (count - 1) * step, step};
-}
+inline Floats vector_at(const float* p) { return load(p); }
+inline Doubles vector_at(const double* p) { return read<Doubles>(p); }
 
-// Block `index` of `blocks` fetches this column of a chunk, so that together they fetch all of it.
-inline int64_t column_for(int64_t index, int64_t blocks) {
-  return index * (kChunk - 1) / (blocks > 1 ? blocks - 1 : 1);
-}
+template <class Real>
+constexpr int kLanesOf = sizeof(Floats) / sizeof(Real);
 
-// c[i][j] += sum over t of a[i * kRow + t * kTerm] * b[t][j], for kThinRows of i.
-template <int kRow, int kTerm, int kVectors>
-void thin_block(const float* a, const float* b, int64_t b_step, int64_t terms, float* c,
-                int64_t c_step, Ahead ahead) {
-  Floats sums[kThinRows][kVectors] = {};
-  for (uintptr_t next = ahead.first; terms > 0; --terms, a += kTerm, b += b_step) {
-    __builtin_prefetch(reinterpret_cast<const void*>(next), 0, 2);
-    if (next < ahead.last) next += ahead.step;
-    Floats bs[kVectors];
-    SUBGD_UNROLL for (int j = 0; j < kVectors; ++j) bs[j] = in_register(load(b + j * kLanes));
+// c[i][j] += sum over t of a[i * kRow + t * kTerm] * b[t][j], for kThinRows of i. Rows of b and c
+// have `width` values.
+template <int kRow, int kTerm, int kVectors, class Real>
+void thin_block(const Real* a, const Real* b, int64_t terms, int64_t width, Real* c,
+                Ahead& shared) {
+  Ahead ahead = shared;  // which stays in registers
+  using Vector = decltype(vector_at(b));
+  Vector sums[kThinRows][kVectors] = {};
+  for (; terms > 0; --terms, a += kTerm, b += width) {
+    ahead.fetch();
+    Vector bs[kVectors];
+    SUBGD_UNROLL for (int j = 0; j < kVectors; ++j) {
+      bs[j] = Vector(in_register(Floats(vector_at(b + j * kLanesOf<Real>))));
+    }
     SUBGD_UNROLL for (int i = 0; i < kThinRows; ++i) {
-      const Floats factor = splat(a[i * kRow]);
-      SUBGD_UNROLL for (int j = 0; j < kVectors; ++j) sums[i][j] = fma(factor, bs[j], sums[i][j]);
+      SUBGD_UNROLL for (int j = 0; j < kVectors; ++j) sums[i][j] += a[i * kRow] * bs[j];
     }
   }
+  shared = ahead;
   SUBGD_UNROLL for (int i = 0; i < kThinRows; ++i) {
     SUBGD_UNROLL for (int j = 0; j < kVectors; ++j) {
-      float* out = c + i * c_step + j * kLanes;
-      store(out, load(out) + sums[i][j]);
+      Real* out = c + i * width + j * kLanesOf<Real>;
+      write(out, vector_at(out) + sums[i][j]);
     }
   }
 }
 
-// The same for `width` of j, a whole number of vectors. Rows of b and c have that length.
-template <int kRow, int kTerm>
-void thin_rows(const float* a, const float* b, int64_t terms, int64_t width, float* c,
-               Ahead ahead) {
+// The same for all j. `width` is a whole number of vectors.
+template <int kRow, int kTerm, class Real>
+void thin_rows(const Real* a, const Real* b, int64_t terms, int64_t width, Real* c, Ahead& ahead) {
   for (int64_t j = 0; j < width;) {
-    const int64_t left = (width - j) / kLanes, vectors = left == 4 ? 2 : lesser(left, 3);
-    const auto block = vectors == 3   ? thin_block<kRow, kTerm, 3>
-                       : vectors == 2 ? thin_block<kRow, kTerm, 2>
-                                      : thin_block<kRow, kTerm, 1>;
-    block(a, b + j, width, terms, c + j, width, ahead);
-    j += vectors * kLanes;
+    const int64_t left = (width - j) / kLanesOf<Real>, vectors = left == 4 ? 2 : lesser(left, 3);
+    if (vectors == 3) thin_block<kRow, kTerm, 3>(a, b + j, terms, width, c + j, ahead);
+    if (vectors == 2) thin_block<kRow, kTerm, 2>(a, b + j, terms, width, c + j, ahead);
+    if (vectors == 1) thin_block<kRow, kTerm, 1>(a, b + j, terms, width, c + j, ahead);
+    j += vectors * kLanesOf<Real>;
   }
 }
 
-// Z = X^T Q, where X is the chunk. `each` sees every row of X in its place in `packed`.
-template <bool kKeepsAll, class Each>
-inline void project_chunk(const Differences& d, int64_t begin, int64_t count, const float* Q,
-                          int64_t width, float* packed, float* Z, const Each& each) {
-  const ChunkReader reader(d, begin, count, 0);
-  for (int64_t i = 0; i < kChunk * width; i += kLanes) store(Z + i, Floats{});
+// Z = X^T Q, where X is the chunk. `each` sees every block of X's rows, in its place in `packed`.
+template <bool kKeepsAll, class Real, class Each>
+inline void project_chunk(const Differences& d, int64_t begin, int64_t count, const Real* Q,
+                          int64_t width, Real* packed, Real* Z, const Each& each) {
+  const ChunkReader reader(d, begin, count);
+  for (int64_t i = 0; i < kChunk * width; i += kLanesOf<Real>) write(Z + i, Floats{});
   for (int64_t first = 0; first < d.tasks; first += kThinTasks) {
     const int64_t tasks = lesser(kThinTasks, d.tasks - first);
-    float* X = kKeepsAll ? packed + first * kChunk : packed;
-    for (int64_t task = 0; task < tasks; ++task) {
-      reader.read(first + task, X + task * kChunk);
-      each(first + task, X + task * kChunk);
-    }
+    Real* X = kKeepsAll ? packed + first * kChunk : packed;
+    for (int64_t task = 0; task < tasks; ++task) reader.read(first + task, X + task * kChunk);
+    each(first, tasks, X);
     // The next rows to be read: of this chunk, or after its last, of the one that follows.
     const int64_t next = first + tasks < d.tasks ? first + tasks : 0;
+    Ahead ahead(d, next ? begin : begin + kChunk, next, lesser(kThinTasks, d.tasks - next));
     for (int64_t c = 0; c < count; c += kThinRows) {
-      const int64_t column = (next ? 0 : kChunk) + column_for(c / kThinRows, kChunk / kThinRows);
-      thin_rows<1, kChunk>(X + c, Q + first * width, tasks, width, Z + c * width,
-                           column_of(d, begin + column, next, lesser(kThinTasks, d.tasks - next)));
+      thin_rows<1, kChunk>(X + c, Q + first * width, tasks, width, Z + c * width, ahead);
     }
   }
 }
 
-void combine_floats(const Differences& d, int64_t begin, int64_t count, const float* mixing,
-                    int64_t width, float* packed, float* Z, float* mean) {
+// total[c] += the sum of X[task][c].
+template <class Real>
+inline void add_rows(const Real* X, int64_t tasks, double* total) {
+  constexpr int kVectors = kChunk / kLanesOf<Real> > 12 ? 12 : kChunk / kLanesOf<Real>;
+  for (int64_t c = 0; c < kChunk; c += kVectors * kLanesOf<Real>) {
+    decltype(vector_at(X)) sums[kVectors] = {};
+    for (const Real* x = X + c; x < X + tasks * kChunk; x += kChunk) {
+      SUBGD_UNROLL for (int j = 0; j < kVectors; ++j) sums[j] += vector_at(x + j * kLanesOf<Real>);
+    }
+    Real flat[kVectors * kLanesOf<Real>];
+    SUBGD_UNROLL for (int j = 0; j < kVectors; ++j) write(flat + j * kLanesOf<Real>, sums[j]);
+    for (int i = 0; i < kVectors * kLanesOf<Real>; ++i) total[c + i] += flat[i];
+  }
+}
+
+template <class Real>
+void combine(const Differences& d, int64_t begin, int64_t count, const Real* mixing, int64_t rank,
+             Real* scratch, float* out, float* mean) {
+  const int64_t width = (rank + kLanesOf<Real> - 1) / kLanesOf<Real> * kLanesOf<Real>;
+  Real* Z = scratch + kThinTasks * kChunk;
   double total[kChunk] = {};
-  float recent[kChunk] = {};
-  project_chunk<false>(d, begin, count, mixing, width, packed, Z, [&](int64_t task, float* x) {
-    for (int64_t c = 0; c < kChunk; c += kLanes) store(recent + c, load(recent + c) + load(x + c));
-    if (task % 16 < 15 && task + 1 < d.tasks) return;
-    for (int64_t c = 0; c < kChunk; ++c) total[c] += recent[c], recent[c] = 0;
-  });
-  for (int64_t c = 0; c < count; ++c) mean[c] = float(total[c] / d.tasks);
+  project_chunk<false>(d, begin, count, mixing, width, scratch, Z,
+                       [&](int64_t, int64_t tasks, Real* X) { add_rows(X, tasks, total); });
+  const bool flat = width == rank;
+  for (int64_t c = 0; c < (flat ? 1 : count); ++c) {
+    float* __restrict row = out + (begin + c) * rank;
+    for (int64_t k = 0; k < (flat ? count * rank : rank); ++k) row[k] = float(Z[c * width + k]);
+  }
+  for (int64_t c = 0; c < count; ++c) mean[begin + c] = float(total[c] / d.tasks);
 }
 
 void sketch(const Differences& d, int64_t begin, int64_t count, const float* Q, int64_t width,
             float* packed, float* Z, float* Y, float* squares) {
-  project_chunk<true>(d, begin, count, Q, width, packed, Z, [&](int64_t task, float* x) {
-    Floats sum = {};
-    for (int64_t c = 0; c < kChunk; c += kLanes) sum = fma(load(x + c), load(x + c), sum);
-    store(squares + task * kLanes, load(squares + task * kLanes) + sum);
-  });
+  const auto add_squares = [&](int64_t first, int64_t tasks, const float* x) {
+    for (int64_t task = first; task < first + tasks; ++task, x += kChunk) {
+      Floats sum = {};
+      for (int64_t c = 0; c < kChunk; c += kLanes) sum = fma(load(x + c), load(x + c), sum);
+      store(squares + task * kLanes, load(squares + task * kLanes) + sum);
+    }
+  };
+  project_chunk<true>(d, begin, count, Q, width, packed, Z, add_squares);
   // Last to first, since those rows are the nearest in the cache.
+  const Differences X = {packed, nullptr, Dtype::kFloat32, d.tasks, kChunk, kChunk};
   for (int64_t task = (d.tasks - 1) / kThinRows * kThinRows; task >= 0; task -= kThinRows) {
-    const auto next = reinterpret_cast<uintptr_t>(packed + task * kChunk) - 4 * kThinRows * kChunk;
-    thin_rows<kChunk, 1>(packed + task * kChunk, Z, count, width, Y + task * width,
-                         {next, UINTPTR_MAX, 4 * kThinRows});
+    Ahead ahead(X, 0, task - kThinRows, kThinRows);
+    thin_rows<kChunk, 1>(packed + task * kChunk, Z, count, width, Y + task * width, ahead);
   }
 }
 
@@ -122,21 +155,20 @@ void fold(const Fold& f, int64_t begin, int64_t count, float* scratch, float* cr
   const int64_t rows = f.kept + d.tasks, width = (d.tasks + kLanes - 1) / kLanes * kLanes;
   float *B = scratch, *turned = B + old.tasks * kChunk, *S = turned + width * kChunk;
   float* X = S + f.kept * kChunk;
-  const ChunkReader old_reader(old, begin, count, 0), reader(d, begin, count, 0);
+  const ChunkReader old_reader(old, begin, count), reader(d, begin, count);
   for (int64_t row = 0; row < old.tasks; ++row) old_reader.read(row, B + row * kChunk);
 
   const int64_t kept_blocks = (f.kept + kThinRows - 1) / kThinRows;
   for (int64_t i = 0; i < kept_blocks * kThinRows * kChunk; i += kLanes) store(S + i, Floats{});
-  for (int64_t block = 0, i = 0; i < f.kept; ++block, i += kThinRows) {
+  Ahead old_ahead(old, begin + kChunk, 0, old.tasks), ahead(d, begin + kChunk, 0, d.tasks);
+  for (int64_t i = 0; i < f.kept; i += kThinRows) {
     const float* U = f.rotation + i / kThinPanel * kThinPanel * old.tasks + i % kThinPanel;
-    const int64_t column = begin + kChunk + column_for(block, kept_blocks);
-    thin_rows<1, kThinPanel>(U, B, old.tasks, kChunk, S + i * kChunk,
-                             column_of(old, column, 0, old.tasks));
+    thin_rows<1, kThinPanel>(U, B, old.tasks, kChunk, S + i * kChunk, old_ahead);
   }
 
+  for (int64_t task = 0; task < d.tasks; ++task) reader.read(task, X + task * kChunk);
   double total[kChunk] = {};
   for (int64_t task = 0; task < d.tasks; ++task) {
-    reader.read(task, X + task * kChunk);
     for (int64_t c = 0; c < kChunk; ++c) total[c] += X[task * kChunk + c];
   }
   for (int64_t c = 0; c < count; ++c) f.total[begin + c] += total[c];
@@ -149,10 +181,8 @@ void fold(const Fold& f, int64_t begin, int64_t count, float* scratch, float* cr
   }
 
   turn(X, d.tasks, kChunk, turned);
-  const int64_t blocks = (rows + kThinRows - 1) / kThinRows;
-  for (int64_t block = 0, i = 0; i < rows; ++block, i += kThinRows) {
-    thin_rows<kChunk, 1>(S + i * kChunk, turned, count, width, cross + i * width,
-                         column_of(d, begin + kChunk + column_for(block, blocks), 0, d.tasks));
+  for (int64_t i = 0; i < rows; i += kThinRows) {
+    thin_rows<kChunk, 1>(S + i * kChunk, turned, count, width, cross + i * width, ahead);
   }
 }
 

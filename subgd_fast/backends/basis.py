@@ -91,7 +91,7 @@ def _tiled(rows: Tensor) -> Tensor:
     """[m, r] as [tiles, TILE, r], filled up with zeros."""
     if len(rows) % TILE:
         rows = pad(rows, (0, 0, 0, -len(rows) % TILE))
-    return rows.unflatten(0, (-1, TILE))
+    return rows.unflatten(0, (len(rows) // TILE, TILE))
 
 
 @dataclass(frozen=True, eq=False)
@@ -132,7 +132,10 @@ class Tiles:
     def write(self, start: int, stored: Tensor, scales: Tensor | None) -> None:
         """Takes rows as `encode` gives them."""
         tiles = slice(start // TILE, count_tiles(start + len(stored)))
-        self.values[tiles] = _tiled(stored).mT
+        whole = len(stored) // TILE  # only the last tile may need padding, which copies
+        self.values[tiles][:whole] = _tiled(stored[: whole * TILE]).mT
+        if len(stored) % TILE:
+            self.values[tiles][whole:] = _tiled(stored[whole * TILE :]).mT
         if self.scales is not None:
             assert scales is not None
             self.scales[tiles] = scales

@@ -105,6 +105,8 @@ def render(report: dict[str, Any]) -> str:
         "memory": f"about {format_size(report['memory_bytes'])}",
         "disk": format_size(report["disk_bytes"]),
     }
+    if report["method"] == "randomized":
+        lines["passes"] += "; more if the spectrum is flat or very steep"
     if report["ranks"] > 1:
         lines["memory"] += f" on each of {report['ranks']} ranks"
     if not report["dry_run"]:

@@ -107,7 +107,7 @@ def _add_extract_arguments(extract: argparse.ArgumentParser) -> None:
     add("--scaling", help="sum (default), max, sqrt_n or none")
     add("--method", help="auto (default), exact, randomized or sketch")
     add("--oversampling", type=int, help="spare directions of the randomized method and the sketch")
-    add("--iterations", type=int, help="power iterations of the randomized method (default: 2)")
+    add("--iterations", type=int, help="of the randomized method (default: as many as it needs)")
     add("--seed", type=int, help="of the randomized method (default: 0)")
     add(
         "--distributed",

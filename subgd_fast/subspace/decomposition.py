@@ -1,6 +1,6 @@
 """Runs the chosen method on a source, and gives its basis in memory or block by block."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
@@ -65,7 +65,7 @@ class Decomposition:
 def decompose(
     source: Source,
     layout: Layout,
-    digests: tuple[str, ...],
+    digests: Callable[[], tuple[str, ...]],
     options: Options,
     strategy: Strategy,
     progress: bool | None,
@@ -75,7 +75,7 @@ def decompose(
     """Decomposes the source, adding to the `earlier` subspace if there is one.
 
     Both hold only this process's share of the columns. This is a context manager so that the
-    progress bar lasts through the caller's last pass.
+    progress bar lasts through the caller's last pass. `digests` is called after the others.
     """
     share, progress = Share(layout.size, processes), processes.shows(progress)
     backend = select(options.backend, source.device, source.dtype)
@@ -102,4 +102,6 @@ def decompose(
                     sketch.start_from(*earlier)
                 sketch.add(reader)
                 factors = sketch.factor(options.rank)
-        yield Decomposition.of(factors, layout, digests, options, strategy.method, strategy.reason)
+        yield Decomposition.of(
+            factors, layout, digests(), options, strategy.method, strategy.reason
+        )

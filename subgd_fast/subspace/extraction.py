@@ -1,9 +1,10 @@
 """From checkpoints on disk to a subspace, in bounded memory."""
 
 import shutil
-from collections.abc import Iterable, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
+from functools import cache
 from pathlib import Path
 from typing import Any, cast
 
@@ -223,26 +224,31 @@ class Extraction:
         with self._processes.together(), bar:
             return Reader(source, backend, self.plan.width, self.source.share, bar.update).gram()
 
+    @contextmanager
     def _decompose(
         self, progress: bool | None, keep: bool
-    ) -> AbstractContextManager[Decomposition | BlockDecomposition]:
-        source, digests, earlier = self.source, self.source.base_digests(), self._earlier
-        known = earlier.contents.base_digests if earlier else ()
-        if digests[: len(known)] != known:
-            raise InputError(
-                "The subspace to update was made from other base weights. Name that base."
-            )
-        if self.plan.form == "factored":
+    ) -> Iterator[Decomposition | BlockDecomposition]:
+        source, earlier = self.source, self._earlier
+        with source.base_digests_meanwhile() as digests:
             if earlier is not None:
-                earlier.verify()
-            return nullcontext(self._by_tensor.factored(self._adapters, digests, progress, keep))
-        if self._options.per_tensor:
-            return nullcontext(self._by_tensor.dense(self._tensor_sources(), digests, progress))
-        parts = None
-        if earlier is not None:
-            parts = earlier.contents, cast(TiledBasis, earlier.load(source.share.columns))
-        settings = self._options, self.plan, progress, parts, self._processes
-        return decompose(self._streamed, source.layout, digests, *settings)
+                digests, known = cache(digests), earlier.contents.base_digests
+                if digests()[: len(known)] != known:
+                    raise InputError(
+                        "The subspace to update was made from other base weights. Name that base."
+                    )
+            if self.plan.form == "factored":
+                if earlier is not None:
+                    earlier.verify()
+                yield self._by_tensor.factored(self._adapters, digests(), progress, keep)
+            elif self._options.per_tensor:
+                yield self._by_tensor.dense(self._tensor_sources(), digests(), progress)
+            else:
+                parts = None
+                if earlier is not None:
+                    parts = earlier.contents, cast(TiledBasis, earlier.load(source.share.columns))
+                settings = self._options, self.plan, progress, parts, self._processes
+                with decompose(self._streamed, source.layout, digests, *settings) as result:
+                    yield result
 
 
 def _check_not_an_input(out: PathLike, files: list[Path], aligned: Alignment) -> None:

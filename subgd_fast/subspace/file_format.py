@@ -5,6 +5,7 @@ docs/file-format.md specifies them.
 
 import json
 import math
+from collections import deque
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -28,6 +29,9 @@ _PLAIN_FIELDS = (
     *("base_digests", "trace", "task_count", "weighting", "scaling"),
     *("method", "method_reason", "growth", "error_bound", "rows_per_task"),
 )
+
+# A queue evens out the pauses of the disk and of the arithmetic.
+_QUEUED_PIECES, _SMALL_PIECE = 3, 1 << 24
 
 Piece = dict[str, tuple[int, Tensor]]  # by the tensor's name: a first row, and the rows from there
 
@@ -71,13 +75,16 @@ def write(path: PathLike, contents: Contents, payload: Payload, processes: Ranks
                 writer.write(name, start, rows)
 
         spectrum = {"spectrum": (0, contents.spectrum.cpu())} if processes.index == 0 else {}
-        pending = thread.submit(write_piece, spectrum)
+        pending = deque([thread.submit(write_piece, spectrum)])
         for piece in payload.pieces:
             # The other thread has its own CUDA stream, which would not wait for this one.
             on_host = {name: (start, rows.cpu()) for name, (start, rows) in piece.items()}
-            pending.result()
-            pending = thread.submit(write_piece, on_host)
-        pending.result()
+            size = sum(rows.nbytes for _, rows in on_host.values())
+            while len(pending) >= (_QUEUED_PIECES if size <= _SMALL_PIECE else 1):
+                pending.popleft().result()
+            pending.append(thread.submit(write_piece, on_host))
+        for each in pending:
+            each.result()
         whole = StreamChecksum(sum(map(int, processes.texts(str(checksum.total)))))
         # Every process does this, since an NFS client may send its first header late.
         writer.replace_metadata({**metadata, "checksum": whole.text(format, metadata)})

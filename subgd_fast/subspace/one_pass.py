@@ -4,6 +4,7 @@ New rows fill the second half of a buffer; when it is full, it is reduced to its
 What is dropped, E = DᵀD − BᵀB, is positive semi-definite, so its size bounds the error.
 """
 
+import math
 from typing import Any
 
 import torch
@@ -139,14 +140,14 @@ class RowSketch:
         (squares, U, growth), kept = self._analysed_roughly(), self._directions
         rotation, size = U[:, :kept], kept + len(tasks)
         cross = squares.new_zeros((size, len(tasks)))
-        step = PIECE_VALUES * len(tasks) // len(self._rows)  # for the temporaries of all rows
+        step = PIECE_VALUES * len(tasks) // len(self._rows)  # temporaries span all rows
         for start, piece in reader.pieces(tasks, max(step, 1)):
             columns = slice(start, start + piece.values.shape[1])
             rows = self._rows[:, columns]
             if piece.values.dtype == torch.float64:
                 piece = Differences(piece.dense().float())
             cross += self._backend.fold(rows, rotation, piece, self._sum[columns])
-            if not cross.isfinite().all():  # then a value is not, or the squares overflow
+            if not math.isfinite(cross.sum()):  # then a value is not, or the squares overflow
                 reader.check_finite(rows[kept:size].sum(dim=1), start, piece, first=tasks.start)
         gram = torch.block_diag(squares[:kept].diag(), cross[kept:])
         gram[:, kept:] = cross = self.share.processes.total(cross)
@@ -158,7 +159,7 @@ class RowSketch:
     def _analysed_roughly(self) -> tuple[Tensor, Tensor, Growth]:
         """As `_analysed`, from the last step's Gram matrix where that is precise enough."""
         gram, self._rough_steps = self._rough_gram, self._rough_steps + 1
-        if gram is not None and self._rough_steps % _STEPS_IN_FLOAT32 and gram.isfinite().all():
+        if gram is not None and self._rough_steps % _STEPS_IN_FLOAT32 and math.isfinite(gram.sum()):
             squares, U = eigenpairs(gram, self.share.processes)
             if squares[self._directions - 1] > _RESOLVED * squares[0]:
                 return squares, U, self._growth_with(squares, U, gram.diagonal())

@@ -19,9 +19,9 @@ from .spectrum import Factors, eigenpairs, growth_of, kept_rank, mixing_for
 USUAL_PASSES, MOST_PASSES = 2, 12  # before the one that makes the basis
 KEPT_BLOCKS = 2  # of K, from one pass to the next
 
-# It stops when it estimates that it misses this share of the best energy, and of that energy
-# without the first direction, which may dwarf all others.
-_MISSED, _MISSED_OF_REST = 3e-4, 1e-3
+# It stops when it misses less than this share of the best energy, and of that energy without the
+# first direction, which may dwarf all others.
+_MISSED, _MISSED_OF_REST = 8e-4, 3e-3
 # Float32 passes resolve eigenvalues of G down to this share of the largest, and give directions
 # that are orthonormal to 10⁻⁵ down to the second.
 _RESOLVED, _PRECISE = 1e-6, 1e-4
@@ -69,8 +69,7 @@ def factor(
     for passes in range(1, 1 + (MOST_PASSES if iterations is None else iterations + 1)):
         if passes > USUAL_PASSES and iterations is None:
             expect_passes(passes)
-        whole = torch.linalg.qr(torch.cat([K, block], dim=1)).Q
-        Q = processes.spread(whole[:, K.shape[1] :].to(source.dtype).contiguous())
+        Q = processes.spread(_extension(K, block).to(source.dtype).contiguous())
         product, energies = _pass(reader, Q)
         K, Y = torch.cat([K, Q.double()], dim=1), torch.cat([Y, product], dim=1)
         ritz = _Ritz.of(K, Y, processes)
@@ -102,6 +101,11 @@ def factor(
     )
 
 
+def _extension(K: Tensor, block: Tensor) -> Tensor:
+    """Orthonormal columns that complete K to the span of both, even if the block adds less."""
+    return torch.linalg.qr(torch.cat([K, block], dim=1)).Q[:, K.shape[1] :]
+
+
 def _pass(reader: Reader, Q: Tensor) -> tuple[Tensor, Tensor]:
     """G Q and the diagonal of G, in float64."""
     product = torch.zeros_like(Q, dtype=torch.float64)
@@ -115,14 +119,18 @@ def _pass(reader: Reader, Q: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _has_converged(captured: list[float], rest: Tensor) -> bool:
-    """Whether the gains to come are small, if they keep falling as the last two did."""
-    if len(captured) <= 2 * USUAL_PASSES:
+    """Whether the gains to come are small.
+
+    They are taken as a geometric series with the ratio of the last two. On flat spectra that falls
+    short, by a factor that grows about as half the square of the passes.
+    """
+    if (passes := len(captured) // 2) < USUAL_PASSES:
         return False
     before, last = captured[-2] - captured[-3], captured[-1] - captured[-2]
     allowed = _MISSED * captured[-1]
     if len(rest):
         allowed = min(allowed, _MISSED_OF_REST * float(rest.sum()))
-    return last <= allowed / 100 or last**2 <= allowed * (before - last)
+    return last <= allowed / 100 or passes**2 / 2 * last**2 <= allowed * (before - last)
 
 
 def _in_float64(reader: Reader, Y: Tensor, rank: int) -> tuple[Tensor, Tensor, Tensor]:

@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -85,8 +86,9 @@ def effective_rank(known: Tensor, total: float, directions: int) -> float:
     """
     if total == 0:
         return 0.0
-    fractions = (known / total).clamp_min(0)
-    entropy, rest = float(torch.special.entr(fractions).sum()), 1 - float(fractions.sum())
+    fractions = known.cpu().numpy() / total  # on so few numbers NumPy is several times as quick
+    fractions = fractions[fractions > 0]
+    entropy, rest = -float(fractions @ np.log(fractions)), 1 - float(fractions.sum())
     if rest > 0 and directions > len(known):
         entropy -= rest * math.log(rest / (directions - len(known)))
     return math.exp(entropy)
@@ -104,10 +106,10 @@ def growth_of(coordinates: Tensor, energies: Tensor, size: int) -> Growth:
     """
     tasks = len(coordinates)
     counts = sorted({math.ceil(tasks / 1.5**i) for i in range(int(math.log(tasks, 1.5)) + 2)})
-    growth = []
+    growth, totals = [], energies.cumsum(0).tolist()
     for count in counts:
         first = coordinates[:count]
         gram = first @ first.T if count < first.shape[1] else first.T @ first
-        known, total = torch.linalg.eigvalsh(gram), float(energies[:count].sum())
-        growth.append((count, effective_rank(known, total, min(count, size))))
+        known = torch.linalg.eigvalsh(gram)
+        growth.append((count, effective_rank(known, totals[count - 1], min(count, size))))
     return tuple(growth)

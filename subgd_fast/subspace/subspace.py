@@ -80,7 +80,7 @@ class Subspace:
         model: nn.Module,
         rank: int | None = None,
         *,
-        progress: bool | None = False,
+        progress: bool | None = None,
         **options: Any,
     ) -> "Subspace":
         """Decomposes differences that are in memory.
@@ -98,7 +98,8 @@ class Subspace:
             memory: a limit on the working memory, such as "2GB". The result comes on top.
             oversampling: spare directions of the two approximate methods. By default rank / 2,
                 and at least 16.
-            iterations, seed: the randomized method's power iterations (2) and its start (0).
+            iterations, seed: the randomized method's iterations after its first pass, and its
+                start (0). By default it goes on until it has about 99.9% of the best energy.
             weighting, scaling: see `reweight`. By default w = λ / trace(C).
             per_tensor: decompose each tensor on its own, exactly, and keep up to `rank` directions
                 in each. The tensors then move independently of each other.
@@ -128,7 +129,7 @@ class Subspace:
             return cls(blocks.contents, blocks.in_memory())
         source = streamed_to(MatrixSource(D), settings.target)
         strategy = choose_strategy(source, settings, Share(layout.size))
-        with decompose(source, layout, digests, settings, strategy, progress) as result:
+        with decompose(source, layout, lambda: digests, settings, strategy, progress) as result:
             return cls(result.contents, result.in_memory())
 
     @classmethod

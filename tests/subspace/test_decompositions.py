@@ -1,15 +1,19 @@
 """The three methods, the choice among them, and learn_subspace."""
 
+import io
 import pickle
 import weakref
+from contextlib import nullcontext
 
 import pytest
 import torch
 from torch import nn
 from torch.nn.functional import mse_loss
+from tqdm import tqdm
 
 import subgd_fast as sg
 from subgd_fast.ranks import Ranks
+from subgd_fast.subspace import decomposition
 from subgd_fast.subspace.planning import Options, choose_strategy
 from subgd_fast.subspace.share import Share
 from subgd_fast.subspace.sources import MatrixSource, Reader
@@ -38,7 +42,7 @@ def missed_share(space, D):
 
 @pytest.mark.parametrize("spectrum", SPECTRA)
 @pytest.mark.parametrize(
-    ("method", "allowed"), [("exact", 1e-6), ("randomized", 0.01), ("sketch", 0.05)]
+    ("method", "allowed"), [("exact", 1e-6), ("randomized", 0.001), ("sketch", 0.02)]
 )
 def test_captured_energy_on_a_decaying_spectrum(backend, spectrum, method, allowed):
     D = with_singular_values(SPECTRA[spectrum], 2000).float()
@@ -65,6 +69,45 @@ def test_every_method_is_exact_on_low_rank_differences(method, shape):
     assert (space.contents.growth[0][0], space.contents.growth[-1][0]) == (1, 90)
 
 
+@pytest.mark.parametrize("method", ["randomized", "sketch"])
+@pytest.mark.parametrize("power", [1.3, 2, 3.5])  # σ₃₂/σ₁ goes from 10⁻² to 5 · 10⁻⁶
+def test_float32_passes_lose_no_direction_of_a_steep_spectrum(method, power):
+    values = torch.arange(1, 401).double() ** -power
+    D = with_singular_values(values, 600).float()
+    V = sg.Subspace.from_deltas(D, base_of(600), 32, method=method).basis().double()
+    torch.testing.assert_close(V.T @ V, torch.eye(32).double(), rtol=0, atol=1e-5)
+    torch.testing.assert_close((D.double() @ V).norm(dim=0), values[:32], rtol=0.05, atol=0)
+
+
+@pytest.mark.parametrize(
+    ("power", "iterations", "passes"),
+    [(1, None, [3]), (0.25, None, range(4, 8)), (0.25, 1, [3]), (1, 3, [5]), (3, None, [4])],
+)
+def test_the_randomized_method_takes_the_passes_it_needs(power, iterations, passes, monkeypatch):
+    D = with_singular_values(torch.arange(1, 301).double() ** -power, 400).float()
+    bar = tqdm(file=io.StringIO())
+    monkeypatch.setattr(
+        decomposition, "progress_bar", lambda _, total, *rest: bar.reset(total) or nullcontext(bar)
+    )
+    space = sg.Subspace.from_deltas(D, base_of(400), 8, method="randomized", iterations=iterations)
+    assert bar.n == bar.total
+    assert bar.n / D.numel() in passes
+    assert iterations or missed_share(space, D) < 0.001
+
+
+@pytest.mark.parametrize("method", ["randomized", "sketch"])
+@pytest.mark.parametrize(
+    ("dtype", "scale"),
+    [(torch.float64, 1), (torch.bfloat16, 1), (torch.float32, 1e-12), (torch.float32, 1e12)],
+)
+def test_the_approximate_methods_take_any_type_and_scale(method, dtype, scale):
+    D = (scale * with_singular_values(SPECTRA["1/k"], 400)).to(dtype)
+    with torch.autocast("cpu"):
+        space = sg.Subspace.from_deltas(D.T.contiguous().T, base_of(400), 4, method=method)
+    assert missed_share(space, D) < 0.001
+    assert_near(space.basis().T @ space.basis(), torch.eye(4))
+
+
 def test_power_iterations_help_and_the_seed_decides():
     D = with_singular_values(SPECTRA["1/√k"], 500).float()
 
@@ -83,6 +126,8 @@ def test_power_iterations_help_and_the_seed_decides():
     [
         (256, {"rank": 32}, "exact", "cheap"),
         (5000, {"rank": 32}, "randomized", "costs far less"),
+        (1100, {"rank": 32}, "randomized", "about 1/3"),
+        (1100, {"rank": 128}, "exact", "cheap"),
         (5000, {}, "exact", "all directions"),
         (1000, {"rank": 4, "memory": "20MB"}, "randomized", "does not fit"),
     ],
