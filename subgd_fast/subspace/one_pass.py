@@ -18,7 +18,7 @@ from .sources import PIECE_VALUES, MatrixSource, Reader
 from .spectrum import Factors, Growth, effective_rank, eigenpairs, growth_of, kept_rank, mixing_for
 from .tiled import TiledBasis
 
-# A Gram matrix from float32 sums serves if the weakest kept eigenvalue is above this share of the
+# A Gram matrix from float32 sums serves if the first eigenvalue to drop is above this share of the
 # largest. Its errors add up, so it is made anew in float64 after so many steps.
 _RESOLVED, _STEPS_IN_FLOAT32 = 1e-5, 64
 
@@ -149,9 +149,9 @@ class RowSketch:
             cross += self._backend.fold(rows, rotation, piece, self._sum[columns])
             if not math.isfinite(cross.sum()):  # then a value is not, or the squares overflow
                 reader.check_finite(rows[kept:size].sum(dim=1), start, piece, first=tasks.start)
+        cross = self.share.processes.total(cross)
         gram = torch.block_diag(squares[:kept].diag(), cross[kept:])
-        gram[:, kept:] = cross = self.share.processes.total(cross)
-        gram[kept:] = cross.T
+        gram[:, kept:], gram[kept:] = cross, cross.T
         self._dropped_trace += float(squares[kept:].sum())
         self._dropped_norm += float(squares[kept])
         self._filled, self._growth, self._rough_gram = size, growth, gram
@@ -161,6 +161,6 @@ class RowSketch:
         gram, self._rough_steps = self._rough_gram, self._rough_steps + 1
         if gram is not None and self._rough_steps % _STEPS_IN_FLOAT32 and math.isfinite(gram.sum()):
             squares, U = eigenpairs(gram, self.share.processes)
-            if squares[self._directions - 1] > _RESOLVED * squares[0]:
+            if squares[self._directions] > _RESOLVED * squares[0]:
                 return squares, U, self._growth_with(squares, U, gram.diagonal())
         return self._analysed()

@@ -83,8 +83,8 @@ def factor(
 
     mixing, coordinates, squares = ritz.mixing, ritz.coordinates, ritz.squares
     if len(squares) >= rank and squares[rank - 1] >= _PRECISE * squares[0]:
-        mixing = mixing[:, :rank].to(source.dtype)
-        mixing = torch.where(coordinates[:, :rank].sum(dim=0) < 0, -mixing, mixing)
+        mixing = torch.where(coordinates.sum(dim=0) < 0, -mixing, mixing)[:, :rank]
+        mixing = processes.spread(mixing.to(source.dtype).contiguous())
     else:
         expect_passes(passes + 1)
         mixing, coordinates, squares = _in_float64(reader, Y, rank)

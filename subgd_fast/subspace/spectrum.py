@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ..errors import InputError, warn
 from ..ranks import ALONE, Ranks
-from .sources import Reader
+from .sources import PIECE_VALUES, Reader
 
 # Directions with σ/σ₁ below this are rounding noise of float32 differences, and the Gram matrix,
 # which holds σ², could no longer make them orthogonal.
@@ -37,7 +37,9 @@ class Factors:
     def rows(self) -> Iterator[tuple[int, Tensor, Tensor]]:
         """Makes the last pass. Yields a first row, and from there rows of V and of the mean."""
         reader, mixing = self.reader, self.mixing.contiguous()
-        for start, piece in reader.pieces():
+        # Without float64 copies, and with far fewer directions than tasks, pieces can be larger.
+        lean = mixing.dtype == torch.float32 and len(mixing) >= 8 * mixing.shape[1]
+        for start, piece in reader.pieces(values=4 * PIECE_VALUES if lean else None):
             rows, mean = reader.backend.combine(piece, mixing)
             if self.mean is not None:
                 mean = self.mean[start : start + len(rows)].float()
