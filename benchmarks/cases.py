@@ -205,7 +205,7 @@ FULL = [
             peft_goal(model, adapted, target),
             model=model,
             adapted=adapted,
-            T=16,
+            T=8,
             steps=16,
         )
         for model in ("distilgpt2", "bert-base")
@@ -231,7 +231,7 @@ FULL = [
             model=model,
             known=48,
             r=48,
-            T=16,
+            T=4,
             steps=8,
         )
         for model in ("distilgpt2", "bert-base")
