@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from ..backends.basis import allocate
 from ..checkpoints.alignment import Alignment
 from ..checkpoints.entries import Entry
 from ..checkpoints.lora import LowRankDifference
@@ -83,7 +84,7 @@ class AdapterSource:
     def _factors(self, owners: Tensor, pairs: Sequence[LowRankDifference]) -> Terms:
         ranks, shape = [pair.a.shape[0] for pair in pairs], pairs[0].shape
         left, right = (
-            torch.empty((sum(ranks), width), dtype=self.dtype, device="cpu")
+            allocate((sum(ranks), width), self.dtype)
             for width in (shape[0], pairs[0].size // shape[0])
         )
         for pair, own_left, own_right in zip(

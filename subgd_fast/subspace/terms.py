@@ -10,6 +10,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ..backends.basis import allocate
+
 # The Gram matrix is summed over pairs of blocks of so many terms, or so many dense values.
 GRAM_TERMS, _GRAM_VALUES = 512, 1 << 22
 
@@ -101,11 +103,19 @@ class Terms:
         assert self.left is not None
         assert self.right is not None
         parts = self.left, self.right, owned * self.values[:, None]
+        # Large temporaries of their own would fragment the heap, by this much for every tensor.
+        most = min(len(owned), GRAM_TERMS)
+        buffers = [allocate((2, most, part.shape[1]), torch.float64, G.device) for part in parts]
+
+        def widened(first: int, side: int) -> list[Tensor]:
+            rows = (part[first : first + GRAM_TERMS] for part in parts)
+            return [b[side, : len(own)].copy_(own) for b, own in zip(buffers, rows, strict=True)]
+
         for i, j in combinations_with_replacement(range(0, len(owned), GRAM_TERMS), 2):
             if i == j:
-                L, R, S = Lj, Rj, Sj = [part[i : i + GRAM_TERMS].double() for part in parts]
+                L, R, S = Lj, Rj, Sj = widened(i, 0)
             else:
-                Lj, Rj, Sj = (part[j : j + GRAM_TERMS].double() for part in parts)
+                Lj, Rj, Sj = widened(j, 1)
             part = S.T @ (L @ Lj.T).mul_(R @ Rj.T) @ Sj
             G += part if i == j else part + part.T
         return G

@@ -259,6 +259,20 @@ def test_a_wide_head_gives_the_same_from_two_buffers(monkeypatch):
     assert_as_the_loop(fleet, model, tasks, None, 8, plain_sgd(0.1))
 
 
+def test_tasks_share_their_passes_through_a_wide_head(monkeypatch):
+    monkeypatch.setattr(wide, "LEAST_WIDTH", 13)
+    monkeypatch.setattr(wide, "LEAST_BYTES", 1)
+    counts, backward = [], wide.CrossEntropies.backward
+
+    def counted(ctx, *factors):
+        counts.append(len(ctx.rows))
+        return backward(ctx, *factors)
+
+    monkeypatch.setattr(wide.CrossEntropies, "backward", staticmethod(counted))
+    sg.finetune(with_lora(gpt2(), "gpt2, last block"), [text(), text(), text()], None, 4, 0.1)
+    assert counts == [3] * 4
+
+
 def test_embeddings_and_tied_weights_in_a_factored_subspace(tmp_path):
     model, tasks = gpt2(), [text(), text()]
     for task in range(3):

@@ -80,7 +80,9 @@ class CrossEntropies(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *factors: Tensor) -> tuple[None, Tensor, None, None]:
         grads, ctx.grads = ctx.grads, None
-        for grad, factor in zip(grads.split(ctx.rows), factors[0].tolist(), strict=True):
+        with torch._C.DisableTorchFunction():  # or this would count as the model reading a value
+            by_task = factors[0].tolist()
+        for grad, factor in zip(grads.split(ctx.rows), by_task, strict=True):
             if factor != 1:
                 grad *= factor
         return None, grads, None, None
