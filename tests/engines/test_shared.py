@@ -273,6 +273,18 @@ def test_tasks_share_their_passes_through_a_wide_head(monkeypatch):
     assert counts == [3] * 4
 
 
+def test_a_frozen_prefix_that_mixes_samples_is_not_cached():
+    class Centered(torch.nn.Module):
+        def forward(self, x):
+            return x - x.mean(dim=0) / 2
+
+    frozen = torch.nn.Linear(3, 3).requires_grad_(False)
+    model = torch.nn.Sequential(Centered(), frozen, torch.nn.Linear(3, 1))
+    tasks, loss = [(torch.randn(4, 3), torch.randn(4, 1)) for _ in range(2)], torch.nn.MSELoss()
+    shared, loop = (sg.finetune(model, tasks, loss, 3, 0.1, engine=e) for e in ("shared", "loop"))
+    torch.testing.assert_close(shared.deltas, loop.deltas)
+
+
 def test_embeddings_and_tied_weights_in_a_factored_subspace(tmp_path):
     model, tasks = gpt2(), [text(), text()]
     for task in range(3):

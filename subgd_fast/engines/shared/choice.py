@@ -144,7 +144,8 @@ def _tried(engine: SharedEngine, original: nn.Module, work: Work) -> SharedEngin
         cache = PrefixCache(prefix, min(engine.room // 4, _MOST_CACHED), theta.device)
         reason_with_cache = f"{reason}, and what lies below the first adapted layer is cached"
         cached = replace(engine, cache=cache, reason=reason_with_cache)
-        if not _failure(cached, theta, pair, alone):
+        # The cache takes each sample of the trial alone, so it would hide a prefix that mixes them.
+        if not _failure(cached, theta, pair, alone) and not _failure(engine, theta, pair, alone):
             return cached
     why_not: str | None = "no two would be in one pass"
     if work.runs > 1 and any(engine.working_bytes(batch)[1] > 1 for batch in work.examples):
