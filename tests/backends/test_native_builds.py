@@ -13,16 +13,14 @@ from ..processes import run
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs GCC on Linux")
 
 
-@pytest.fixture(scope="module")
-def sanitized():
-    return build_sanitized("sanitized", "address,undefined")
-
-
-def test_kernels_under_the_sanitizers(sanitized):
+def test_kernels_under_the_sanitizers():
+    sanitized = build_sanitized("sanitized", "address,undefined", target="test_kernels")
     assert "portable: " in run(sanitized / "test_kernels")
 
 
-def test_extension_under_the_sanitizers(sanitized):
+@pytest.mark.slow
+def test_extension_under_the_sanitizers():
+    sanitized = build_sanitized("sanitized", "address,undefined")
     names = "ops", "extension", "network_ops", "system_ops"
     files = [*(f"tests/backends/test_{n}.py" for n in names), "tests/fleet/test_fleet_descent.py"]
     solves = "tests/posterior/test_update.py::test_fleet_gauss_newton_takes_the_steps_of_torch"
