@@ -73,6 +73,11 @@ class Subspace:
             state["operator"] = TiledBasis(state.pop("storage"), state.pop("_mean_delta"))
         vars(self).update(state)
 
+    @property
+    def storage(self) -> Any:
+        """The dense basis as tiles, for programs of the first release. See `operator`."""
+        return self.operator.tiled().tiles
+
     @classmethod
     def from_deltas(
         cls,
