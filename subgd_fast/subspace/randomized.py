@@ -14,7 +14,7 @@ from torch import Tensor
 from ..backends.interface import Differences
 from ..ranks import Ranks
 from .sources import PIECE_VALUES, Reader
-from .spectrum import Factors, eigenpairs, growth_of, kept_rank, mixing_for
+from .spectrum import Factors, eigenpairs, growth_of, kept_rank, mixing_for, oriented
 
 USUAL_PASSES, MOST_PASSES = 2, 12  # before the one that makes the basis
 KEPT_BLOCKS = 2  # of K, from one pass to the next
@@ -83,7 +83,7 @@ def factor(
 
     mixing, coordinates, squares = ritz.mixing, ritz.coordinates, ritz.squares
     if len(squares) >= rank and squares[rank - 1] >= _PRECISE * squares[0]:
-        mixing = torch.where(coordinates.sum(dim=0) < 0, -mixing, mixing)[:, :rank]
+        mixing = oriented(mixing, coordinates)[:, :rank]
         mixing = processes.spread(mixing.to(source.dtype).contiguous())
     else:
         expect_passes(passes + 1)
@@ -142,5 +142,5 @@ def _in_float64(reader: Reader, Y: Tensor, rank: int) -> tuple[Tensor, Tensor, T
         reader.backend.gram(Differences(reader.backend.combine(piece, Q)[0].T), gram)
     squares, W = eigenpairs(processes.total(gram), processes)
     U = Q @ W
-    U = torch.where(U.sum(dim=0) < 0, -U, U)
+    U = oriented(U, U)
     return mixing_for(squares, U, kept_rank(squares, rank)), U * squares.sqrt(), squares

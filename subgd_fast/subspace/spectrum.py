@@ -51,7 +51,12 @@ def eigenpairs(gram: Tensor, processes: Ranks = ALONE) -> tuple[Tensor, Tensor]:
     # Processors may turn the vectors of close eigenvalues differently, so all take the first's.
     squares, vectors = map(processes.spread, torch.linalg.eigh(gram))
     squares, vectors = squares.flip(0).clamp_min(0), vectors.flip(1)
-    return squares, torch.where(vectors.sum(dim=0) < 0, -vectors, vectors)
+    return squares, oriented(vectors, vectors)
+
+
+def oriented(vectors: Tensor, coordinates: Tensor) -> Tensor:
+    """Turns each column around whose tasks' `coordinates` have a negative sum."""
+    return torch.where(coordinates.sum(dim=0) < 0, -vectors, vectors)
 
 
 def check_moved(energy: float) -> None:

@@ -1,5 +1,6 @@
 """Whether the shared-base engine suits a model, and how much of it gives the right results."""
 
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import replace
@@ -140,16 +141,17 @@ def _tried(engine: SharedEngine, original: nn.Module, work: Work) -> SharedEngin
         warn_of_broadcasting(engine.loss_fn, alone.outputs.detach(), work.examples)
 
     reason = "the tasks share one copy of the frozen weights"
+    failure_together = functools.cache(lambda: _failure(engine, theta, pair, alone))
     if engine.loss_fn is not size_of_outputs and (prefix := _prefix(engine, theta[:1], pair[:1])):
         cache = PrefixCache(prefix, min(engine.room // 4, _MOST_CACHED), theta.device)
         reason_with_cache = f"{reason}, and what lies below the first adapted layer is cached"
         cached = replace(engine, cache=cache, reason=reason_with_cache)
         # The cache takes each sample of the trial alone, so it would hide a prefix that mixes them.
-        if not _failure(cached, theta, pair, alone) and not _failure(engine, theta, pair, alone):
+        if not _failure(cached, theta, pair, alone) and not failure_together():
             return cached
     why_not: str | None = "no two would be in one pass"
     if work.runs > 1 and any(engine.working_bytes(batch)[1] > 1 for batch in work.examples):
-        why_not = _failure(engine, theta, pair, alone)
+        why_not = failure_together()
     if why_not:
         return replace(engine, together=False, reason=f"{reason}, and take turns: {why_not}")
     return replace(engine, reason=reason)
