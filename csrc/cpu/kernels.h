@@ -9,12 +9,13 @@
 
 namespace subgd {
 
-constexpr int64_t kTile = 64;       // parameters per tile
-constexpr int64_t kMaxLanes = 16;   // floats in the widest vector of any variant
-constexpr int64_t kChunk = 96;      // columns of differences per call of gram or combine
-constexpr int kMaxGroup = 6;        // tasks in the largest group of any variant
-constexpr int64_t kThinTasks = 48;  // tasks that combine and sketch pack at a time
-constexpr int64_t kThinPanel = 8;   // the most rows that their products work on at a time
+constexpr int64_t kTile = 64;           // parameters per tile
+constexpr int64_t kMaxLanes = 16;       // floats in the widest vector of any variant
+constexpr int64_t kChunk = 96;          // columns of differences that are packed at a time
+constexpr int64_t kSpan = 16 * kChunk;  // the most columns per call of combine or sketch
+constexpr int kMaxGroup = 6;            // tasks in the largest group of any variant
+constexpr int64_t kThinTasks = 48;      // tasks that combine and sketch pack at a time
+constexpr int64_t kThinPanel = 8;       // the most rows that their products work on at a time
 
 enum class Dtype { kFloat32, kBFloat16, kFloat16, kFloat64, kInt8, kInt64 };
 
@@ -107,8 +108,9 @@ struct System {
   const double *y, *center;  // [rows] and [columns]
 };
 
-// Fills a chunk's part of `out` and `mean`. `mixing` is [tasks][width], for the rank in whole
-// vectors, and `scratch` has (kThinTasks + width) * kChunk values.
+// Fills these columns' part of `out` and `mean`. `mixing` is [tasks][width], for the rank in whole
+// vectors, and `scratch` has kThinTasks * kChunk values, and `width` for each column of whole
+// chunks.
 template <class Real>
 using Combine = void (*)(const Differences&, int64_t begin, int64_t count, const Real* mixing,
                          int64_t rank, Real* scratch, float* out, float* mean);
@@ -132,19 +134,19 @@ struct Kernels {
   void (*adam)(const AdamFactors&, const float* grad, int64_t count, float* mean, float* square,
                float* theta);
 
-  // These take up to kChunk columns from `begin`. With `size` the tasks rounded up to whole panels,
-  // `packed` is scratch of size * kChunk. `sums` [size][size] gains D D^T in its lower triangle.
+  // These take `count` columns from `begin`, gram and fold up to kChunk. With `size` the tasks
+  // rounded up to whole panels, `packed` is scratch of size * kChunk. `sums` [size][size] gains D
+  // D^T in its lower triangle.
   void (*gram)(const Differences&, int64_t begin, int64_t count, double* packed, double* sums);
   Combine<double> combine;
   Combine<float> combine_floats;
   // Y += D D^T Q for these columns, and the lanes of squares[task] together gain the row's squared
-  // length. Z [kChunk][width] is scratch. Y and `packed` have rows for the tasks rounded up to
-  // kThinTasks.
+  // length. `scratch` is as for combine. Y has rows for the tasks rounded up to kThinTasks.
   void (*sketch)(const Differences&, int64_t begin, int64_t count, const float* Q, int64_t width,
-                 float* packed, float* Z, float* Y, float* squares);
-  // `cross` [rows + kThinPanel][width] gains the new rows times D^T, where `width` is the tasks of
-  // D in whole vectors. `scratch` has kChunk values for each row of B and of `cross`, and `width`
-  // more.
+                 float* scratch, float* Y, float* squares);
+  // `cross` [rows + kThinPanel][width] gains the new rows times D^T, of D D^T the lower triangle,
+  // where `width` is the tasks of D in whole vectors. `scratch` has kChunk values for each row of B
+  // and of `cross`, and `width` more.
   void (*fold)(const Fold&, int64_t begin, int64_t count, float* scratch, float* cross);
 
   // As project and back_project, for up to `group` vectors x[t]. `sums` and `steps` are

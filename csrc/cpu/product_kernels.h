@@ -50,7 +50,7 @@ SUBGD_INLINE void add_product(const double* a, const double* b, int64_t depth, d
 }
 
 template <class Value>
-inline void subtract_as(const Value* values, const float* base, int64_t count, float* out) {
+SUBGD_INLINE void subtract_as(const Value* values, const float* base, int64_t count, float* out) {
   Value padded[kChunk];
   if (count < kChunk) {
     for (int64_t i = 0; i < kChunk; ++i) padded[i] = i < count ? values[i] : Value{};
@@ -59,13 +59,15 @@ inline void subtract_as(const Value* values, const float* base, int64_t count, f
   for (int64_t i = 0; i < kChunk; i += kLanes) store(out + i, load(values + i) - load(base + i));
 }
 
+alignas(64) constexpr float kNoBase[kChunk] = {};
+
 // Reads up to kChunk columns of one task's difference at a time, with zeros past the last.
 class ChunkReader {
  public:
   ChunkReader(const Differences& d, int64_t begin, int64_t count)
-      : d_(d), begin_(begin), count_(count), base_(d.base ? d.base + begin : nullptr) {
-    if (d.base && count == kChunk) return;
-    for (int64_t i = 0; i < kChunk; ++i) padded_[i] = d.base && i < count ? d.base[begin + i] : 0;
+      : d_(d), begin_(begin), count_(count), base_(d.base ? d.base + begin : kNoBase) {
+    if (!d.base || count == kChunk) return;
+    for (int64_t i = 0; i < kChunk; ++i) padded_[i] = i < count ? d.base[begin + i] : 0;
     base_ = padded_;
   }
 

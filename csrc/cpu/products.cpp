@@ -44,11 +44,18 @@ int parts_for(const Context& context, const Differences& d) {
 int64_t count_chunks(const Differences& d) { return (d.columns + kChunk - 1) / kChunk; }
 
 template <class Body>
-void for_each_chunk(const Differences& d, Range chunks, const Body& body) {
+void for_each_span(const Differences& d, Range chunks, int64_t span, const Body& body) {
   const int64_t end = std::min(chunks.end * kChunk, d.columns);
-  for (int64_t begin = chunks.begin * kChunk; begin < end; begin += kChunk) {
-    body(begin, std::min(kChunk, end - begin));
+  for (int64_t begin = chunks.begin * kChunk; begin < end; begin += span) {
+    body(begin, std::min(span, end - begin));
   }
+}
+
+// With a single block of rows, the products of one chunk stay in the nearest cache.
+int64_t thin_span(const Differences& d) { return d.tasks <= kThinTasks ? kChunk : kSpan; }
+
+int64_t thin_scratch(const Differences& d, int64_t width) {
+  return kThinTasks * kChunk + std::min(thin_span(d), round_up(d.columns, kChunk)) * width;
 }
 
 template <class Real>
@@ -57,14 +64,14 @@ void combine_by(Combine<Real> kernel, const Context& context, const Differences&
   const int64_t width = round_up(rank, context.kernels.lanes * sizeof(float) / sizeof(Real));
   const int parts = parts_for(context, d);
   Buffer<Real> wide = widened(mixing, d.tasks, rank, width);
-  auto scratch = buffers<Real>(parts, (kThinTasks + width) * kChunk);
+  auto scratch = buffers<Real>(parts, thin_scratch(d, width));
   // No sum crosses threads here, so they take work as they come free: they share their cores with
   // the threads that read and write files.
   const int64_t turn = std::clamp<int64_t>(count_chunks(d) / (4 * parts), 1, 64);
   std::atomic<int64_t> next = 0;
   for_each_part(parts, [&](int part) {
     for (int64_t first; (first = next.fetch_add(turn)) < count_chunks(d);) {
-      for_each_chunk(d, {first, first + turn}, [&](int64_t begin, int64_t count) {
+      for_each_span(d, {first, first + turn}, thin_span(d), [&](int64_t begin, int64_t count) {
         kernel(d, begin, count, wide.data(), rank, scratch[part].data(), out, mean);
       });
     }
@@ -79,9 +86,10 @@ void gram(const Context& context, const Differences& d, double* sums) {
   auto packed = buffers<double>(parts, size * kChunk);
   auto partial = buffers<double>(parts, size * size);
   for_each_part(parts, [&](int part) {
-    for_each_chunk(d, share(count_chunks(d), part, parts), [&](int64_t begin, int64_t count) {
-      context.kernels.gram(d, begin, count, packed[part].data(), partial[part].data());
-    });
+    for_each_span(
+        d, share(count_chunks(d), part, parts), kChunk, [&](int64_t begin, int64_t count) {
+          context.kernels.gram(d, begin, count, packed[part].data(), partial[part].data());
+        });
   });
   for (int64_t i = 0; i < d.tasks; ++i) {
     for (int64_t j = 0; j <= i; ++j) {
@@ -109,13 +117,13 @@ void sketch(const Context& context, const Differences& d, const float* Q, int64_
   const int64_t rows = round_up(d.tasks, kThinTasks);
   const int parts = parts_for(context, d);
   Buffer<float> wide = widened(Q, d.tasks, rank, width);
-  auto scratch = buffers<float>(parts, (rows + width) * kChunk);
+  auto scratch = buffers<float>(parts, thin_scratch(d, width));
   auto Y = buffers<float>(parts, rows * width), by_lane = buffers<float>(parts, d.tasks * lanes);
   for_each_part(parts, [&](int part) {
-    float *packed = scratch[part].data(), *Z = packed + rows * kChunk;
-    for_each_chunk(d, share(count_chunks(d), part, parts), [&](int64_t begin, int64_t count) {
-      context.kernels.sketch(d, begin, count, wide.data(), width, packed, Z, Y[part].data(),
-                             by_lane[part].data());
+    const Range chunks = share(count_chunks(d), part, parts);
+    for_each_span(d, chunks, thin_span(d), [&](int64_t begin, int64_t count) {
+      context.kernels.sketch(d, begin, count, wide.data(), width, scratch[part].data(),
+                             Y[part].data(), by_lane[part].data());
     });
   });
   std::fill_n(product, d.tasks * rank, 0.f);
@@ -145,13 +153,18 @@ void fold(const Context& context, Fold f, double* cross) {
   auto scratch = buffers<float>(parts, (old + rows + kThinPanel + width) * kChunk);
   auto partial = buffers<float>(parts, (rows + kThinPanel) * width);
   for_each_part(parts, [&](int part) {
-    for_each_chunk(d, share(count_chunks(d), part, parts), [&](int64_t begin, int64_t count) {
-      context.kernels.fold(f, begin, count, scratch[part].data(), partial[part].data());
-    });
+    for_each_span(
+        d, share(count_chunks(d), part, parts), kChunk, [&](int64_t begin, int64_t count) {
+          context.kernels.fold(f, begin, count, scratch[part].data(), partial[part].data());
+        });
   });
-  for (int64_t i = 0; i < rows * d.tasks; ++i) {
-    cross[i] = 0;
-    for (auto& part : partial) cross[i] += part.data()[i / d.tasks * width + i % d.tasks];
+  for (int64_t row = 0; row < rows; ++row) {
+    for (int64_t task = 0; task < d.tasks; ++task) {
+      const bool mirrored = row >= f.kept && task > row - f.kept;
+      const int64_t at = mirrored ? (f.kept + task) * width + row - f.kept : row * width + task;
+      double& sum = cross[row * d.tasks + task] = 0;
+      for (auto& part : partial) sum += part.data()[at];
+    }
   }
 }
 

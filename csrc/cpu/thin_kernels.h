@@ -69,11 +69,13 @@ void thin_block(const Real* a, const Real* b, int64_t terms, int64_t width, Real
   }
 }
 
-// The same for all j. `width` is a whole number of vectors.
+// The same for the `needed` first j, or all. That and `width` are whole numbers of vectors.
 template <int kRow, int kTerm, class Real>
-void thin_rows(const Real* a, const Real* b, int64_t terms, int64_t width, Real* c, Ahead& ahead) {
-  for (int64_t j = 0; j < width;) {
-    const int64_t left = (width - j) / kLanesOf<Real>, vectors = left == 4 ? 2 : lesser(left, 3);
+void thin_rows(const Real* a, const Real* b, int64_t terms, int64_t width, Real* c, Ahead& ahead,
+               int64_t needed = 0) {
+  if (needed == 0) needed = width;
+  for (int64_t j = 0; j < needed;) {
+    const int64_t left = (needed - j) / kLanesOf<Real>, vectors = left == 4 ? 2 : lesser(left, 3);
     if (vectors == 3) thin_block<kRow, kTerm, 3>(a, b + j, terms, width, c + j, ahead);
     if (vectors == 2) thin_block<kRow, kTerm, 2>(a, b + j, terms, width, c + j, ahead);
     if (vectors == 1) thin_block<kRow, kTerm, 1>(a, b + j, terms, width, c + j, ahead);
@@ -81,24 +83,40 @@ void thin_rows(const Real* a, const Real* b, int64_t terms, int64_t width, Real*
   }
 }
 
-// Z = X^T Q, where X is the chunk. `each` sees every block of X's rows, in its place in `packed`.
-template <bool kKeepsAll, class Real, class Each>
-inline void project_chunk(const Differences& d, int64_t begin, int64_t count, const Real* Q,
-                          int64_t width, Real* packed, Real* Z, const Each& each) {
-  const ChunkReader reader(d, begin, count);
-  for (int64_t i = 0; i < kChunk * width; i += kLanesOf<Real>) write(Z + i, Floats{});
+// Packs `count` columns into X, kThinTasks rows of a chunk at a time, and calls
+// each(first task, tasks, first column, columns, the block to fetch meanwhile). It goes along the
+// rows: going down a chunk of thousands of them would miss the TLB at every row.
+template <class Real, class Each>
+inline void for_each_block(const Differences& d, int64_t begin, int64_t count, int64_t then,
+                           Real* X, const Each& each) {
   for (int64_t first = 0; first < d.tasks; first += kThinTasks) {
     const int64_t tasks = lesser(kThinTasks, d.tasks - first);
-    Real* X = kKeepsAll ? packed + first * kChunk : packed;
-    for (int64_t task = 0; task < tasks; ++task) reader.read(first + task, X + task * kChunk);
-    each(first, tasks, X);
-    // The next rows to be read: of this chunk, or after its last, of the one that follows.
-    const int64_t next = first + tasks < d.tasks ? first + tasks : 0;
-    Ahead ahead(d, next ? begin : begin + kChunk, next, lesser(kThinTasks, d.tasks - next));
-    for (int64_t c = 0; c < count; c += kThinRows) {
-      thin_rows<1, kChunk>(X + c, Q + first * width, tasks, width, Z + c * width, ahead);
+    for (int64_t c = 0; c < count; c += kChunk) {
+      const int64_t columns = lesser(kChunk, count - c);
+      const ChunkReader reader(d, begin + c, columns);
+      for (int64_t task = 0; task < tasks; ++task) reader.read(first + task, X + task * kChunk);
+      int64_t row = first, column = begin + c + kChunk;
+      if (c + kChunk >= count) row += tasks, column = begin;
+      if (row == d.tasks) row = 0, column = then;
+      Ahead ahead(d, column, row, lesser(kThinTasks, d.tasks - row));
+      each(first, tasks, c, columns, ahead);
     }
   }
+}
+
+// Z = D^T Q for these columns. `each` sees every block in X. Column `then` is read next.
+template <class Real, class Each>
+inline void project_span(const Differences& d, int64_t begin, int64_t count, int64_t then,
+                         const Real* Q, int64_t width, Real* X, Real* Z, const Each& each) {
+  const int64_t filled = (count + kThinRows - 1) / kThinRows * kThinRows;
+  for (int64_t i = 0; i < filled * width; i += kLanesOf<Real>) write(Z + i, Floats{});
+  const auto add = [&](int64_t first, int64_t tasks, int64_t c, int64_t columns, Ahead& ahead) {
+    each(first, tasks, c);
+    for (int64_t i = 0; i < columns; i += kThinRows) {
+      thin_rows<1, kChunk>(X + i, Q + first * width, tasks, width, Z + (c + i) * width, ahead);
+    }
+  };
+  for_each_block(d, begin, count, then, X, add);
 }
 
 // total[c] += the sum of X[task][c].
@@ -121,9 +139,10 @@ void combine(const Differences& d, int64_t begin, int64_t count, const Real* mix
              Real* scratch, float* out, float* mean) {
   const int64_t width = (rank + kLanesOf<Real> - 1) / kLanesOf<Real> * kLanesOf<Real>;
   Real* Z = scratch + kThinTasks * kChunk;
-  double total[kChunk] = {};
-  project_chunk<false>(d, begin, count, mixing, width, scratch, Z,
-                       [&](int64_t, int64_t tasks, Real* X) { add_rows(X, tasks, total); });
+  double total[kSpan];
+  for (int64_t c = 0; c < (count + kChunk - 1) / kChunk * kChunk; ++c) total[c] = 0;
+  project_span(d, begin, count, begin + count, mixing, width, scratch, Z,
+               [&](int64_t, int64_t tasks, int64_t c) { add_rows(scratch, tasks, total + c); });
   const bool flat = width == rank;
   for (int64_t c = 0; c < (flat ? 1 : count); ++c) {
     float* __restrict row = out + (begin + c) * rank;
@@ -133,21 +152,24 @@ void combine(const Differences& d, int64_t begin, int64_t count, const Real* mix
 }
 
 void sketch(const Differences& d, int64_t begin, int64_t count, const float* Q, int64_t width,
-            float* packed, float* Z, float* Y, float* squares) {
-  const auto add_squares = [&](int64_t first, int64_t tasks, const float* x) {
+            float* scratch, float* Y, float* squares) {
+  float *X = scratch, *Z = X + kThinTasks * kChunk;
+  const auto add_squares = [&](int64_t first, int64_t tasks, int64_t) {
+    const float* x = X;
     for (int64_t task = first; task < first + tasks; ++task, x += kChunk) {
       Floats sum = {};
       for (int64_t c = 0; c < kChunk; c += kLanes) sum = fma(load(x + c), load(x + c), sum);
       store(squares + task * kLanes, load(squares + task * kLanes) + sum);
     }
   };
-  project_chunk<true>(d, begin, count, Q, width, packed, Z, add_squares);
-  // Last to first, since those rows are the nearest in the cache.
-  const Differences X = {packed, nullptr, Dtype::kFloat32, d.tasks, kChunk, kChunk};
-  for (int64_t task = (d.tasks - 1) / kThinRows * kThinRows; task >= 0; task -= kThinRows) {
-    Ahead ahead(X, 0, task - kThinRows, kThinRows);
-    thin_rows<kChunk, 1>(packed + task * kChunk, Z, count, width, Y + task * width, ahead);
-  }
+  project_span(d, begin, count, begin, Q, width, X, Z, add_squares);
+  const auto add = [&](int64_t first, int64_t tasks, int64_t c, int64_t columns, Ahead& ahead) {
+    for (int64_t i = 0; i < tasks; i += kThinRows) {
+      float* y = Y + (first + i) * width;
+      thin_rows<kChunk, 1>(X + i * kChunk, Z + c * width, columns, width, y, ahead);
+    }
+  };
+  for_each_block(d, begin, count, begin + count, X, add);
 }
 
 void fold(const Fold& f, int64_t begin, int64_t count, float* scratch, float* cross) {
@@ -168,7 +190,7 @@ void fold(const Fold& f, int64_t begin, int64_t count, float* scratch, float* cr
 
   for (int64_t task = 0; task < d.tasks; ++task) reader.read(task, X + task * kChunk);
   double total[kChunk] = {};
-  for (int64_t task = 0; task < d.tasks; ++task) {
+  for (int64_t task = 0; task < d.tasks; ++task) {  // in float64, since tasks may cancel
     for (int64_t c = 0; c < kChunk; ++c) total[c] += X[task * kChunk + c];
   }
   for (int64_t c = 0; c < count; ++c) f.total[begin + c] += total[c];
@@ -182,7 +204,10 @@ void fold(const Fold& f, int64_t begin, int64_t count, float* scratch, float* cr
 
   turn(X, d.tasks, kChunk, turned);
   for (int64_t i = 0; i < rows; i += kThinRows) {
-    thin_rows<kChunk, 1>(S + i * kChunk, turned, count, width, cross + i * width, ahead);
+    // D D^T is symmetric, so a row of D meets only the rows up to its own.
+    const int64_t end = i + kThinRows - f.kept;
+    const int64_t needed = i < f.kept ? width : lesser(width, (end + kLanes - 1) / kLanes * kLanes);
+    thin_rows<kChunk, 1>(S + i * kChunk, turned, count, width, cross + i * width, ahead, needed);
   }
 }
 

@@ -140,8 +140,7 @@ class RowSketch:
         (squares, U, growth), kept = self._analysed_roughly(), self._directions
         rotation, size = U[:, :kept], kept + len(tasks)
         cross = squares.new_zeros((size, len(tasks)))
-        step = PIECE_VALUES * len(tasks) // len(self._rows)  # temporaries span all rows
-        for start, piece in reader.pieces(tasks, max(step, 1)):
+        for start, piece in reader.pieces(tasks, made=len(self._rows)):
             columns = slice(start, start + piece.values.shape[1])
             rows = self._rows[:, columns]
             if piece.values.dtype == torch.float64:

@@ -13,7 +13,7 @@ from .contents import Contents
 from .one_pass import sketch_bytes
 from .randomized import KEPT_BLOCKS, USUAL_PASSES
 from .share import Share
-from .sources import PIECE_VALUES, Source
+from .sources import BYTES_PER_PIECE_VALUE, PIECE_VALUES, Source
 from .weights import check_weighting
 
 METHODS = ("auto", "exact", "randomized", "sketch")
@@ -24,7 +24,6 @@ _ALWAYS_EXACT_TASKS = 1024
 _READ_COST, _EIGENPAIR_COST = 200, 30
 # A block has this many values, however large the budget, unless its reads would then be short.
 _BLOCK_VALUES, _LONG_READ = 1 << 25, 1 << 17
-_BYTES_PER_PIECE_VALUE = 32  # its temporaries: float64 copies, its part of the basis, the rounding
 _RESERVE_FRACTION, _MOST_RESERVE = 0.25, 128 << 20  # for the interpreter and the allocator
 
 
@@ -168,7 +167,7 @@ def choose_strategy(
         worked = 2 * directions if method == "sketch" else tasks
         piece = min(worked * width, max(PIECE_VALUES, worked * narrowest))
         own = _method_bytes(method, tasks, share, directions)
-        return held_bytes + own + _BYTES_PER_PIECE_VALUE * piece + source.buffer_bytes(read, width)
+        return held_bytes + own + BYTES_PER_PIECE_VALUE * piece + source.buffer_bytes(read, width)
 
     candidates = _candidates(options, tasks, size, directions)
     passes = {"exact": 1 + (tasks <= size), "randomized": options.randomized_passes, "sketch": 1}

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from ..backends.interface import Differences
 from ..ranks import Ranks
-from .sources import PIECE_VALUES, Reader
+from .sources import Reader
 from .spectrum import Factors, eigenpairs, growth_of, kept_rank, mixing_for, oriented
 
 USUAL_PASSES, MOST_PASSES = 2, 12  # before the one that makes the basis
@@ -110,7 +110,7 @@ def _pass(reader: Reader, Q: Tensor) -> tuple[Tensor, Tensor]:
     """G Q and the diagonal of G, in float64."""
     product = torch.zeros_like(Q, dtype=torch.float64)
     energies = product.new_zeros(len(Q))
-    for start, piece in reader.pieces(values=8 * PIECE_VALUES):  # it needs no float64 copies
+    for start, piece in reader.pieces(made=Q.shape[1]):
         part, squared_lengths = reader.backend.sketch(piece, Q)
         product += part
         energies += squared_lengths

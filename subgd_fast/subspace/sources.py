@@ -15,6 +15,7 @@ from .share import Share
 
 # Arithmetic is done on pieces of at most this many values, which bounds its temporaries.
 PIECE_VALUES = 1 << 22
+BYTES_PER_PIECE_VALUE = 32  # float64 copies, its part of the basis, the rounding
 
 
 class Source(Protocol):
@@ -89,12 +90,18 @@ class Reader:
         return cls(source, chosen, PIECE_VALUES // 32, Share(source.size))
 
     def pieces(
-        self, tasks: range | None = None, values: int | None = None
+        self, tasks: range | None = None, made: int | None = None
     ) -> Iterator[tuple[int, Differences]]:
-        """Makes one pass. Yields a first column, where a block of V may start, and a piece."""
-        tasks = range(self.source.tasks) if tasks is None else tasks
-        step, done = round_rows_down((values or PIECE_VALUES) // len(tasks)), 0
+        """Makes one pass. Yields a first column, where a block of V may start, and a piece.
+
+        `made` is how many temporary values the caller makes of a column: by default one per task.
+        """
+        tasks, done = range(self.source.tasks) if tasks is None else tasks, 0
         for block in self.source.blocks(tasks, self.width):
+            # A back end may subtract in two float32 copies, a quarter of what a value may take.
+            is_plain = block.base is None and block.values.dtype == self.source.dtype
+            converted = 0 if is_plain else len(tasks) // 4
+            step = round_rows_down(PIECE_VALUES // max(made or len(tasks), converted))
             for start in range(0, block.values.shape[1], step):
                 piece = block.columns(start, start + step)
                 yield done, piece

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -10,7 +11,7 @@ from torch import Tensor
 
 from ..errors import InputError, warn
 from ..ranks import ALONE, Ranks
-from .sources import PIECE_VALUES, Reader
+from .sources import Reader
 
 # Directions with σ/σ₁ below this are rounding noise of float32 differences, and the Gram matrix,
 # which holds σ², could no longer make them orthogonal.
@@ -37,9 +38,8 @@ class Factors:
     def rows(self) -> Iterator[tuple[int, Tensor, Tensor]]:
         """Makes the last pass. Yields a first row, and from there rows of V and of the mean."""
         reader, mixing = self.reader, self.mixing.contiguous()
-        # Without float64 copies, and with far fewer directions than tasks, pieces can be larger.
-        lean = mixing.dtype == torch.float32 and len(mixing) >= 8 * mixing.shape[1]
-        for start, piece in reader.pieces(values=4 * PIECE_VALUES if lean else None):
+        made = mixing.shape[1] if mixing.dtype == reader.source.dtype else None  # or a wider copy
+        for start, piece in reader.pieces(made=made):
             rows, mean = reader.backend.combine(piece, mixing)
             if self.mean is not None:
                 mean = self.mean[start : start + len(rows)].float()
@@ -85,7 +85,7 @@ def mixing_for(squares: Tensor, vectors: Tensor, rank: int) -> Tensor:
     return vectors[:, :rank] / squares[:rank].sqrt()
 
 
-def effective_rank(known: Tensor, total: float, directions: int) -> float:
+def effective_rank(known: Tensor | np.ndarray, total: float, directions: int) -> float:
     """exp(−Σ pᵢ log pᵢ) with p = λ / Σλ (Roy and Vetterli, 2007).
 
     What the `known` eigenvalues leave of the `total` is spread evenly over the other directions,
@@ -93,7 +93,7 @@ def effective_rank(known: Tensor, total: float, directions: int) -> float:
     """
     if total == 0:
         return 0.0
-    fractions = known.cpu().numpy() / total  # on so few numbers NumPy is several times as quick
+    fractions = (known.cpu().numpy() if isinstance(known, Tensor) else known) / total
     fractions = fractions[fractions > 0]
     entropy, rest = -float(fractions @ np.log(fractions)), 1 - float(fractions.sum())
     if rest > 0 and directions > len(known):
@@ -113,10 +113,13 @@ def growth_of(coordinates: Tensor, energies: Tensor, size: int) -> Growth:
     """
     tasks = len(coordinates)
     counts = sorted({math.ceil(tasks / 1.5**i) for i in range(int(math.log(tasks, 1.5)) + 2)})
+    on_host: Any = coordinates.cpu()
+    linalg: Any = torch.linalg
+    if coordinates.numel() <= 64**2:  # on so few numbers NumPy is twice as quick
+        on_host, linalg = on_host.numpy(), np.linalg
     growth, totals = [], energies.cumsum(0).tolist()
     for count in counts:
-        first = coordinates[:count]
-        gram = first @ first.T if count < first.shape[1] else first.T @ first
-        known = torch.linalg.eigvalsh(gram)
+        first = on_host[:count]
+        known = linalg.eigvalsh(first @ first.T if count < first.shape[1] else first.T @ first)
         growth.append((count, effective_rank(known, totals[count - 1], min(count, size))))
     return tuple(growth)
