@@ -41,14 +41,21 @@ int parts_for(const Context& context, const Differences& d) {
   return count_parts(d.tasks * d.columns, context.threads);
 }
 
-int64_t count_chunks(const Differences& d) { return (d.columns + kChunk - 1) / kChunk; }
-
+// Cuts the columns into `turns` runs, and calls body(part, turn, first column, columns) for each
+// span of each. Threads take turns as they come free: they share their cores with the threads that
+// read and write files.
 template <class Body>
-void for_each_span(const Differences& d, Range chunks, int64_t span, const Body& body) {
-  const int64_t end = std::min(chunks.end * kChunk, d.columns);
-  for (int64_t begin = chunks.begin * kChunk; begin < end; begin += span) {
-    body(begin, std::min(span, end - begin));
-  }
+void in_turns(const Differences& d, int parts, int turns, int64_t span, const Body& body) {
+  std::atomic<int> next = parts;
+  for_each_part(parts, [&](int part) {
+    for (int turn = part; turn < turns; turn = next++) {
+      const Range chunks = share((d.columns + kChunk - 1) / kChunk, turn, turns);
+      const int64_t end = std::min(chunks.end * kChunk, d.columns);
+      for (int64_t begin = chunks.begin * kChunk; begin < end; begin += span) {
+        body(part, turn, begin, std::min(span, end - begin));
+      }
+    }
+  });
 }
 
 // With a single block of rows, the products of one chunk stay in the nearest cache.
@@ -65,16 +72,9 @@ void combine_by(Combine<Real> kernel, const Context& context, const Differences&
   const int parts = parts_for(context, d);
   Buffer<Real> wide = widened(mixing, d.tasks, rank, width);
   auto scratch = buffers<Real>(parts, thin_scratch(d, width));
-  // No sum crosses threads here, so they take work as they come free: they share their cores with
-  // the threads that read and write files.
-  const int64_t turn = std::clamp<int64_t>(count_chunks(d) / (4 * parts), 1, 64);
-  std::atomic<int64_t> next = 0;
-  for_each_part(parts, [&](int part) {
-    for (int64_t first; (first = next.fetch_add(turn)) < count_chunks(d);) {
-      for_each_span(d, {first, first + turn}, thin_span(d), [&](int64_t begin, int64_t count) {
-        kernel(d, begin, count, wide.data(), rank, scratch[part].data(), out, mean);
-      });
-    }
+  const int turns = parts * std::clamp<int64_t>(d.columns / (kSpan * parts), 1, 16);
+  in_turns(d, parts, turns, thin_span(d), [&](int part, int, int64_t begin, int64_t count) {
+    kernel(d, begin, count, wide.data(), rank, scratch[part].data(), out, mean);
   });
 }
 
@@ -83,13 +83,13 @@ void combine_by(Combine<Real> kernel, const Context& context, const Differences&
 void gram(const Context& context, const Differences& d, double* sums) {
   const int64_t size = round_up(d.tasks, context.kernels.panel);
   const int parts = parts_for(context, d);
+  // Each turn has sums of its own, so that the result does not depend on who takes it.
+  const int64_t most = size <= 96 ? 8 : 1;
+  const int turns = parts * std::clamp<int64_t>(d.columns / (256 * size * parts), 1, most);
   auto packed = buffers<double>(parts, size * kChunk);
-  auto partial = buffers<double>(parts, size * size);
-  for_each_part(parts, [&](int part) {
-    for_each_span(
-        d, share(count_chunks(d), part, parts), kChunk, [&](int64_t begin, int64_t count) {
-          context.kernels.gram(d, begin, count, packed[part].data(), partial[part].data());
-        });
+  auto partial = buffers<double>(turns, size * size);
+  in_turns(d, parts, turns, kChunk, [&](int part, int turn, int64_t begin, int64_t count) {
+    context.kernels.gram(d, begin, count, packed[part].data(), partial[turn].data());
   });
   for (int64_t i = 0; i < d.tasks; ++i) {
     for (int64_t j = 0; j <= i; ++j) {
@@ -119,12 +119,9 @@ void sketch(const Context& context, const Differences& d, const float* Q, int64_
   Buffer<float> wide = widened(Q, d.tasks, rank, width);
   auto scratch = buffers<float>(parts, thin_scratch(d, width));
   auto Y = buffers<float>(parts, rows * width), by_lane = buffers<float>(parts, d.tasks * lanes);
-  for_each_part(parts, [&](int part) {
-    const Range chunks = share(count_chunks(d), part, parts);
-    for_each_span(d, chunks, thin_span(d), [&](int64_t begin, int64_t count) {
-      context.kernels.sketch(d, begin, count, wide.data(), width, scratch[part].data(),
-                             Y[part].data(), by_lane[part].data());
-    });
+  in_turns(d, parts, parts, thin_span(d), [&](int part, int, int64_t begin, int64_t count) {
+    context.kernels.sketch(d, begin, count, wide.data(), width, scratch[part].data(),
+                           Y[part].data(), by_lane[part].data());
   });
   std::fill_n(product, d.tasks * rank, 0.f);
   std::fill_n(squares, d.tasks, 0.f);
@@ -152,11 +149,8 @@ void fold(const Context& context, Fold f, double* cross) {
   const int parts = parts_for(context, f.old_rows);
   auto scratch = buffers<float>(parts, (old + rows + kThinPanel + width) * kChunk);
   auto partial = buffers<float>(parts, (rows + kThinPanel) * width);
-  for_each_part(parts, [&](int part) {
-    for_each_span(
-        d, share(count_chunks(d), part, parts), kChunk, [&](int64_t begin, int64_t count) {
-          context.kernels.fold(f, begin, count, scratch[part].data(), partial[part].data());
-        });
+  in_turns(d, parts, parts, kChunk, [&](int part, int, int64_t begin, int64_t count) {
+    context.kernels.fold(f, begin, count, scratch[part].data(), partial[part].data());
   });
   for (int64_t row = 0; row < rows; ++row) {
     for (int64_t task = 0; task < d.tasks; ++task) {

@@ -42,10 +42,16 @@ inline Doubles vector_at(const double* p) { return read<Doubles>(p); }
 template <class Real>
 constexpr int kLanesOf = sizeof(Floats) / sizeof(Real);
 
-// c[i][j] += sum over t of a[i * kRow + t * kTerm] * b[t][j], for kThinRows of i. Rows of b and c
+// A stride that the compiler knows.
+template <int64_t kStride>
+struct Fixed {
+  constexpr operator int64_t() const { return kStride; }
+};
+
+// c[i][j] += sum over t of a[i * a_row + t * kTerm] * b[t][j], for kThinRows of i. Rows of b and c
 // have `width` values.
-template <int kRow, int kTerm, int kVectors, class Real>
-void thin_block(const Real* a, const Real* b, int64_t terms, int64_t width, Real* c,
+template <int kTerm, int kVectors, class Real, class Stride>
+void thin_block(const Real* a, Stride a_row, const Real* b, int64_t terms, int64_t width, Real* c,
                 Ahead& shared) {
   Ahead ahead = shared;  // which stays in registers
   using Vector = decltype(vector_at(b));
@@ -57,7 +63,7 @@ void thin_block(const Real* a, const Real* b, int64_t terms, int64_t width, Real
       bs[j] = Vector(in_register(Floats(vector_at(b + j * kLanesOf<Real>))));
     }
     SUBGD_UNROLL for (int i = 0; i < kThinRows; ++i) {
-      SUBGD_UNROLL for (int j = 0; j < kVectors; ++j) sums[i][j] += a[i * kRow] * bs[j];
+      SUBGD_UNROLL for (int j = 0; j < kVectors; ++j) sums[i][j] += a[i * a_row] * bs[j];
     }
   }
   shared = ahead;
@@ -70,15 +76,15 @@ void thin_block(const Real* a, const Real* b, int64_t terms, int64_t width, Real
 }
 
 // The same for the `needed` first j, or all. That and `width` are whole numbers of vectors.
-template <int kRow, int kTerm, class Real>
-void thin_rows(const Real* a, const Real* b, int64_t terms, int64_t width, Real* c, Ahead& ahead,
-               int64_t needed = 0) {
+template <int kTerm, class Real, class Stride>
+void thin_rows(const Real* a, Stride a_row, const Real* b, int64_t terms, int64_t width, Real* c,
+               Ahead& ahead, int64_t needed = 0) {
   if (needed == 0) needed = width;
   for (int64_t j = 0; j < needed;) {
     const int64_t left = (needed - j) / kLanesOf<Real>, vectors = left == 4 ? 2 : lesser(left, 3);
-    if (vectors == 3) thin_block<kRow, kTerm, 3>(a, b + j, terms, width, c + j, ahead);
-    if (vectors == 2) thin_block<kRow, kTerm, 2>(a, b + j, terms, width, c + j, ahead);
-    if (vectors == 1) thin_block<kRow, kTerm, 1>(a, b + j, terms, width, c + j, ahead);
+    if (vectors == 3) thin_block<kTerm, 3>(a, a_row, b + j, terms, width, c + j, ahead);
+    if (vectors == 2) thin_block<kTerm, 2>(a, a_row, b + j, terms, width, c + j, ahead);
+    if (vectors == 1) thin_block<kTerm, 1>(a, a_row, b + j, terms, width, c + j, ahead);
     j += vectors * kLanesOf<Real>;
   }
 }
@@ -113,7 +119,8 @@ inline void project_span(const Differences& d, int64_t begin, int64_t count, int
   const auto add = [&](int64_t first, int64_t tasks, int64_t c, int64_t columns, Ahead& ahead) {
     each(first, tasks, c);
     for (int64_t i = 0; i < columns; i += kThinRows) {
-      thin_rows<1, kChunk>(X + i, Q + first * width, tasks, width, Z + (c + i) * width, ahead);
+      thin_rows<kChunk>(X + i, Fixed<1>(), Q + first * width, tasks, width, Z + (c + i) * width,
+                        ahead);
     }
   };
   for_each_block(d, begin, count, then, X, add);
@@ -141,6 +148,8 @@ void combine(const Differences& d, int64_t begin, int64_t count, const Real* mix
   Real* Z = scratch + kThinTasks * kChunk;
   double total[kSpan];
   for (int64_t c = 0; c < (count + kChunk - 1) / kChunk * kChunk; ++c) total[c] = 0;
+  for (int64_t i = 0; i < lesser(count, kChunk) * rank; i += 16)
+    prefetch(out + begin * rank, 4 * i);
   project_span(d, begin, count, begin + count, mixing, width, scratch, Z,
                [&](int64_t, int64_t tasks, int64_t c) { add_rows(scratch, tasks, total + c); });
   const bool flat = width == rank;
@@ -163,13 +172,25 @@ void sketch(const Differences& d, int64_t begin, int64_t count, const float* Q, 
     }
   };
   project_span(d, begin, count, begin, Q, width, X, Z, add_squares);
+
+  // Whole blocks of plain float32 rows are multiplied where they lie, and the rest is packed again.
+  Differences rest = d;
+  for (; d.dtype == Dtype::kFloat32 && !d.base && rest.tasks > kThinRows; rest.tasks -= kThinRows) {
+    const float* rows = static_cast<const float*>(rest.values);
+    for (int64_t c = 0; c < count; c += kChunk) {
+      Ahead ahead(rest, begin + c, kThinRows, kThinRows);
+      const int64_t columns = lesser(kChunk, count - c);
+      thin_rows<1>(rows + begin + c, d.stride, Z + c * width, columns, width, Y, ahead);
+    }
+    rest.values = rows + kThinRows * d.stride, Y += kThinRows * width;
+  }
   const auto add = [&](int64_t first, int64_t tasks, int64_t c, int64_t columns, Ahead& ahead) {
     for (int64_t i = 0; i < tasks; i += kThinRows) {
       float* y = Y + (first + i) * width;
-      thin_rows<kChunk, 1>(X + i * kChunk, Z + c * width, columns, width, y, ahead);
+      thin_rows<1>(X + i * kChunk, Fixed<kChunk>(), Z + c * width, columns, width, y, ahead);
     }
   };
-  for_each_block(d, begin, count, begin + count, X, add);
+  for_each_block(rest, begin, count, begin + count, X, add);
 }
 
 void fold(const Fold& f, int64_t begin, int64_t count, float* scratch, float* cross) {
@@ -183,9 +204,12 @@ void fold(const Fold& f, int64_t begin, int64_t count, float* scratch, float* cr
   const int64_t kept_blocks = (f.kept + kThinRows - 1) / kThinRows;
   for (int64_t i = 0; i < kept_blocks * kThinRows * kChunk; i += kLanes) store(S + i, Floats{});
   Ahead old_ahead(old, begin + kChunk, 0, old.tasks), ahead(d, begin + kChunk, 0, d.tasks);
-  for (int64_t i = 0; i < f.kept; i += kThinRows) {
-    const float* U = f.rotation + i / kThinPanel * kThinPanel * old.tasks + i % kThinPanel;
-    thin_rows<1, kThinPanel>(U, B, old.tasks, kChunk, S + i * kChunk, old_ahead);
+  for (int64_t c = 0; c < kChunk; c += 3 * kLanes) {  // so much of B stays in the nearest cache
+    for (int64_t i = 0; i < f.kept; i += kThinRows) {
+      const float* U = f.rotation + i / kThinPanel * kThinPanel * old.tasks + i % kThinPanel;
+      thin_block<kThinPanel, 3>(U, Fixed<1>(), B + c, old.tasks, kChunk, S + i * kChunk + c,
+                                old_ahead);
+    }
   }
 
   for (int64_t task = 0; task < d.tasks; ++task) reader.read(task, X + task * kChunk);
@@ -207,7 +231,8 @@ void fold(const Fold& f, int64_t begin, int64_t count, float* scratch, float* cr
     // D D^T is symmetric, so a row of D meets only the rows up to its own.
     const int64_t end = i + kThinRows - f.kept;
     const int64_t needed = i < f.kept ? width : lesser(width, (end + kLanes - 1) / kLanes * kLanes);
-    thin_rows<kChunk, 1>(S + i * kChunk, turned, count, width, cross + i * width, ahead, needed);
+    thin_rows<1>(S + i * kChunk, Fixed<kChunk>(), turned, count, width, cross + i * width, ahead,
+                 needed);
   }
 }
 

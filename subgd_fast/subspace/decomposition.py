@@ -92,8 +92,9 @@ def decompose(
         else:
             assert options.rank is not None
             if strategy.method == "randomized":
-                settings = strategy.directions, options.iterations, options.seed
-                factors = randomized.factor(reader, options.rank, *settings, expect_passes)
+                start = options.iterations, options.seed
+                blocks = strategy.directions, strategy.kept_blocks
+                factors = randomized.factor(reader, options.rank, *blocks, *start, expect_passes)
             else:
                 sketch = RowSketch(
                     share, strategy.directions, backend, source.device, strategy.width

@@ -161,5 +161,7 @@ class RowSketch:
         if gram is not None and self._rough_steps % _STEPS_IN_FLOAT32 and math.isfinite(gram.sum()):
             squares, U = eigenpairs(gram, self.share.processes)
             if squares[self._directions] > _RESOLVED * squares[0]:
+                if self.tasks < 1.5 * self._growth[-1][0]:  # too near the last point to be kept
+                    return squares, U, self._growth
                 return squares, U, self._growth_with(squares, U, gram.diagonal())
         return self._analysed()

@@ -1,6 +1,7 @@
 """Chooses the decomposition method and the width of its blocks, from sizes alone."""
 
 from dataclasses import dataclass, fields, replace
+from itertools import product
 from typing import Any
 
 import torch
@@ -23,7 +24,7 @@ _ALWAYS_EXACT_TASKS = 1024
 # In float32 operations that take as long: reading a value, and LAPACK's work for each side³.
 _READ_COST, _EIGENPAIR_COST = 200, 30
 # A block has this many values, however large the budget, unless its reads would then be short.
-_BLOCK_VALUES, _LONG_READ = 1 << 25, 1 << 17
+_BLOCK_VALUES, _LONG_READ = 1 << 24, 1 << 17
 _RESERVE_FRACTION, _MOST_RESERVE = 0.25, 128 << 20  # for the interpreter and the allocator
 
 
@@ -142,6 +143,7 @@ class Strategy:
     memory_bytes: int  # estimated working memory of one process
     basis_bytes: int  # of the whole basis
     form: str = "dense"
+    kept_blocks: int = KEPT_BLOCKS  # of the randomized method
 
 
 def choose_strategy(
@@ -162,24 +164,25 @@ def choose_strategy(
     basis_bytes = encoded_bytes(size, rank, options.dense_type)
     narrowest = round_rows_up(1)
 
-    def needs(method: str, width: int) -> int:
+    def needs(method: str, width: int, kept_blocks: int) -> int:
         read = min(directions, tasks) if method == "sketch" else tasks
         worked = 2 * directions if method == "sketch" else tasks
         piece = min(worked * width, max(PIECE_VALUES, worked * narrowest))
-        own = _method_bytes(method, tasks, share, directions)
+        own = _method_bytes(method, tasks, share, directions, kept_blocks)
         return held_bytes + own + BYTES_PER_PIECE_VALUE * piece + source.buffer_bytes(read, width)
 
     candidates = _candidates(options, tasks, size, directions)
     passes = {"exact": 1 + (tasks <= size), "randomized": options.randomized_passes, "sketch": 1}
     widest = min(share.widest, max(_BLOCK_VALUES // max(tasks, 32), _LONG_READ))
-    for method, reason in candidates.items():
+    for (method, reason), kept in product(candidates.items(), (KEPT_BLOCKS, 0)):
         width = round_rows_up(widest)
-        while width > narrowest and not fits(needs(method, width), options.memory):
+        while width > narrowest and not fits(needs(method, width, kept), options.memory):
             width = round_rows_down(width * 3 // 4)
-        if fits(needed := needs(method, width), options.memory):
-            return Strategy(method, reason, passes[method], width, directions, needed, basis_bytes)
+        if fits(needed := needs(method, width, kept), options.memory):
+            sizes = width, directions, needed, basis_bytes
+            return Strategy(method, reason, passes[method], *sizes, kept_blocks=kept)
 
-    least = min(needs(method, narrowest) for method in candidates)
+    least = min(needs(method, narrowest, 0) for method in candidates)
     raise too_little(options.memory, least, tasks, size)
 
 
@@ -215,7 +218,7 @@ def _cost_ratio(tasks: int, size: int, rank: int, directions: int, passes: int) 
     return exact / (values * (4 * directions * (passes - 1) + 2 * rank + passes * _READ_COST))
 
 
-def _method_bytes(method: str, tasks: int, share: Share, directions: int) -> int:
+def _method_bytes(method: str, tasks: int, share: Share, directions: int, kept_blocks: int) -> int:
     threads, size = torch.get_num_threads(), share.size
 
     def gram_bytes(side: int) -> int:  # each thread's sums and packed rows, or LAPACK's work space
@@ -224,8 +227,8 @@ def _method_bytes(method: str, tasks: int, share: Share, directions: int) -> int
     if method == "exact":
         return gram_bytes(tasks) if tasks <= size else gram_bytes(size) + 16 * tasks * size
     if method == "randomized":
-        columns = min((KEPT_BLOCKS + 1) * directions, tasks)  # of K, Y and what is made of them
-        return gram_bytes(columns) + 8 * tasks * (7 * columns + (64 + directions) * threads)
+        columns = min((kept_blocks + 1) * directions, tasks)  # of K, Y and what is made of them
+        return gram_bytes(columns) + 8 * tasks * (7 * columns + (16 + directions // 2) * threads)
     return gram_bytes(2 * directions) + sketch_bytes(share.widest, directions) + 4 * share.widest
 
 

@@ -17,7 +17,8 @@ from .sources import Reader
 from .spectrum import Factors, eigenpairs, growth_of, kept_rank, mixing_for, oriented
 
 USUAL_PASSES, MOST_PASSES = 2, 12  # before the one that makes the basis
-KEPT_BLOCKS = 2  # of K, from one pass to the next
+# Of K, from one pass to the next. With none it is subspace iteration, in a third of the memory.
+KEPT_BLOCKS = 2
 
 # It stops when it misses less than this share of the best energy, and of that energy without the
 # first direction, which may dwarf all others.
@@ -51,6 +52,7 @@ def factor(
     reader: Reader,
     rank: int,
     directions: int,
+    kept_blocks: int,
     iterations: int | None,
     seed: int,
     expect_passes: Callable[[int], object] = lambda count: None,
@@ -65,8 +67,9 @@ def factor(
     block = block.to(source.device, torch.float64)
     K = Y = block[:, :0]
     captured = [0.0]  # by the top `rank` directions, after every half of a pass
+    most = MOST_PASSES if iterations is None else iterations + 1
 
-    for passes in range(1, 1 + (MOST_PASSES if iterations is None else iterations + 1)):
+    for passes in range(1, 1 + most):
         if passes > USUAL_PASSES and iterations is None:
             expect_passes(passes)
         Q = processes.spread(_extension(K, block).to(source.dtype).contiguous())
@@ -75,11 +78,10 @@ def factor(
         ritz = _Ritz.of(K, Y, processes)
         captured += [float(ritz.estimates[:rank].sum()), float(ritz.squares[:rank].sum())]
         converged = iterations is None and _has_converged(captured, ritz.squares[1:rank])
-        if converged or K.shape[1] == source.tasks:
+        if converged or K.shape[1] == source.tasks or passes == most:
             break
-        kept = ritz.rotation[:, : KEPT_BLOCKS * directions]
-        K, Y = K @ kept, Y @ kept
-        block = Y[:, :directions]
+        kept = ritz.rotation[:, : kept_blocks * directions]
+        K, Y, block = K @ kept, Y @ kept, Y @ ritz.rotation[:, :directions]
 
     mixing, coordinates, squares = ritz.mixing, ritz.coordinates, ritz.squares
     if len(squares) >= rank and squares[rank - 1] >= _PRECISE * squares[0]:

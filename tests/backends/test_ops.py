@@ -227,6 +227,13 @@ def test_the_products_add_up_their_blocks_of_tasks(variant, rank, check):
 
 
 @pytest.mark.parametrize("variant", INSTRUCTION_SETS)
+@pytest.mark.parametrize("rank", [26, 27])  # without a base and with one
+@pytest.mark.parametrize("check", [check_gram, check_combine, check_sketch])
+def test_the_products_add_up_their_runs_of_columns(variant, rank, check):
+    check(Case(variant, torch.float32, torch.float32, rank, [(80_021,)]))
+
+
+@pytest.mark.parametrize("variant", INSTRUCTION_SETS)
 def test_combine_without_directions_gives_the_mean(variant):
     D = torch.randn(3, 5)
     rows, mean = backend_for(variant).combine(Differences(D), torch.zeros(3, 0).double())

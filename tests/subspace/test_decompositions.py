@@ -275,3 +275,12 @@ def test_a_sketch_that_was_pickled_without_a_share_goes_on():
     sketch = pickle.loads(pickle.dumps(sketch))
     sketch.update(deltas[3:])
     assert_near(sketch.subspace().basis(), sg.Subspace.from_deltas(deltas, model, 2).basis())
+
+
+@pytest.mark.parametrize("power", [0.5, 1, 3])
+def test_the_randomized_method_in_the_least_memory_of_the_first_release(power):
+    sigma = torch.arange(1, 601.0).double() ** -power
+    D, model = with_singular_values(sigma, 640).float().repeat(2, 1), base_of(640)
+    space = sg.Subspace.from_deltas(D, model, 32, method="randomized", memory="10MB")
+    captured = (D.double() @ space.basis().double()).square().sum() / 2
+    assert 0.998 < captured / sigma[:32].square().sum() < 1 + 1e-5
