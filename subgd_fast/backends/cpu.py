@@ -12,7 +12,7 @@ from ..errors import BackendError
 from ..reference.networks import Loss, Network
 from ..reference.spectra import Spectra
 from . import factored_blas
-from .basis import Tiles, unit_of
+from .basis import Tiles, allocate, unit_of
 from .interface import Differences, Slot, SubAdamGroup, SubGDGroup, Tensors
 from .networks import GaussNewtonJob, Job, Results, flat_layers, job_fields, kept_features
 from .reference import ReferenceBackend
@@ -227,7 +227,7 @@ class CpuBackend:
 
     def combine(self, block: Differences, mixing: Tensor) -> tuple[Tensor, Tensor]:
         values, mixing = _by_rows(block.values), mixing.contiguous()
-        rows = values.new_empty((values.shape[1], mixing.shape[1]), dtype=torch.float32)
+        rows = allocate((values.shape[1], mixing.shape[1]), torch.float32)
         mean = rows.new_empty(len(rows))
         _cpu.combine(self._isa, values, block.base, mixing, rows, mean, get_num_threads())
         return rows, mean
