@@ -350,73 +350,13 @@ TINY = [
     case("ranks", job="finetune", T=4, steps=3),
     case("ops.fleet_subgd_step", T=4, n=100, r=4),
     case("ops.fleet_adam_step", T=4, n=100),
+    case("ops.fleet_svd", T=4, m=5, k=3),
+    case("factored_step", layers=2, m=20, R=32),
     *(case(op, m=12, k=20, R=4) for op in FACTORED_OPS),
     *(case(f"ops.{op}", T=4, n=100) for op in ("gram", "fold")),
     *(case(f"ops.{op}", T=4, n=100, r=2) for op in ("combine", "sketch")),
     case("engine_choice", model="normalized", width=4, length=4, samples=4),
     *curve("subgd_step", "threads", (1, 2), n=1000, r=4),
-]
-
-_GPU_BANDWIDTH = "GPU step, {}, {} basis: share of bandwidth"
-ON_A_GPU = [
-    *(
-        case(
-            "subgd_step",
-            share(_GPU_BANDWIDTH.format(backend, s), 0.85, "bandwidth"),
-            *[speed_up(f"GPU step, {backend}, int8 basis, against eager", 4, "eager")]
-            * (s == "int8"),
-            n=1 << 23,
-            r=32,
-            storage=s,
-            backend=backend,
-        )
-        for backend in ("cuda", "triton")
-        for s in STORAGES
-    ),
-    *(
-        case(
-            "subgd_step",
-            speed_up(f"GPU step at n = 1,761, {b}", 5, "eager"),
-            n=1761,
-            r=16,
-            backend=b,
-        )
-        for b in ("cuda", "triton")
-    ),
-    case(ADAPT, descent_goal("GPU adapt", 10), T=10_000, steps=200, backend="cuda"),
-    case(FINETUNE, T=2048, steps=200, backend="cuda"),
-    case(EULER, T=512, steps=3, backend="cuda"),
-    case(
-        PEFT_FINETUNE,
-        peft_goal("64 tasks on a GPU", "all", 10),
-        model="distilgpt2",
-        adapted="all",
-        T=64,
-        steps=16,
-        backend="triton",
-    ),
-    *(
-        each
-        for T, n, r in ((10_000, 1761, 16), (256, 1 << 19, 32))
-        for each in (
-            case("ops.fleet_subgd_step", T=T, n=n, r=r, backend="triton"),
-            case("ops.fleet_adam_step", T=T, n=n, backend="triton"),
-        )
-    ),
-    *(
-        each
-        for T, n, r in ((32, 1 << 23, 16), (256, 1 << 20, 32))
-        for each in (
-            case("ops.gram", T=T, n=n, backend="triton"),
-            case("ops.combine", T=T, n=n, r=r, backend="triton"),
-            case("ops.sketch", T=T, n=n, r=r, backend="triton"),
-        )
-    ),
-    *(
-        case(op, m=4096, k=4096, R=256, dtype=dtype, backend="triton")
-        for op in FACTORED_OPS
-        for dtype in STORAGES[:2]
-    ),
 ]
 
 

@@ -8,6 +8,7 @@ import torch
 from subgd_fast.files import atomic_write
 
 from . import cases
+from .gpu_cases import ON_A_GPU
 from .harness import machine, plots, results, tables
 from .harness.limits import Limits
 
@@ -39,7 +40,7 @@ def pytest_configure(config):
 def pytest_generate_tests(metafunc):
     chosen = cases.FORMS[metafunc.config.option.form].cases
     if torch.cuda.is_available() and metafunc.config.option.form != "tiny":
-        chosen = [*chosen, *cases.ON_A_GPU]
+        chosen = [*chosen, *ON_A_GPU]
     metafunc.parametrize("case", chosen, ids=lambda case: case.label)
 
 

@@ -50,13 +50,18 @@ class Ranks:
         group = dist.group.WORLD if distributed is True else distributed
         return cls(dist.get_rank(group), dist.get_world_size(group), group)
 
+    @property
+    def is_alone(self) -> bool:
+        """A group of one rank still exchanges, so that one GPU is enough to try NCCL."""
+        return self.count == 1 and self.group is None
+
     @staticmethod
     def in_a_job() -> bool:
         return dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
 
     def device_for(self, own: torch.device) -> torch.device:
         """Where a tensor from `own` must lie for the group to send it."""
-        if self.count == 1 or f"{own.type}:" in dist.get_backend_config(self.group):
+        if self.is_alone or f"{own.type}:" in dist.get_backend_config(self.group):
             return own
         return torch.device("cuda" if own.type == "cpu" else "cpu")
 
@@ -75,7 +80,7 @@ class Ranks:
         try:
             yield
         except Exception as error:
-            if self.count > 1 and not isinstance(error, RankError) and "told" not in vars(error):
+            if not self.is_alone and not isinstance(error, RankError) and "told" not in vars(error):
                 vars(error)["told"] = True  # for the blocks around this one
                 with suppress(RankError):  # this rank's own error says more
                     self._check_in(error)
@@ -84,7 +89,7 @@ class Ranks:
 
     def total(self, tensor: Tensor) -> Tensor:
         """The sum over the ranks."""
-        if self.count == 1:
+        if self.is_alone:
             return tensor
         self._check_in()
         with self._exchanging() as device:
@@ -93,7 +98,7 @@ class Ranks:
 
     def spread(self, tensor: Tensor, source: int = 0) -> Tensor:
         """Overwrites the tensor with that of rank `source`, and returns it."""
-        if self.count == 1 or not tensor.numel():
+        if self.is_alone or not tensor.numel():
             return tensor
         self._check_in()
         with self._exchanging() as device:
@@ -105,7 +110,7 @@ class Ranks:
     def texts(self, own: str) -> list[str]:
         """Every rank's text."""
         self._check_in()
-        return [own] if self.count == 1 else self._gather(own)
+        return [own] if self.is_alone else self._gather(own)
 
     def check_same(self, arguments: Mapping[str, object]) -> None:
         """Compares each value's repr."""
@@ -145,7 +150,7 @@ class Ranks:
                 raise
 
     def _check_in(self, error: Exception | None = None) -> None:
-        if self.count == 1:
+        if self.is_alone:
             return
         with self._exchanging() as device:
             failures = torch.tensor([int(error is not None)], device=device)
@@ -158,7 +163,8 @@ class Ranks:
 
     def _gather(self, text: str) -> list[str]:
         with self._exchanging() as device:
-            own = torch.tensor(list(text.encode(errors="surrogateescape")), dtype=torch.uint8)
+            encoded = list(text.encode(errors="surrogateescape"))
+            own = torch.tensor(encoded, dtype=torch.uint8, device="cpu")
             lengths = torch.zeros(self.count, dtype=torch.int64, device=device)
             lengths[self.index] = len(own)
             dist.all_reduce(lengths, group=self.group)

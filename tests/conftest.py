@@ -1,5 +1,6 @@
 import gc
 import importlib.util
+import json
 import os
 import sys
 from pathlib import Path
@@ -29,6 +30,7 @@ LONGEST_FIRST = "native_builds", "gpu_builds", "install", "suites", "distributed
 
 def pytest_addoption(parser):
     parser.addoption("--extension", help="test this build of _cpu or _cuda, not the installed one")
+    parser.addoption("--stream-failures", action="store_true", help="print each at once, as JSON")
 
 
 def pytest_configure(config):
@@ -40,6 +42,16 @@ def pytest_configure(config):
         module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
         setattr(subgd_fast, name, module)
         spec.loader.exec_module(module)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    """Pytest itself shows failures at the end, which a crash or a hang never reaches."""
+    report = yield
+    if report.failed and item.config.getoption("--stream-failures"):
+        row = {"failed": report.nodeid, "text": report.longreprtext}
+        item.config.get_terminal_writer().line(f"\n{json.dumps(row)}")
+    return report
 
 
 def pytest_collection_modifyitems(items):

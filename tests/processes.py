@@ -10,9 +10,9 @@ from .helpers import ROOT
 PATH = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
 
 
-def attempt(*command, cwd=ROOT, **environment):
+def attempt(*command, cwd=ROOT, timeout=600, **environment):
     environment = {**os.environ, "PATH": PATH, **environment}
-    options = {"capture_output": True, "text": True, "timeout": 600}
+    options = {"capture_output": True, "text": True, "timeout": timeout}
     return subprocess.run(command, cwd=cwd, env=environment, **options)
 
 

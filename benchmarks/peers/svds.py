@@ -1,15 +1,11 @@
 """The top r directions [n, r] of differences D [T, n], and their singular values, descending.
 
 The randomized ones all get scikit-learn's ten spare directions, and their own default iterations.
-dask has none by default, which is far off, so it gets torch's two.
+dask has none by default, which is far off, so it gets torch's two. Each library is imported on
+use, since the cases for a GPU run without them.
 """
 
-import dask
-import dask.array
 import torch
-from scipy.sparse import linalg
-from sklearn.utils import extmath
-from threadpoolctl import threadpool_limits
 from torch import Tensor
 
 _SPARE = 10
@@ -23,12 +19,18 @@ def svd_lowrank(D: Tensor, r: int) -> Directions:
 
 
 def randomized_svd(D: Tensor, r: int) -> Directions:
+    from sklearn.utils import extmath
+    from threadpoolctl import threadpool_limits
+
     with threadpool_limits(torch.get_num_threads()):
         _, values, Vt = extmath.randomized_svd(D.numpy(), r, n_oversamples=_SPARE, random_state=0)
     return torch.from_numpy(Vt).T, torch.from_numpy(values)
 
 
 def svds(D: Tensor, r: int) -> Directions:
+    from scipy.sparse import linalg
+    from threadpoolctl import threadpool_limits
+
     with threadpool_limits(torch.get_num_threads()):
         _, values, Vt = linalg.svds(
             D.numpy(), r, tol=1e-3, return_singular_vectors="vh", random_state=0
@@ -38,6 +40,9 @@ def svds(D: Tensor, r: int) -> Directions:
 
 def svd_compressed(D: Tensor, r: int) -> Directions:
     """Its threads each take a block of columns, on one thread of BLAS."""
+    import dask.array
+    from threadpoolctl import threadpool_limits
+
     blocks = dask.array.from_array(D.numpy(), chunks=(-1, max(len(D), 1 << 15)), name=False)
     _, values, Vt = dask.array.linalg.svd_compressed(
         blocks, r, n_power_iter=2, n_oversamples=_SPARE, seed=0

@@ -3,6 +3,7 @@
 import json
 import shutil
 from collections.abc import Callable
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -121,6 +122,8 @@ def _eigenvalues(folders: list[Path], matrices: dict[str, tuple[int, int]], rank
 
 def _with_lora(model: str, adapted: str, tokens: int) -> tuple[Any, Callable[[], Batch]]:
     """A model of a real class and shape with random weights, and a maker of one task."""
+    if not find_spec("peft"):
+        raise NotHereError("It needs PEFT and Transformers. Install them with pip.")
     import peft
     import transformers
 

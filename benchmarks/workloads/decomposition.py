@@ -30,8 +30,9 @@ _ELSEWHERE = {
 def decomposition(setting: Setting, T: int, n: int, r: int, method: str = "exact") -> Race:
     """Singular values fall as 1/k. For the exact method, the error is the largest by which any
     ‖D v‖ misses its singular value. For the others it is the missed share of the best energy."""
-    rotation = torch.linalg.qr(torch.randn(T, T)).Q
-    D = rotation / torch.arange(1, T + 1) @ torch.randn(T, n)
+    with setting.device:
+        rotation = torch.linalg.qr(torch.randn(T, T)).Q
+        D = rotation / torch.arange(1, T + 1) @ torch.randn(T, n)
     blocks, model = D.split(4096, dim=1), nn.ParameterList([torch.zeros(n)])
     # Float32 gives the energy to six digits, in half the time.
     precise = torch.float64 if method == "exact" else torch.float32
@@ -43,7 +44,7 @@ def decomposition(setting: Setting, T: int, n: int, r: int, method: str = "exact
             sum(ops.project(v.double(), d.double()) for v, d in pairs), dim=0
         )
 
-    ours = partial(sg.Subspace.from_deltas, D, model, r, method=method)
+    ours = partial(sg.Subspace.from_deltas, D, model, r, method=method, backend=setting.backend)
     contenders = {OURS: Contender(ours, _TOLERANCES[method], lambda space: lengths(space.basis()))}
     peers = _IN_TORCH if setting.on_a_curve else _IN_TORCH | _ELSEWHERE
     if method != "exact":  # at their sizes, each of the others takes several times as long

@@ -28,20 +28,22 @@ class Runoff(nn.Module):
         return self.head(self.lstm(x)[0][:, -1])
 
 
-def adapt(setting: Setting, T: int, steps: int, r: int = 16) -> Race:
-    """The sinusoids' network, on five samples."""
+def adapt(setting: Setting, T: int, steps: int, r: int = 16, stacked: bool = False) -> Race:
+    """The sinusoids' network, on five samples. The peers' tasks are always `stacked`."""
     model = mlp().to(setting.device)
     space = sg.Subspace.from_deltas(torch.randn(2 * r, 1761, device=setting.device), model, r)
     basis = space.basis(), space.weights.to(setting.device)
     work = Training(model, *_data(model, T, 5, 1), steps, 1.0, None, basis)
-    return _race(setting, work, flops_of_a_step(model, 5, r), 1000 // steps, space=space)
+    return _race(
+        setting, work, flops_of_a_step(model, 5, r), 1000 // steps, space=space, stacked=stacked
+    )
 
 
-def finetune(setting: Setting, T: int, steps: int, width: int = 40) -> Race:
+def finetune(setting: Setting, T: int, steps: int, width: int = 40, engine: str = "native") -> Race:
     """A network of two hidden layers, on batches of 64."""
     model = mlp(width).to(setting.device)
     work = Training(model, *_data(model, T, 512, 1), steps, 1e-4, 64)
-    return _race(setting, work, flops_of_a_step(model, 64), 1000 // steps)
+    return _race(setting, work, flops_of_a_step(model, 64), 1000 // steps, engine=engine)
 
 
 def finetune_euler(setting: Setting, T: int, steps: int, length: int = 256) -> Race:
@@ -71,19 +73,21 @@ def _race(
     looped: int,
     compile_cell: Callable[[], Gradients] | None = None,
     space: sg.Subspace | None = None,
+    stacked: bool = False,
+    engine: str = "native",
 ) -> Race:
     """`flops` counts the matrix products of one task's step. The loop runs `looped` tasks."""
     model, tasks = work.model, list(zip(work.inputs, work.targets, strict=True))
     options: dict[str, Any] = {
         "batch_size": work.batch_size,
-        "engine": "native",
+        "engine": engine,
         "backend": setting.backend,
     }
-    lr = float(work.lr)
+    lr, given = float(work.lr), (work.inputs, work.targets) if stacked else tasks
     if space is None:
-        ours = partial(sg.finetune, model, tasks, mse_loss, work.steps, lr, **options)
+        ours = partial(sg.finetune, model, given, mse_loss, work.steps, lr, **options)
     else:
-        ours = partial(sg.adapt, model, space, tasks, mse_loss, lr, work.steps, **options)
+        ours = partial(sg.adapt, model, space, given, mse_loss, lr, work.steps, **options)
     looped, gradients = min(max(looped, 1), len(tasks)), vmapped_gradients(model)
     contenders = {
         OURS: Contender(lambda: ours().deltas, _TOLERANCE),

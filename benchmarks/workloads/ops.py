@@ -10,6 +10,7 @@ from torch import Tensor
 from subgd_fast.backends.basis import STORAGE_TYPES, Tiles
 from subgd_fast.backends.interface import Backend, Differences, Slot
 from subgd_fast.backends.selection import select
+from subgd_fast.reference import ops
 
 from ..harness.race import OURS, Contender, Race, Setting, relative_error
 
@@ -43,6 +44,20 @@ def fleet_adam_step(setting: Setting, T: int, n: int) -> Race:
         return [theta]
 
     return _race(ours, lambda: adam.step() or [theirs], {"bandwidth": 7 * g.nbytes})
+
+
+def fleet_svd(setting: Setting, T: int, m: int, k: int) -> Race:
+    A, backend = torch.randn(T, m, k, dtype=torch.float64, device=setting.device), _backend(setting)
+
+    def without_signs(U: Tensor, sigma: Tensor, Vh: Tensor) -> list[Tensor]:
+        return [sigma, U @ Vh]
+
+    contenders = {
+        name: Contender(partial(op, A), 1e-9, lambda parts: without_signs(*parts))
+        for name, op in ((OURS, backend.fleet_svd), ("eager", ops.fleet_svd))
+    }
+    needs = {"dgemm": 4 * T * m * k * min(m, k)}
+    return Race(contenders, "eager", lambda a, b: max(map(relative_error, a, b)), needs)
 
 
 def factored_project(setting: Setting, m: int, k: int, R: int, dtype: str = "float32") -> Race:

@@ -22,8 +22,11 @@ _LR, _TENSORS = 1e-3, 64
 _TOLERANCES = {"float32": 1e-4, "bfloat16": 1e-2, "float16": 1e-3, "int8": 3e-2}
 
 
-def subgd_step(setting: Setting, n: int, r: int, storage: str = "float32") -> Race:
-    """Steps n parameters in 64 tensors. For n = 1,761, the model is the sinusoids' network."""
+def subgd_step(
+    setting: Setting, n: int, r: int, storage: str = "float32", strided: bool = False
+) -> Race:
+    """Steps n parameters in 64 tensors. For n = 1,761, the model is the sinusoids' network. With
+    `strided`, our first gradient has gaps between its values."""
     device, tolerance = setting.device, _TOLERANCES[storage]
     model = network(0) if n == 1761 else nn.ParameterList(torch.zeros(n).tensor_split(_TENSORS))
     params = list(model.to(device).parameters())
@@ -44,6 +47,8 @@ def subgd_step(setting: Setting, n: int, r: int, storage: str = "float32") -> Ra
 
     for param, grad in zip(params, grads, strict=True):
         param.grad = grad
+    if strided:
+        params[0].grad = torch.stack([grads[0]] * 2, dim=-1)[..., 0]
     optimizer = sg.SubGD(model.named_parameters(), stored, _LR, backend=setting.backend)
     V = _in_the_faster_layout(space.basis(), w, grads)
     contenders = {

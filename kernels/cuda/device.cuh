@@ -22,6 +22,12 @@ __device__ inline void* shared_memory() {
   extern __shared__ __align__(16) char bytes[];
   return bytes;
 }
+
+__device__ inline unsigned shared_bytes() {
+  unsigned bytes;
+  asm("mov.u32 %0, %%dynamic_smem_size;" : "=r"(bytes));
+  return bytes;
+}
 #endif
 
 enum class BFloat16 : uint16_t {};

@@ -18,7 +18,7 @@ class NetworkPlan {
 
   const char* unsupported() const { return why_unsupported(network_.with(nullptr)); }
 
-  // Whether one task fits in shared memory. Adam needs as much room as a subspace of full rank.
+  // Whether one task fits in shared memory. Adam needs as much room as a rank of a fifth of n.
   bool fits(int device) const {
     Descent d = blank(Rule::kAdam);
     return descent_shape(device, d).rows > 0;
@@ -59,16 +59,18 @@ class NetworkPlan {
     runs.steps = at<int64_t>(address("steps"));
     runs.diverged = at<int64_t>(address("diverged"));
 
-    if (std::max({d.most_rows, d.most_steps, d.most_samples}) > kMostCount) {
+    if (std::max({d.most_rows, d.most_steps, d.most_samples, count}) > kMostCount) {
       throw InputError(
-          "The CUDA kernel takes at most 2^30 samples to a task. Use fewer, or engine='vmap'.");
+          "The CUDA kernel takes at most 2^30 tasks, and as many samples to each. Use fewer, or "
+          "engine='vmap'.");
     }
     const DescentShape shape = descent_shape(device, d);
     if (!shape.rows) throw InputError("The network and this rank do not fit in shared memory");
     const int64_t states = (d.most_steps + 1) * d.network.layers[0].states * shape.rows;
-    d.states = at<float>(allocate(shape.blocks * states).cast<Address>());
+    const int64_t at_once = shape.blocks * shape.tasks;
+    d.states = at<float>(allocate(at_once * states).cast<Address>());
     if (!shape.shares_order)
-      d.order = at<uint32_t>(allocate(shape.blocks * d.most_samples).cast<Address>());
+      d.order = at<uint32_t>(allocate(at_once * d.most_samples).cast<Address>());
     cuda::fleet_descent({device, at<void>(stream)}, d, shape);
   }
 

@@ -76,14 +76,16 @@ struct StepLimits {
 StepLimits step_limits(int device, const Basis& basis);
 void step(const Queue& queue, const Step& step, StepLimits limits);
 
-// Of a task's samples and their steps, which fleet_descent counts in 32 bits to save registers.
+// Of tasks, of their samples and of their steps, which fleet_descent counts in 32 bits to save
+// registers.
 constexpr int64_t kMostCount = 1 << 30;
 
 // How fleet_descent lays one task out.
 struct DescentShape {
   int64_t rows;    // of a chunk; 0 if the network does not fit in shared memory
   int64_t blocks;  // that the device holds at once
-  size_t bytes;    // of shared memory
+  int64_t tasks;   // of a block
+  size_t bytes;    // of a block's shared memory
   bool shares_order;
 };
 
@@ -97,8 +99,8 @@ struct Descent {
   Schedule schedule;
   Runs runs;
   int64_t most_rows, most_steps, most_samples;  // of any batch, sequence and shuffled task
-  float* states;    // [blocks][most_steps + 1][states][rows], for an Euler network
-  uint32_t* order;  // [blocks][most_samples], or null to keep it at the end of shared memory
+  float* states;    // [blocks][tasks][most_steps + 1][states][rows], for an Euler network
+  uint32_t* order;  // [blocks][tasks][most_samples], or null to keep it in shared memory
 };
 
 // Null if the kernel knows this network, and otherwise why it does not.

@@ -1,5 +1,5 @@
-// One task's loss and gradient, by one block. Every function here is called by all its threads,
-// finds shared memory settled, and leaves it so.
+// One task's loss and gradient, by its row of a block. Every function here is called by all its
+// threads, finds shared memory settled, and leaves it so.
 #pragma once
 
 #include <cmath>
@@ -13,7 +13,7 @@ template <class Body>
 __device__ __forceinline__ void together(int count, Body body) {
 #pragma unroll 1
   for (int i = threadIdx.x; i < count; i += kDescentThreads) body(i);
-  __syncthreads();
+  sync_task();
 }
 
 __device__ __forceinline__ float sigmoid(float x) { return 1 / (1 + expf(-x)); }
@@ -67,20 +67,20 @@ struct Batch {
 
 class Passes {
  public:
-  // `states` is this block's own [steps + 1][states][rows] in global memory.
+  // `states` is this task's own [steps + 1][states][rows] in global memory.
   __device__ Passes(const Program& program, const Loss& loss, float* states)
       : p_(program), loss_(loss), states_(states) {}
 
-  __device__ static Scratch& scratch() { return *static_cast<Scratch*>(shared_memory()); }
+  __device__ static Scratch& scratch() { return *reinterpret_cast<Scratch*>(at(0)); }
 
   // Every thread gets the same sum.
   __device__ static float sum_threads(float x) {
     x = sum_lanes(x);
     if (threadIdx.x % kWarp == 0) scratch().warp_sums[threadIdx.x / kWarp] = x;
-    __syncthreads();
+    sync_task();
     float sum = 0;
     for (int warp = 0; warp < kDescentThreads / kWarp; ++warp) sum += scratch().warp_sums[warp];
-    __syncthreads();
+    sync_task();
     return sum;
   }
 
@@ -122,7 +122,7 @@ class Passes {
   template <class Body>
   __device__ __forceinline__ void for_each_value(int features, Body body) const {
     tiles().for_each_value(features, body);
-    __syncthreads();
+    sync_task();
   }
 
   __device__ __forceinline__ float count_terms(const Batch& batch) const {
@@ -160,7 +160,7 @@ class Passes {
         if (s.slope != kAbsent) activate(s.activation, y, slope), four_at(s.slope + place) = slope;
         four_at(s.y + place) = y;
       });
-      __syncthreads();
+      sync_task();
     }
   }
 
@@ -181,7 +181,7 @@ class Passes {
     int delta = p_.deltas[0];
     if (const Stage& last = p_.stages[p_.count - 1]; last.slope != kAbsent) {
       apply_slope(last, delta);
-      __syncthreads();
+      sync_task();
     }
     for (int index = p_.count - 1; index >= 0; --index) {
       const Stage& s = p_.stages[index];
@@ -198,7 +198,7 @@ class Passes {
         delta = spare;
       }
       if (index) apply_slope(p_.stages[index - 1], delta);
-      __syncthreads();
+      sync_task();
     }
     return delta;
   }

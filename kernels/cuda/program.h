@@ -7,7 +7,9 @@
 
 namespace subgd::cuda {
 
-constexpr int kDescentThreads = 128;
+constexpr int kDescentThreads = 128;  // for each task
+constexpr int kMostTasks = 4;         // of a block
+constexpr int kParts = 4;             // of the rows of the basis, which a projection sums apart
 constexpr int kMostStages = 32;
 constexpr int kMostRows = 32;
 
@@ -31,11 +33,11 @@ struct Program {
   bool initial_state;
 
   int size;  // of theta, which the frozen values follow
-  int weights, gradient, mean, square, coefficients, step, deltas[2], adjoint;
+  int weights, gradient, mean, square, coefficients, parts, steps, deltas[2], adjoint;
   int floats;
 };
 
-// At the start of shared memory.
+// At the start of a task's shared memory.
 struct alignas(16) Scratch {
   int64_t input_offsets[kMostRows], target_offsets[kMostRows];
   Pcg64 generator;  // of the minibatches, for the first thread

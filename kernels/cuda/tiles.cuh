@@ -1,4 +1,5 @@
-// Matrix products in shared memory, by one block. A thread works on four samples at a time.
+// Matrix products in shared memory, by one task's threads. A thread works on four samples at a
+// time.
 #pragma once
 
 #include "cuda/device.cuh"
@@ -8,10 +9,24 @@ namespace subgd::cuda {
 
 using Four = Quad<float>;
 
-__device__ __forceinline__ float* at(int place) {
-  return static_cast<float*>(shared_memory()) + place;
+// A block has a row of threads for each of its 1, 2 or 4 tasks, which share its memory out evenly.
+__device__ __forceinline__ float* at(int place, unsigned task = threadIdx.y) {
+  const unsigned floats_each = shared_bytes() >> (2 + blockDim.y / 2);
+  return static_cast<float*>(shared_memory()) + task * floats_each + place;
 }
-__device__ __forceinline__ Four& four_at(int place) { return *reinterpret_cast<Four*>(at(place)); }
+
+__device__ __forceinline__ Four& four_at(int place, unsigned task = threadIdx.y) {
+  return *reinterpret_cast<Four*>(at(place, task));
+}
+
+// Waits for this task's threads alone. Barrier 0 is that of __syncthreads. A computed number would
+// reserve all sixteen, and so limit the blocks of a processor.
+__device__ __forceinline__ void sync_task() {
+#pragma unroll
+  for (unsigned task = 0; task < kMostTasks; ++task) {
+    if (task == threadIdx.y) __barrier_sync_count(1 + task, kDescentThreads);
+  }
+}
 
 __device__ __forceinline__ void add_product(Four& sum, float factor, const Four x) {
 #pragma unroll

@@ -1,39 +1,19 @@
-"""fleet_subgd_step on tensor cores, and fleet_adam_step."""
+"""fleet_subgd_step on tensor cores, and fleet_adam_step.
 
+Triton specializes on a `size` that 16 divides, and then loads the tasks' rows as vectors too.
+"""
+
+import math
+
+import torch
 from torch import Tensor
 
 import triton
 import triton.language as tl
 
 from .operands import TILE
-
-TASKS, DIRECTIONS, WARPS = 64, 32, 8
-ADAM_BLOCK = 1024
-_INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
-
-
-@triton.jit
-def _split(x: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """Three bfloat16 that add up to x exactly."""
-    high = (x.to(tl.int32, bitcast=True) & -0x10000).to(tl.float32, bitcast=True)
-    middle = ((x - high).to(tl.int32, bitcast=True) & -0x10000).to(tl.float32, bitcast=True)
-    if _INTERPRETED:  # whose bfloat16 products are wrong; in float32 these are the same
-        return high, middle, x - high - middle
-    else:
-        return high.to(tl.bfloat16), middle.to(tl.bfloat16), (x - high - middle).to(tl.bfloat16)
-
-
-@triton.jit
-def _times_stored(x: tl.tensor, stored: tl.tensor) -> tl.tensor:
-    """x @ stored to float32 accuracy, which TF32 would not give. The smallest terms come first."""
-    x0, x1, x2 = _split(x)
-    v0, v1, v2 = _split(stored.to(tl.float32))
-    product = tl.dot(x2, v0)
-    if stored.dtype == tl.float32:
-        product = tl.dot(x0, v2, product)
-    if stored.dtype == tl.float32 or stored.dtype == tl.float16:  # the others fit in one part
-        product = tl.dot(x0, v1, tl.dot(x1, v1, product))
-    return tl.dot(x0, v0, tl.dot(x1, v0, product))
+from .shapes import SHAPES
+from .tensor_cores import exact_dot
 
 
 @triton.jit
@@ -42,7 +22,7 @@ def _own_tiles(size: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     return tiles * part // parts, tiles * (part + 1) // parts
 
 
-@triton.jit(do_not_specialize=["rank", "size", "tasks"])
+@triton.jit(do_not_specialize=["rank", "tasks"])
 def fleet_project_kernel(
     values: tl.tensor,
     scales: tl.tensor,
@@ -54,18 +34,20 @@ def fleet_project_kernel(
     partials: tl.tensor,
     TASKS: tl.constexpr,
     DIRECTIONS: tl.constexpr,
+    ROWS: tl.constexpr,
 ) -> None:
     t = tl.program_id(0).to(tl.int64) * TASKS + tl.arange(0, TASKS)[:, None]
     k = tl.program_id(2).to(tl.int64) * DIRECTIONS + tl.arange(0, DIRECTIONS)[None, :]
-    moving, within = tl.load(rates + t, t < tasks, 0) != 0, tl.arange(0, TILE)
+    moving, within = tl.load(rates + t, t < tasks, 0) != 0, tl.arange(0, ROWS)
     first_tile, end_tile = _own_tiles(size)
     sums = tl.zeros((TASKS, DIRECTIONS), tl.float32)
-    for tile in range(first_tile, end_tile):
-        columns = tl.cast(tile, tl.int64) * TILE + within[None, :]
-        rows = tl.cast(tile, tl.int64) * rank + k
+    for index in range(first_tile * (TILE // ROWS), end_tile * (TILE // ROWS)):
+        first = tl.cast(index, tl.int64) * ROWS  # of the basis's rows, which lie in one tile
+        columns, rows = first + within[None, :], first // TILE * rank + k
         g = tl.load(grads + t * size + columns, moving & (columns < size), 0)
-        # From zero for each tile, since tensor cores truncate a long sum where they should round.
-        product = _times_stored(g, tl.load(values + rows * TILE + within[:, None], k < rank, 0))
+        stored = tl.load(values + rows * TILE + first % TILE + within[:, None], k < rank, 0)
+        # From zero each time, since tensor cores truncate a long sum where they should round.
+        product = exact_dot(g, stored)
         if values.dtype.element_ty == tl.int8:
             product *= tl.load(scales + rows, k < rank, 0)
         sums += product
@@ -73,7 +55,7 @@ def fleet_project_kernel(
     tl.store(partials + (part * tasks + t) * rank + k, sums, (t < tasks) & (k < rank))
 
 
-@triton.jit(do_not_specialize=["rank", "size", "tasks"])
+@triton.jit(do_not_specialize=["rank", "tasks"])
 def fleet_back_project_kernel(
     values: tl.tensor,
     scales: tl.tensor,
@@ -111,7 +93,7 @@ def fleet_back_project_kernel(
             stored = tl.load(values + rows[:, None] * TILE + within, (k < rank)[:, None], 0)
             columns = tl.cast(tile, tl.int64) * TILE + within
             at, inside = theta + t * size + columns, (rate != 0) & (columns < size)
-            tl.store(at, tl.load(at, inside, 0) + _times_stored(factors, stored), inside)
+            tl.store(at, tl.load(at, inside, 0) + exact_dot(factors, stored), inside)
         tl.debug_barrier()  # the next directions read what these have written
 
 
@@ -127,49 +109,39 @@ def fleet_subgd_step(
     # A function of n alone, so that no task's sums depend on how many tasks there are.
     parts = max(1, min(len(values) // 8, 128))
     partials = theta.new_empty((parts, tasks, rank))
-    grid, shape = (triton.cdiv(tasks, TASKS), parts), (TASKS, DIRECTIONS)
-    fleet_project_kernel[(*grid, triton.cdiv(rank, DIRECTIONS))](
-        values,
-        scales,
-        rank,
-        size,
-        rates,
-        tasks,
-        grads,
-        partials,
-        *shape,
-        num_warps=WARPS,
-        num_stages=2,
-    )
-    fleet_back_project_kernel[grid](
-        *basis,
-        size,
-        weights,
-        rates,
-        tasks,
-        partials,
-        theta,
-        coefficients,
-        *shape,
-        num_warps=WARPS,
-        num_stages=1,
+    shape = SHAPES["fleet_project"]
+    grid = triton.cdiv(tasks, shape.tile[0]), parts, triton.cdiv(rank, shape.tile[1])
+    operands = values, scales, rank, size, rates, tasks, grads, partials
+    fleet_project_kernel[grid](*operands, *shape.tile, **shape.options)
+    shape = SHAPES["fleet_back_project"]
+    others = size, weights, rates, tasks, partials, theta, coefficients
+    fleet_back_project_kernel[triton.cdiv(tasks, shape.tile[0]), parts](
+        *basis, *others, *shape.tile, **shape.options
     )
 
 
-@triton.jit(do_not_specialize=["size"])
+@triton.jit
+def _one_minus_exp(x: tl.tensor) -> tl.tensor:
+    """By its series where the difference would cancel."""
+    series = -x * (1 + x / 2 * (1 + x / 3 * (1 + x / 4 * (1 + x / 5 * (1 + x / 6)))))
+    return tl.where(x > -0.25, series, 1 - tl.exp(x))
+
+
+@triton.jit
 def fleet_adam_kernel(
     rates: tl.tensor,
     grads: tl.tensor,
     theta: tl.tensor,
     mean: tl.tensor,
     square: tl.tensor,
+    count: tl.tensor,
     size: tl.int64,
     beta1: tl.float32,
     rest1: tl.float32,
     beta2: tl.float32,
     rest2: tl.float32,
-    step_size: tl.float32,
-    root_scale: tl.float32,
+    log1: tl.float32,
+    log2: tl.float32,
     eps: tl.float32,
     BLOCK: tl.constexpr,
 ) -> None:
@@ -182,7 +154,9 @@ def fleet_adam_kernel(
     v = beta2 * tl.load(square + at, inside, 0) + rest2 * g * g
     tl.store(mean + at, m, inside)
     tl.store(square + at, v, inside)
-    change = rate * step_size * m / (tl.sqrt_rn(v) * root_scale + eps)
+    t = tl.load(count).to(tl.float32)
+    step_size, root_scale = rate / _one_minus_exp(t * log1), tl.rsqrt(_one_minus_exp(t * log2))
+    change = step_size * m / (tl.sqrt_rn(v) * root_scale + eps)
     tl.store(theta + at, tl.load(theta + at, inside, 0) - change, inside)
 
 
@@ -192,13 +166,16 @@ def fleet_adam_step(
     theta: Tensor,
     mean: Tensor,
     square: Tensor,
-    count: int,
+    count: int | Tensor,
     beta1: float,
     beta2: float,
     eps: float,
 ) -> None:
-    tasks, size = theta.shape
-    factors = beta1, 1 - beta1, beta2, 1 - beta2, 1 / (1 - beta1**count), (1 - beta2**count) ** -0.5
-    fleet_adam_kernel[(tasks * triton.cdiv(size, ADAM_BLOCK),)](
-        rates, grads, theta, mean, square, size, *map(float, factors), float(eps), ADAM_BLOCK
+    (tasks, size), shape = theta.shape, SHAPES["fleet_adam"]
+    if not isinstance(count, Tensor):
+        count = theta.new_full((), count, dtype=torch.float64)
+    logs = (math.log(max(beta, 1e-30)) for beta in (beta1, beta2))
+    numbers = map(float, (beta1, 1 - beta1, beta2, 1 - beta2, *logs, eps))
+    fleet_adam_kernel[(tasks * triton.cdiv(size, shape.tile[0]),)](
+        rates, grads, theta, mean, square, count, size, *numbers, *shape.tile, **shape.options
     )

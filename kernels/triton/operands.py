@@ -80,11 +80,6 @@ def locate(
 
 
 @triton.jit
-def is_contiguous(entry: tl.tensor) -> tl.tensor:
-    return (tl.load(entry + AXES) == 1) & (tl.load(entry + STRIDES) == 1)
-
-
-@triton.jit
 def offsets_of(entry: tl.tensor, index: tl.tensor) -> tl.tensor:
     rest, offsets = index, tl.zeros_like(index)
     for axis in range(tl.load(entry + AXES) - 1):

@@ -1,4 +1,7 @@
-"""gram, combine and sketch: the passes of the streamed SVD. Each subtracts the base as it reads."""
+"""gram, combine and sketch: the passes of the streamed SVD. Each subtracts the base as it reads.
+
+Triton specializes on a stride and a count of columns that 16 divides, and then loads vectors.
+"""
 
 import torch
 from torch import Tensor
@@ -6,11 +9,11 @@ from torch import Tensor
 import triton
 import triton.language as tl
 
-TASKS, COLUMNS, DIRECTIONS, WARPS = 32, 64, 32, 8
+from .shapes import SHAPES
+from .tensor_cores import exact_dot
+
 PROGRAMS = 1024
 MOST_PARTIAL_VALUES = 1 << 23
-
-_SIZES = ["stride", "base_columns", "tasks", "columns"]
 
 
 @triton.jit
@@ -42,7 +45,7 @@ def _span(first: tl.tensor, COUNT: tl.constexpr) -> tl.tensor:
     return first + tl.arange(0, COUNT).to(tl.int64)
 
 
-@triton.jit(do_not_specialize=_SIZES)
+@triton.jit(do_not_specialize=["tasks"])
 def gram_kernel(
     values: tl.tensor,
     stride: tl.int64,
@@ -68,7 +71,7 @@ def gram_kernel(
         tl.store(own + t * tasks + s, sums, upper & (s != t))
 
 
-@triton.jit(do_not_specialize=[*_SIZES, "rank"])
+@triton.jit(do_not_specialize=["tasks", "rank"])
 def combine_kernel(
     values: tl.tensor,
     stride: tl.int64,
@@ -78,27 +81,35 @@ def combine_kernel(
     columns: tl.int64,
     mixing: tl.tensor,
     rank: tl.int64,
+    width: tl.int64,
     out: tl.tensor,
     mean: tl.tensor,
     TASKS: tl.constexpr,
     COLUMNS: tl.constexpr,
     DIRECTIONS: tl.constexpr,
 ) -> None:
-    j = _span(tl.program_id(0).to(tl.int64) * COLUMNS, COLUMNS)
-    k = _span(tl.program_id(1) * DIRECTIONS, DIRECTIONS)[None, :]
-    sums, totals = tl.zeros((COLUMNS, DIRECTIONS), tl.float64), tl.zeros((COLUMNS,), tl.float64)
+    """`mixing` is [tasks, width], filled up with zeros. The sums have its precision."""
+    # Neighbouring programs take the same columns, so that those are read from memory once.
+    program, blocks = tl.program_id(0).to(tl.int64), width // DIRECTIONS
+    j = _span(program // blocks * COLUMNS, COLUMNS)
+    k = _span(program % blocks * DIRECTIONS, DIRECTIONS)[None, :]
+    sums = tl.zeros((COLUMNS, DIRECTIONS), mixing.dtype.element_ty)
+    totals = tl.zeros((COLUMNS, TASKS), mixing.dtype.element_ty)
     for first in range(0, tasks, TASKS):
         t = _span(first, TASKS)
         D = _differences(values, stride, base, base_columns, tasks, columns, t[None, :], j[:, None])
-        M = tl.load(mixing + t[:, None] * rank + k, (t < tasks)[:, None] & (k < rank), 0)
-        sums = tl.dot(_widened(D), M, sums, "ieee", out_dtype=tl.float64)
-        totals += tl.sum(D.to(tl.float64), 1)
+        M = tl.load(mixing + t[:, None] * width + k, (t < tasks)[:, None], 0)
+        if M.dtype == tl.float64:
+            sums = tl.dot(_widened(D), M, sums, "ieee", out_dtype=tl.float64)
+        else:
+            sums += exact_dot(D, M)
+        totals += D.to(M.dtype)
     tl.store(out + j[:, None] * rank + k, sums.to(tl.float32), (j < columns)[:, None] & (k < rank))
-    if tl.program_id(1) == 0:
-        tl.store(mean + j, (totals / tasks).to(tl.float32), j < columns)
+    if program % blocks == 0:
+        tl.store(mean + j, (tl.sum(totals, 1) / tasks).to(tl.float32), j < columns)
 
 
-@triton.jit(do_not_specialize=[*_SIZES, "rank"])
+@triton.jit(do_not_specialize=["tasks"])
 def sketch_kernel(
     values: tl.tensor,
     stride: tl.int64,
@@ -106,39 +117,32 @@ def sketch_kernel(
     base_columns: tl.int64,
     tasks: tl.int64,
     columns: tl.int64,
-    Q: tl.tensor,
-    rank: tl.int64,
+    Z: tl.tensor,
+    width: tl.int64,
     partials: tl.tensor,
+    squares: tl.tensor,
     TASKS: tl.constexpr,
     COLUMNS: tl.constexpr,
     DIRECTIONS: tl.constexpr,
 ) -> None:
-    """`partials` [parts, tasks, rank + 1] gains D Dᵀ Q, and the squared lengths of D's rows."""
-    k = _span(tl.program_id(0) * DIRECTIONS, DIRECTIONS)[None, :]
+    """Parts [parts, tasks, width] of D Z, and parts [parts, tasks] of the rows' squared lengths."""
+    program, blocks = tl.program_id(0).to(tl.int64), width // DIRECTIONS
+    t = _span(program // blocks * TASKS, TASKS)
+    k = _span(program % blocks * DIRECTIONS, DIRECTIONS)[None, :]
     part = tl.program_id(1).to(tl.int64)
-    own = partials + part * tasks * (rank + 1)
-    for first_column in range(part * COLUMNS, columns, tl.num_programs(1) * COLUMNS):
-        j, DtQ = _span(first_column, COLUMNS), tl.zeros((COLUMNS, DIRECTIONS), tl.float32)
-        for first in range(0, tasks, TASKS):
-            t = _span(first, TASKS)
-            Dt = _differences(
-                values, stride, base, base_columns, tasks, columns, t[None, :], j[:, None]
-            )
-            q = tl.load(Q + t[:, None] * rank + k, (t < tasks)[:, None] & (k < rank), 0)
-            DtQ = tl.dot(Dt, q, DtQ, "ieee")
-        for first in range(0, tasks, TASKS):  # these columns are still in cache
-            t = _span(first, TASKS)
-            D = _differences(
-                values, stride, base, base_columns, tasks, columns, t[:, None], j[None, :]
-            )
-            at, inside = own + t[:, None] * (rank + 1) + k, (t < tasks)[:, None] & (k < rank)
-            tl.store(at, tl.dot(D, DtQ, tl.load(at, inside, 0), "ieee"), inside)
-            if tl.program_id(0) == 0:
-                energies = own + t * (rank + 1) + rank
-                total = tl.load(energies, t < tasks, 0) + tl.sum(D * D, 1)
-                tl.debug_barrier()  # several warps hold each number, and all must have read it
-                tl.store(energies, total, t < tasks)
-        tl.debug_barrier()
+    sums, lengths = (
+        tl.zeros((TASKS, DIRECTIONS), tl.float32),
+        tl.zeros((TASKS, COLUMNS), tl.float32),
+    )
+    for first in range(part * COLUMNS, columns, tl.num_programs(1) * COLUMNS):
+        j = _span(first, COLUMNS)
+        D = _differences(values, stride, base, base_columns, tasks, columns, t[:, None], j[None, :])
+        sums += exact_dot(D, tl.load(Z + j[:, None] * width + k, (j < columns)[:, None], 0))
+        lengths += D * D
+    own = part * tasks + t
+    tl.store(partials + own[:, None] * width + k, sums, (t < tasks)[:, None])
+    if program % blocks == 0:
+        tl.store(squares + own, tl.sum(lengths, 1), t < tasks)
 
 
 def _block(values: Tensor, base: Tensor | None) -> tuple[object, ...]:
@@ -146,56 +150,51 @@ def _block(values: Tensor, base: Tensor | None) -> tuple[object, ...]:
     return values, values.stride(0), unread, 0 if base is None else len(base), *values.shape
 
 
-def _parts(columns: int, programs_per_part: int, values_per_part: int) -> int:
+def _parts(steps: int, programs_per_part: int, values_per_part: int) -> int:
     most = min(PROGRAMS // programs_per_part, MOST_PARTIAL_VALUES // values_per_part)
-    return max(1, min(triton.cdiv(columns, 4 * COLUMNS), most))
+    return max(1, min(triton.cdiv(steps, 8), most))
+
+
+def _filled_up(matrix: Tensor, unit: int) -> Tensor:
+    width = max(triton.cdiv(matrix.shape[1], unit), 1) * unit
+    return torch.nn.functional.pad(matrix, (0, width - matrix.shape[1])).contiguous()
 
 
 def gram(values: Tensor, base: Tensor | None) -> Tensor:
-    tasks, columns = values.shape
-    blocks = triton.cdiv(tasks, TASKS)
-    parts = _parts(columns, blocks * (blocks + 1) // 2, tasks**2)
+    (tasks, columns), shape = values.shape, SHAPES["gram"]
+    blocks = triton.cdiv(tasks, shape.tile[0])
+    parts = _parts(columns // shape.tile[1], blocks * (blocks + 1) // 2, tasks**2)
     partials = values.new_empty((parts, tasks, tasks), dtype=torch.float64)
-    gram_kernel[(blocks, blocks, parts)](
-        *_block(values, base), partials, TASKS, COLUMNS, num_warps=WARPS, num_stages=2
+    gram_kernel[blocks, blocks, parts](
+        *_block(values, base), partials, *shape.tile, **shape.options
     )
     return partials.sum(dim=0)
 
 
 def combine(values: Tensor, base: Tensor | None, mixing: Tensor) -> tuple[Tensor, Tensor]:
-    columns, rank = values.shape[1], mixing.shape[1]
-    out = values.new_empty((columns, rank), dtype=torch.float32)
-    mean = out.new_empty(columns)
-    combine_kernel[(triton.cdiv(columns, COLUMNS), triton.cdiv(rank, DIRECTIONS))](
-        *_block(values, base),
-        mixing,
-        rank,
-        out,
-        mean,
-        TASKS,
-        COLUMNS,
-        DIRECTIONS,
-        num_warps=WARPS,
-        num_stages=2,
+    shape = SHAPES["combine" if mixing.dtype == torch.float64 else "combine, float32"]
+    columns, rank, (_, columns_each, directions) = values.shape[1], mixing.shape[1], shape.tile
+    out, mixing = (
+        values.new_empty((columns, rank), dtype=torch.float32),
+        _filled_up(mixing, directions),
+    )
+    mean, width = out.new_empty(columns), mixing.shape[1]
+    combine_kernel[(triton.cdiv(columns, columns_each) * width // directions,)](
+        *_block(values, base), mixing, rank, width, out, mean, *shape.tile, **shape.options
     )
     return out, mean
 
 
 def sketch(values: Tensor, base: Tensor | None, Q: Tensor) -> tuple[Tensor, Tensor]:
-    (tasks, columns), rank = values.shape, Q.shape[1]
-    blocks = triton.cdiv(rank, DIRECTIONS)
-    parts = _parts(columns, blocks, tasks * (rank + 1))
-    partials = Q.new_zeros((parts, tasks, rank + 1))
-    sketch_kernel[(blocks, parts)](
-        *_block(values, base),
-        Q,
-        rank,
-        partials,
-        TASKS,
-        COLUMNS,
-        DIRECTIONS,
-        num_warps=WARPS,
-        num_stages=1,
+    """Z = DᵀQ by `combine`, and then D Z."""
+    (tasks, columns), shape = values.shape, SHAPES["sketch"]
+    tasks_each, columns_each, directions = shape.tile
+    Z, _ = combine(values, base, _filled_up(Q, directions))
+    width = Z.shape[1]
+    programs = triton.cdiv(tasks, tasks_each) * width // directions
+    parts = _parts(columns // columns_each, programs, tasks * width)
+    partials, squares = Z.new_empty((parts, tasks, width)), Z.new_empty((parts, tasks))
+    sketch_kernel[programs, parts](
+        *_block(values, base), Z, width, partials, squares, *shape.tile, **shape.options
     )
-    sums = partials.sum(dim=0)
-    return sums[:, :-1], sums[:, -1]
+    return partials.sum(dim=0)[:, : Q.shape[1]], squares.sum(dim=0)

@@ -15,7 +15,6 @@ from .operands import (
     TILE,
     add_to_values,
     find_entry,
-    is_contiguous,
     load_basis,
     load_scales,
     load_values,
@@ -24,11 +23,10 @@ from .operands import (
     pointer_at,
     tiles_of,
 )
+from .shapes import SHAPES
 
 # A thread takes one strip at a time: WIDTH neighbouring rows of DIRECTIONS directions.
-WARPS, DIRECTIONS, STRIP_BYTES = 4, 8, 16
-# By WIDTH: the programs that share a processor's registers. With more, they spill.
-PROGRAMS_PER_PROCESSOR = {4: 4, 8: 3, 16: 2}
+STRIP_BYTES = 16
 
 PROJECT, SUBGD, SUBADAM = (tl.constexpr(i) for i in range(3))
 RATE_ADDRESS, RATE, DECAY, BETA1, BETA2, EPS = (tl.constexpr(i) for i in range(6))
@@ -141,6 +139,7 @@ def project_kernel(
     STRIPS: tl.constexpr,
     WIDTH: tl.constexpr,
     DIRECTIONS: tl.constexpr,
+    STRIDED: tl.constexpr,
 ) -> None:
     # Neighbouring programs take other directions of the same rows, and share g through the cache.
     program, blocks = tl.program_id(0).to(tl.int64), tl.cdiv(rank, DIRECTIONS)
@@ -155,10 +154,7 @@ def project_kernel(
         for first in range(first_tile, end_tile, TILES):
             tiles = tl.minimum(end_tile - first, TILES).to(tl.int32)
             places, inside = locate(entry, first, tiles, STRIPS * WIDTH)
-            if is_contiguous(entry):
-                g = load_values(entry, places, inside)
-            else:
-                g = load_values(entry, offsets_of(entry, places), inside)
+            g = load_values(entry, offsets_of(entry, places) if STRIDED else places, inside)
             V = load_basis(values, rank, first, tiles, k, STRIPS, WIDTH)
             dots = tl.sum(V * tl.reshape(g, (1, STRIPS, WIDTH)), 2)
             if values.dtype.element_ty == tl.int8:
@@ -189,6 +185,7 @@ def back_project_kernel(
     STRIPS: tl.constexpr,
     WIDTH: tl.constexpr,
     DIRECTIONS: tl.constexpr,
+    STRIDED: tl.constexpr,
 ) -> None:
     part, parts = tl.program_id(0).to(tl.int64), tl.num_programs(0)
     piece, end_piece = pieces * part // parts, pieces * (part + 1) // parts
@@ -212,45 +209,47 @@ def back_project_kernel(
                 sums += tl.sum(V * factors[:, :, None], 0)
             change = tl.reshape(sums, (STRIPS * WIDTH,))
             places, inside = locate(entry, first, tiles, STRIPS * WIDTH)
-            if is_contiguous(entry):
-                add_to_values(entry, places, places, inside, change)
-            else:
-                add_to_values(entry, places, offsets_of(entry, places), inside, change)
+            offsets = offsets_of(entry, places) if STRIDED else places
+            add_to_values(entry, places, offsets, inside, change)
         piece += end_tile - first_tile
         index += 1
 
 
-def _shape(values: Tensor) -> tuple[int, int, int]:
-    return 32 * WARPS, STRIP_BYTES // values.itemsize, DIRECTIONS
+def _launch(
+    values: Tensor, strided: bool
+) -> tuple[tuple[int, int, int, bool], dict[str, int], int]:
+    """The kernels' constants, the options; and the programs that a processor holds."""
+    shape = SHAPES["step, strided" if strided else f"step, {values.itemsize}"]
+    (directions, resident), threads = shape.tile, 32 * shape.warps
+    registers = min((1 << 16) // (threads * resident) // 8 * 8, 255)
+    # Each value of a strided tensor takes registers for its offset.
+    sizes = threads, 4 if strided else STRIP_BYTES // values.itemsize, directions, strided
+    return sizes, shape.options | {"maxnreg": registers}, resident
 
 
-def _options(width: int) -> dict[str, int]:
-    registers = (1 << 16) // (32 * WARPS * PROGRAMS_PER_PROCESSOR[width]) // 8 * 8
-    return {"num_warps": WARPS, "num_stages": 1, "maxnreg": min(registers, 255)}
-
-
-def _parts(pieces: int, shape: tuple[int, int, int], processors: int, programs_each: int) -> int:
-    strips, width, _ = shape
-    most = PROGRAMS_PER_PROCESSOR[width] * processors // programs_each
+def _parts(pieces: int, shape: tuple[int, int, int, bool], most: int) -> int:
+    strips, width, _, _ = shape
     return max(1, min(-(-pieces * TILE.value // (strips * width)), most))
 
 
 def project(
     basis: tuple[Tensor, Tensor, int, float],
-    table: tuple[Tensor, int, int],
+    table: tuple[Tensor, int, int, bool],
     weights: Tensor,
     rule: int,
     settings: Tensor,
     out: Tensor,
     processors: int,
 ) -> None:
-    """`basis` is its values, scales, rank and unit; `table` its words, entries and pieces."""
-    shape, blocks = _shape(basis[0]), -(-basis[2] // DIRECTIONS)
-    parts = _parts(table[2], shape, processors, blocks)
+    """`basis` is its values, scales, rank and unit; `table` its words, entries and pieces, and
+    whether any tensor is strided."""
+    shape, options, resident = _launch(basis[0], table[3])
+    blocks = -(-basis[2] // shape[2])
+    parts = _parts(table[2], shape, resident * processors // blocks)
     partials = out.new_empty((parts, basis[2]))
     project_kernel[(parts * blocks,)](
         *basis,
-        *table,
+        *table[:3],
         partials,
         parts,
         weights,
@@ -259,19 +258,19 @@ def project(
         len(out) - 1,
         out,
         *shape,
-        **_options(shape[1]),
+        **options,
     )
 
 
 def back_project(
     basis: tuple[Tensor, Tensor, int, float],
-    table: tuple[Tensor, int, int],
+    table: tuple[Tensor, int, int, bool],
     out: Tensor,
     gated: bool,
     processors: int,
 ) -> None:
     """If `gated`, it does nothing after a projection that was not finite."""
-    shape = _shape(basis[0])
-    back_project_kernel[(_parts(table[2], shape, processors, 1),)](
-        *basis, *table, out, int(gated), *shape, **_options(shape[1])
+    shape, options, resident = _launch(basis[0], table[3])
+    back_project_kernel[(_parts(table[2], shape, resident * processors),)](
+        *basis, *table[:3], out, int(gated), *shape, **options
     )

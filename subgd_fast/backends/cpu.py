@@ -9,13 +9,13 @@ from torch import Tensor, get_num_threads
 
 from .. import forks  # noqa: F401  # its hooks keep those threads from hanging a child
 from ..errors import BackendError
+from ..reference import ops
 from ..reference.networks import Loss, Network
 from ..reference.spectra import Spectra
 from . import factored_blas
 from .basis import Tiles, allocate, unit_of
 from .interface import Differences, Slot, SubAdamGroup, SubGDGroup, Tensors
 from .networks import GaussNewtonJob, Job, Results, flat_layers, job_fields, kept_features
-from .reference import ReferenceBackend
 
 LARGEST_SMALL_SYSTEM = 160  # beyond it, LAPACK's blocked decomposition is quicker than ours
 
@@ -174,19 +174,21 @@ class CpuBackend:
         theta: Tensor,
         mean: Tensor,
         square: Tensor,
-        count: int,
+        count: int | Tensor,
         beta1: float,
         beta2: float,
         eps: float,
     ) -> None:
         threads = get_num_threads()
         _cpu.fleet_adam_step(
-            self._isa, rates, grads, theta, mean, square, count, beta1, beta2, eps, threads
+            self._isa, rates, grads, theta, mean, square, int(count), beta1, beta2, eps, threads
         )
+
+    fleet_svd = staticmethod(ops.fleet_svd)
 
     def fleet_spectra(self, J: Tensor) -> Spectra:
         if (k := min(J.shape[1:])) > LARGEST_SMALL_SYSTEM:
-            _, s, vectors = ReferenceBackend().fleet_spectra(J)
+            _, s, vectors = ops.fleet_spectra(J.double())
             return Spectra(J.contiguous(), s, vectors.contiguous())
         s = J.new_empty((len(J), k), dtype=torch.float64)
         spectra = Spectra(J.contiguous(), s, s.new_empty((len(J), k, k)))

@@ -73,7 +73,7 @@ class CudaPlan(TablePlan):
         """Returns the values for the struct StepFields in kernels/cuda/stepper.h."""
         partials = out.new_empty((self.rank, self._stepper.most_blocks))
         return (
-            *((words.data_ptr(), entries, pieces) for words, entries, pieces in (sources, targets)),
+            *((t.words.data_ptr(), t.entries, t.pieces) for t in (sources, targets)),
             *(settings.data_ptr() + 8, len(out) - 1, out.data_ptr(), partials.data_ptr()),
             (sources, targets, out, partials),
         )
@@ -188,6 +188,9 @@ class CudaBackend:
 
     def fleet_adam_step(self, *arguments: Any, **named: Any) -> None:
         self._rest.fleet_adam_step(*arguments, **named)
+
+    def fleet_svd(self, A: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        return self._rest.fleet_svd(A)
 
     def factored_project(self, left: Tensor, right: Tensor, G: Tensor) -> Tensor:
         return self._rest.factored_project(left, right, G)

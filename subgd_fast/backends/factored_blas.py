@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from ..precision import exactly
 from .interface import HALF_TYPES
 from .reference import check_factored_source, check_factored_target
 
@@ -27,7 +28,7 @@ def _blocks(matrix: Tensor, tallest: int) -> tuple[list[slice], list[slice]]:
 
 
 @torch.no_grad()
-@torch.autocast("cpu", enabled=False)
+@exactly(torch.device("cpu"))
 def factored_project(left: Tensor, right: Tensor, G: Tensor) -> Tensor:
     check_factored_source(left, right, G)
     if G.shape[0] < G.shape[1]:  # BLAS sums along the longer side, which leaves less to add up
@@ -44,7 +45,7 @@ def factored_project(left: Tensor, right: Tensor, G: Tensor) -> Tensor:
 
 
 @torch.no_grad()
-@torch.autocast("cpu", enabled=False)
+@exactly(torch.device("cpu"))
 def factored_back_project(
     left: Tensor, right: Tensor, amounts: Tensor, W: Tensor, residual: Tensor | None
 ) -> None:

@@ -24,6 +24,10 @@ def on_device(device: torch.device) -> AbstractContextManager[object]:
     return torch.cuda.device(device)
 
 
+def has_streams(device: torch.device) -> bool:
+    return device.type != "cpu" and hasattr(getattr(torch, device.type, None), "Stream")
+
+
 def stream_getter(device: torch.device) -> Callable[[int], int]:
     """Returns a function that maps a device's index to the handle of its current stream."""
     # The public current_stream() builds a Python object, which a small step would feel.

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from ..errors import InputError
+from ..precision import exactly
 from ..reference import ops
 from ..reference.networks import Network
 from ..reference.spectra import Spectra
@@ -16,11 +17,6 @@ from .interface import HALF_TYPES, Backend, Differences, LeastSquaresOps, Slot, 
 from .networks import NetworkPlan, Unsupported
 from .split_step import SplitStep
 from .strides import may_overlap_itself
-
-
-def _exact(device: torch.device) -> torch.autocast:
-    """Keeps a surrounding autocast from rounding the projection."""
-    return torch.autocast("cpu" if device.type == "meta" else device.type, enabled=False)
 
 
 def _add(change: Tensor, param: Tensor, residual: Tensor | None) -> None:
@@ -80,7 +76,7 @@ class ReferencePlan(SplitStep):
         # In parts, because BLAS may add all n terms into one float32, one after the other.
         rows = max(1024, len(self._V) // 64)
         parts = zip(self._V.split(rows), torch.cat(pieces).split(rows), strict=True)
-        with _exact(self._V.device):
+        with exactly(self._V.device):
             return torch.stack([ops.project(V, g) for V, g in parts]).sum(dim=0)
 
     @torch.no_grad()
@@ -90,7 +86,7 @@ class ReferencePlan(SplitStep):
         for slot, V, param, residual in zip(self._slots, blocks, params, residuals, strict=True):
             if param is None:
                 continue
-            with _exact(V.device):
+            with exactly(V.device):
                 change = ops.back_project(V, steps[slot.group])
             _add(change, param, residual)
 
@@ -98,7 +94,7 @@ class ReferencePlan(SplitStep):
         self, rates: Tensor, grads: Tensor, theta: Tensor, coefficients: Tensor
     ) -> None:
         grads = grads.where(rates[:, None] != 0, 0)
-        with _exact(theta.device):
+        with exactly(theta.device):
             changes = ops.fleet_subgd_step(self._V.to(theta), self.weights.to(theta), rates, grads)
         theta += changes[0]
         coefficients += changes[1]
@@ -120,7 +116,7 @@ class ReferenceBackend:
         theta: Tensor,
         mean: Tensor,
         square: Tensor,
-        count: int,
+        count: int | Tensor,
         beta1: float,
         beta2: float,
         eps: float,
@@ -129,19 +125,12 @@ class ReferenceBackend:
         for old, new in zip((theta, mean, square), (theta + change, *moments), strict=True):
             old.copy_(new.where(rates[:, None] != 0, old))
 
-    def fleet_spectra(self, J: Tensor) -> Spectra:
-        return ops.fleet_spectra(J.double())
-
-    fleet_ridge, fleet_evidence = staticmethod(ops.fleet_ridge), staticmethod(ops.fleet_evidence)
-
-    def thin_product(self, X: Tensor, B: Tensor) -> Tensor:
-        B = B.T.contiguous().T  # BLAS is twice as fast on B's columns
-        return ops.thin_product(X, B).double()
+    fleet_svd = staticmethod(ops.fleet_svd)
 
     @torch.no_grad()
     def factored_project(self, left: Tensor, right: Tensor, G: Tensor) -> Tensor:
         check_factored_source(left, right, G)
-        with _exact(G.device):
+        with exactly(G.device):
             return ops.factored_project(left.float(), right.float(), G.float())
 
     @torch.no_grad()
@@ -149,7 +138,7 @@ class ReferenceBackend:
         self, left: Tensor, right: Tensor, amounts: Tensor, W: Tensor, residual: Tensor | None
     ) -> None:
         check_factored_target(left, right, amounts, W, residual)
-        with _exact(W.device):
+        with exactly(W.device):
             change = ops.factored_back_project(left.float(), right.float(), amounts)
         _add(change.view(-1), W, residual)
 
@@ -157,13 +146,13 @@ class ReferenceBackend:
         sums += ops.gram(block.dense().double())
 
     def combine(self, block: Differences, mixing: Tensor) -> tuple[Tensor, Tensor]:
-        with _exact(mixing.device):
+        with exactly(mixing.device):
             rows, mean = ops.combine(block.dense().to(mixing.dtype), mixing)
         return rows.float(), mean.float()
 
     def sketch(self, block: Differences, Q: Tensor) -> tuple[Tensor, Tensor]:
         D = block.dense()
-        with _exact(D.device):
+        with exactly(D.device):
             return ops.sketch(D, Q.to(D.dtype))
 
     def fold(self, rows: Tensor, rotation: Tensor, block: Differences, total: Tensor) -> Tensor:
@@ -173,6 +162,28 @@ class ReferenceBackend:
         return cross
 
 
+class TorchLeastSquares:
+    """The reference's least-squares ops, on a back end's `fleet_svd`."""
+
+    def __init__(self, backend: Backend) -> None:
+        self._backend = backend
+
+    def fleet_spectra(self, J: Tensor) -> Spectra:
+        is_torchs = isinstance(self._backend, ReferenceBackend)
+        return ops.fleet_spectra(J.double(), torch.linalg.eigh if is_torchs else self._eigh)
+
+    def _eigh(self, products: Tensor) -> tuple[Tensor, Tensor]:
+        _, values, vectors = self._backend.fleet_svd(products)
+        return values.flip(-1), vectors.mT.flip(-1)
+
+    fleet_ridge, fleet_evidence = staticmethod(ops.fleet_ridge), staticmethod(ops.fleet_evidence)
+
+    def thin_product(self, X: Tensor, B: Tensor) -> Tensor:
+        B = B.T.contiguous().T  # BLAS is twice as fast on B's columns
+        with exactly(X.device):
+            return ops.thin_product(X, B).double()
+
+
 def least_squares_ops(backend: Backend) -> LeastSquaresOps:
     """Returns the back end's least-squares ops, or the reference's if it has none, as on a GPU."""
-    return backend if isinstance(backend, LeastSquaresOps) else ReferenceBackend()
+    return backend if isinstance(backend, LeastSquaresOps) else TorchLeastSquares(backend)

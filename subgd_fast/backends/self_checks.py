@@ -74,6 +74,9 @@ class OptimizerSteps:
         adam: list[SubAdamGroup] = [
             (0.5, 0.9, 0.99, 1e-3, 0.1, c, m, v, 0 * draw() + 2) for c, m, v in state
         ]
+        # A GPU compiler makes other code where a parameter is strided, and where a gradient is.
+        params[0] = params[0].detach().contiguous().requires_grad_()
+        params[0].grad = draw(31, 47).T
         plan.subadam_step(params, residuals, adam)
         return [params[0], params[1].float() + residual, params[2], state]
 
@@ -117,7 +120,8 @@ class FleetSteps:
         plan.fleet_subgd_step(rates, grads, theta, coefficients)
         mean, square = moments[0], moments[1].abs()
         backend.fleet_adam_step(rates, grads, theta, mean, square, 3, 0.9, 0.99, 1e-3)
-        return [theta, coefficients, mean, square]
+        U, sigma, Vh = backend.fleet_svd(draw(2, 5, 7).double())
+        return [theta, coefficients, mean, square, sigma, U * sigma[:, None] @ Vh]
 
     def _check_descent(self, backend: Backend, network: nets.Network, draw: _Numbers) -> None:
         native = backend.network(network)
@@ -142,9 +146,10 @@ def products(backend: Backend, device: torch.device) -> None:
     def run(backend: Backend, draw: _Numbers) -> list[Tensor]:
         results, mixing = [], draw(40, _RANK).double()
         for dtype in (torch.float32, *HALF_TYPES):
-            block, sums = Differences(draw(40, 300).to(dtype), draw(300)), draw(40, 40).double()
+            block, sums = Differences(draw(40, 304).to(dtype), draw(304)), draw(40, 40).double()
             backend.gram(block, sums)
             results += [sums, *backend.combine(block, mixing), *backend.sketch(block, mixing)]
-        return results
+        ragged = Differences(draw(40, 75))  # for which a GPU compiler makes other code
+        return [*results, *backend.sketch(ragged, mixing)]
 
     _as_reference("a pass of the decomposition", run, backend, device)

@@ -38,6 +38,7 @@ class Table(NamedTuple):
     words: Tensor
     entries: int
     pieces: int
+    strided: bool  # whether any tensor is not contiguous
 
 
 def _key_of(tensors: Tensors) -> Hashable:
@@ -168,7 +169,8 @@ class TablePlan:
             entries.append([*place, residual, slot.group, len(axes), *lengths, *strides])
             pieces += count_tiles(end) - first // TILE
         words = torch.tensor(entries or [[0] * _ENTRY_WORDS], dtype=torch.int64, device="cpu")
-        return Table(upload(words, self.device), len(entries), pieces)
+        strided = any(t is not None and not t.is_contiguous() for t in tensors)
+        return Table(upload(words, self.device), len(entries), pieces, strided)
 
     def _settings_of(self, groups: list[Any]) -> Tensor:
         def make() -> Tensor:

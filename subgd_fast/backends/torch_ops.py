@@ -5,6 +5,7 @@ not come this way: dispatching takes as long as a small model's whole step.
 """
 
 from itertools import count
+from typing import Any
 from weakref import WeakValueDictionary
 
 import torch
@@ -14,6 +15,10 @@ from ..errors import BackendError
 from .interface import Plan, Tensors
 from .split_step import SplitStep
 
+# A CUDA graph of Inductor's would keep the addresses that it saw first. Torch 2.6 has no such tag.
+_OUTSIDE_GRAPHS: dict[str, Any] = (
+    {"tags": (torch.Tag.cudagraph_unsafe,)} if hasattr(torch.Tag, "cudagraph_unsafe") else {}
+)
 _handles = count()
 _plans: "WeakValueDictionary[int, TracedPlan]" = WeakValueDictionary()
 
@@ -59,6 +64,7 @@ def _in_slots(traced: TracedPlan, tensors: list[Tensor], slots: list[int]) -> Te
     "subgd_fast::project",
     mutates_args=(),
     schema="(SymInt handle, Tensor weights, Tensor[] tensors, SymInt[] slots) -> Tensor",
+    **_OUTSIDE_GRAPHS,
 )
 def project(handle: int, weights: Tensor, tensors: list[Tensor], slots: list[int]) -> Tensor:
     """Returns Vᵀg. `weights` is passed only to give the result's shape and device."""
@@ -76,6 +82,7 @@ def _(handle: int, weights: Tensor, tensors: list[Tensor], slots: list[int]) -> 
     mutates_args=("params", "residuals"),
     schema="(SymInt handle, Tensor steps, Tensor(a!)[] params, SymInt[] slots, "
     "Tensor(b!)[] residuals, SymInt[] residual_slots) -> ()",
+    **_OUTSIDE_GRAPHS,
 )
 def back_project(
     handle: int,
@@ -90,7 +97,7 @@ def back_project(
     traced.plan.back_project(steps.contiguous(), *targets)
 
 
-@torch.library.custom_op("subgd_fast::precondition", mutates_args=())
+@torch.library.custom_op("subgd_fast::precondition", mutates_args=(), **_OUTSIDE_GRAPHS)
 def precondition(handle: int, grads: Tensor) -> Tensor:
     """V diag(w) Vᵀ g along the last axis: a fleet's step from zero, at the rate −1."""
     traced, rows = plan_of(handle), grads.reshape(-1, grads.shape[-1]).contiguous()

@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.autograd.graph import increment_version
 
 from ..errors import InputError
+from ..reference import ops
 from ..reference.networks import Network
 from .basis import Tiles
 from .checks import check_addressable, check_exactly
@@ -21,6 +22,7 @@ from .reference import check_factored_source, check_factored_target
 from .tables import BACK_PROJECT, PROJECT, Table, TablePlan
 
 _OLDEST_TRITON = 3, 6
+_SMALL_MATRIX = 64
 
 
 def _release(package: ModuleType) -> tuple[int, ...]:
@@ -101,9 +103,10 @@ class TritonBackend:
     name = "triton"
 
     def __init__(self) -> None:
-        from ..triton import factored, fleet, products
+        from ..triton import factored, fleet, products, svd
 
         self._factored, self._fleet, self._products = factored, fleet, products
+        self._svd = svd
 
     def plan(self, basis: Tiles, weights: Tensor, slots: Sequence[Slot]) -> TritonPlan:
         return TritonPlan(basis, weights, slots)
@@ -118,16 +121,27 @@ class TritonBackend:
         theta: Tensor,
         mean: Tensor,
         square: Tensor,
-        count: int,
+        count: int | Tensor,
         beta1: float,
         beta2: float,
         eps: float,
     ) -> None:
         matrices = {"grads": grads, "theta": theta, "mean": mean, "square": square}
         _check_fleet(rates, theta.shape[-1], theta.device, **matrices)
+        if isinstance(count, Tensor):
+            check_exactly(count, (), theta.device, "The count", torch.float64)
         with on_device(theta.device):
             self._fleet.fleet_adam_step(rates, grads, theta, mean, square, count, beta1, beta2, eps)
         increment_version([theta, mean, square])
+
+    def fleet_svd(self, A: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        if A.ndim != 3 or A.dtype != torch.float64:
+            raise InputError("The matrices must be one float64 tensor [tasks, rows, columns].")
+        # Torch takes matrices above 32 × 32 one at a time, but gives each the whole GPU.
+        if not A.numel() or min(A.shape[1:]) > max(_SMALL_MATRIX, 4 * len(A)):
+            return ops.fleet_svd(A)
+        with on_device(A.device):
+            return self._svd.fleet_svd(A)
 
     def factored_project(self, left: Tensor, right: Tensor, G: Tensor) -> Tensor:
         check_factored_source(left, right, G)
@@ -151,11 +165,12 @@ class TritonBackend:
 
     def combine(self, block: Differences, mixing: Tensor) -> tuple[Tensor, Tensor]:
         with on_device(mixing.device):
-            return self._products.combine(*_checked(block, mixing), mixing.double().contiguous())
+            precise = mixing if mixing.dtype == torch.float32 else mixing.double()
+            return self._products.combine(*_checked(block, mixing), precise)
 
     def sketch(self, block: Differences, Q: Tensor) -> tuple[Tensor, Tensor]:
         with on_device(Q.device):
-            return self._products.sketch(*_checked(block, Q), Q.float().contiguous())
+            return self._products.sketch(*_checked(block, Q), Q.float())
 
     def fold(self, rows: Tensor, rotation: Tensor, block: Differences, total: Tensor) -> Tensor:
         """Made of `combine` and `gram`."""

@@ -115,7 +115,9 @@ class _Contents:
     def _add_lora(self, path: str, params: dict[Site, Tensor], rank: int | None) -> None:
         found: dict[Site, Factors] = {}
         for site, param in params.items():
-            nothing = (working_copy(torch.zeros(0, n), param) for n in matrix_shape(param))
+            nothing = (
+                working_copy(torch.zeros(0, n, device="cpu"), param) for n in matrix_shape(param)
+            )
             parts: list[Matrix] = [Factors(*nothing)]
             if site in self._view.own_layers:
                 parts = [self._own_factors(site, param)]

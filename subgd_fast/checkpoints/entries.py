@@ -56,7 +56,9 @@ class Entry:
     def read(self, start: int = 0, count: int | None = None) -> Tensor:
         """Reads up to `count` values from `start` on, as a flat float32 tensor."""
         left = self.size - start
-        out = torch.empty(left if count is None else min(count, left), dtype=torch.float32)
+        out = torch.empty(
+            left if count is None else min(count, left), dtype=torch.float32, device="cpu"
+        )
         self.read_into(start, out)
         return out
 
@@ -103,7 +105,7 @@ class StoredTensor(Entry):
         else:
             first, stop, skipped = rows_holding(self.shape, start, len(out))
             shape = (stop - first, *self.shape[1:])
-            stored = torch.empty(self.extent(shape), dtype=self.dtype)
+            stored = torch.empty(self.extent(shape), dtype=self.dtype, device="cpu")
             self.file.read_into(self.offset + first * self.strides[0] * self._itemsize, stored)
             copy_from_rows(stored.as_strided(shape, self.strides), skipped, out)
 

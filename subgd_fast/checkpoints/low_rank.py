@@ -85,7 +85,8 @@ def factors_of(matrix: Matrix, rank: int | None) -> tuple[Factors, float]:
     m, k = matrix.shape
     if rank is not None and rank < min(m, k):
         return _truncated(matrix, rank)
-    identity = torch.eye(min(m, k), dtype=matrix.dtype)  # which adds no rounding, as an SVD would
+    # This adds no rounding, as an SVD would.
+    identity = torch.eye(min(m, k), dtype=matrix.dtype, device=matrix.device)
     return Factors(identity, matrix) if m <= k else Factors(matrix.T, identity), 0.0
 
 

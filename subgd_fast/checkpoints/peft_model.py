@@ -65,7 +65,9 @@ def effective_state(
             if not all(map(Tensor.any, factors.values())) and set(factors).isdisjoint(changed):
                 continue
             adapters |= {unwrapped_name(name): param for name, param in factors.items()}
-            adapters[f"{plain_path(path)}.{adapter}"] = torch.tensor(scalings[adapter])
+            adapters[f"{plain_path(path)}.{adapter}"] = torch.tensor(
+                scalings[adapter], device="cpu"
+            )
     return weights, adapters
 
 

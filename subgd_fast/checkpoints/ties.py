@@ -44,7 +44,7 @@ def tie_groups(base: dict[str, Entry], checkpoints: Sequence[Checkpoint]) -> lis
     groups: list[list[str]] = []
     alike: dict[Hashable, list[list[str]]] = defaultdict(list)
     for name, entry in base.items():
-        sample = entry.read(0, _SAMPLE) if len(by_shape[entry.shape]) > 1 else torch.empty(0)
+        sample = entry.read(0, _SAMPLE if len(by_shape[entry.shape]) > 1 else 0)
         candidates = alike[entry.shape, sample.numpy().tobytes()]
         # Layers that start as constants are alike without being tied.
         varied = len(sample.unique()) > 1 or entry.size > 100 * _SAMPLE

@@ -70,7 +70,8 @@ class AutogradJacobians:
     @cached_property
     def _directions(self) -> Tensor:
         """[r, n]"""
-        return self._basis.expand(torch.eye(self._basis.rank).to(self._engine.model.base))
+        base = self._engine.model.base
+        return self._basis.expand(torch.eye(self._basis.rank, dtype=base.dtype, device=base.device))
 
     def _pairs(self, output_indices: Tensor, batch: Batch) -> Iterator[tuple[Tensor, Tensor]]:
         """Each task with each of its indices, in chunks that fit in memory."""

@@ -51,6 +51,14 @@ def mended(
     return results
 
 
+def mended_unseen(results: Results) -> Results:
+    """What `mended` can do without a look at any value: the blanks of torch's own losses."""
+    *grads, losses = results
+    if not grads:
+        return results
+    return grads[0], losses.masked_fill(losses.isnan() & ~grads[0].any(dim=1), 0)
+
+
 def is_blank(engine: Engine, one_task: Batch) -> bool:
     """Whether the base gives finite outputs and a loss of NaN, also on each sample alone. A bad
     sample spoils a batch too, but not the others in it."""

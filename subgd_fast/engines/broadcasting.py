@@ -34,7 +34,7 @@ def _ignores_order(loss_fn: LossFn, outputs: Tensor, targets: Tensor) -> bool:
     """Whether the loss depends on the targets, but not on their order. It sees made-up values."""
     if not targets.is_floating_point() or targets.numel() < 2:
         return False
-    ramp = torch.linspace(0.25, 0.75, targets.numel()).to(outputs.device, targets.dtype)
+    ramp = torch.linspace(0.25, 0.75, targets.numel(), device=outputs.device).to(targets.dtype)
     perfect = ramp.to(outputs).view(outputs.shape)
     try:
         with quiet_trial(), TrialGenerator(outputs.device), torch.enable_grad():

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ..errors import BackendError
 from ..tasks.batch import Batch
-from .engine import at_step, keys_of
+from .engine import Step, at_step, keys_of
 from .process_state import PROCESS_STATE
 from .vmap import VmapEngine
 
@@ -30,7 +30,7 @@ class CompiledEngine(VmapEngine):
 
     _graphs: dict[Hashable, Callable[..., Any]] = field(default_factory=dict, init=False)
 
-    def gradients(self, theta: Tensor, batch: Batch, step: int) -> tuple[Tensor, Tensor]:
+    def gradients(self, theta: Tensor, batch: Batch, step: Step) -> tuple[Tensor, Tensor]:
         def one_step(theta: Tensor, keys: Tensor, *fields: Tensor) -> tuple[Tensor, Tensor]:
             return self.keyed_gradients(theta, Batch(batch.form, fields, keys))
 

@@ -18,6 +18,8 @@ from .per_task_ops import PerTaskOps
 
 _Engine = TypeVar("_Engine", bound="Engine")
 
+Step = int | Tensor  # a tensor where a CUDA graph may replay it
+
 DEFAULT_MEMORY = "1GB"
 
 # A snapshot, a copy to run, and its gradients.
@@ -84,7 +86,7 @@ class Engine:
         """The losses [B], in eval mode."""
         raise NotImplementedError
 
-    def gradients(self, theta: Tensor, batch: Batch, step: int) -> tuple[Tensor, Tensor]:
+    def gradients(self, theta: Tensor, batch: Batch, step: Step) -> tuple[Tensor, Tensor]:
         """The gradients [B, n] and the losses [B]."""
         raise NotImplementedError
 
@@ -127,7 +129,7 @@ def keys_of(batch: Batch) -> Tensor:
     return torch.zeros(len(batch), dtype=torch.int64, device=batch.fields[0].device)
 
 
-def at_step(batch: Batch, step: int) -> Batch:
+def at_step(batch: Batch, step: Step) -> Batch:
     """With the keys of this step's randomness."""
     return batch.with_keys(mix(keys_of(batch), step))
 

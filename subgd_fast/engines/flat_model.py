@@ -109,7 +109,7 @@ class FlatModel:
     def near_base(self, count: int) -> Tensor:
         """Weights [count, n] for trials. At the base itself, a layer of zeros can hide anything."""
         generator = torch.Generator().manual_seed(0)
-        noise = torch.randn(count, len(self.base), generator=generator).to(self.base)
+        noise = torch.randn(count, len(self.base), generator=generator, device="cpu").to(self.base)
         return noise.mul_(0.01 + 0.05 * self.base.abs()).add_(self.base)
 
     @property

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 from ..tasks.batch import Batch
-from .engine import Engine, at_step, keys_of
+from .engine import Engine, Step, at_step, keys_of
 from .flat_model import WorkingCopy
 from .losses import task_loss
 from .randomness import seeding
@@ -30,10 +30,10 @@ class LoopEngine(Engine):
         return torch.stack(self._evaluate(theta, batch, partial(task_loss, self.loss_fn), draws))
 
     @torch.enable_grad()
-    def gradients(self, theta: Tensor, batch: Batch, step: int) -> tuple[Tensor, Tensor]:
+    def gradients(self, theta: Tensor, batch: Batch, step: Step) -> tuple[Tensor, Tensor]:
         grads, losses = theta.new_empty(theta.shape), theta.new_empty(len(theta))
         with self.model.working_copy() as working, seeding(self.model.device, self.draws) as seed:
-            for index, key, samples in _each(at_step(batch, step), seed):
+            for index, key, samples in _each(at_step(batch, step), seed, self.draws):
                 working.load(theta[index])
                 loss = task_loss(self.loss_fn, self._forward(working, key), samples)
                 if loss.requires_grad:  # on a blank batch, a loss may return a constant
@@ -46,7 +46,7 @@ class LoopEngine(Engine):
         with seeding(self.model.device, self.draws) as seed:
             losses = [
                 task_loss(self.loss_fn, self._forward(working, key, theta[index]), samples)
-                for index, key, samples in _each(batch, seed)
+                for index, key, samples in _each(batch, seed, self.draws)
             ]
         return torch.stack(losses)
 
@@ -56,7 +56,7 @@ class LoopEngine(Engine):
         """Without draws it holds no lock, so threads run side by side."""
         results = []
         with self.model.working_copy() as working, seeding(self.model.device, draws) as seed:
-            for index, key, samples in _each(batch, seed):
+            for index, key, samples in _each(batch, seed, draws):
                 working.load(theta[index])
                 with working.evaluating():
                     result = run(self._forward(working, key), samples)
@@ -65,8 +65,13 @@ class LoopEngine(Engine):
         return results
 
 
-def _each(batch: Batch, seed: Callable[[int], object]) -> Iterator[tuple[int, Tensor, Batch]]:
+def _each(
+    batch: Batch, seed: Callable[[int], object], draws: bool | None
+) -> Iterator[tuple[int, Tensor, Batch]]:
     """Each task's place, key and samples, with the generator seeded by that key."""
-    for index, (key, *fields) in enumerate(zip(keys_of(batch), *batch.fields, strict=True)):
-        seed(int(key))
+    keys = keys_of(batch)
+    seeds = [] if draws is False else keys.tolist()  # which makes the host wait for a GPU
+    for index, (key, *fields) in enumerate(zip(keys, *batch.fields, strict=True)):
+        if seeds:
+            seed(seeds[index])
         yield index, key, Batch(batch.form, tuple(fields))

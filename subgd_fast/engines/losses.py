@@ -29,7 +29,7 @@ def check_loss_fn(loss_fn: object) -> None:
 
 def one_number(loss: object) -> Tensor:
     if isinstance(loss, int | float) and loss == 0:  # as a loss may answer a batch without targets
-        return torch.zeros(())
+        return torch.zeros((), device="cpu")
     if not isinstance(loss, Tensor) or loss.numel() != 1:
         raise InputError("loss_fn must return a tensor of one number. Take the mean.")
     return loss.reshape(())

@@ -13,10 +13,11 @@ from ..backends.networks import NetworkPlan, Unsupported
 from ..errors import InputError
 from ..reference.networks import Dropout, Loss, Network
 from ..tasks.batch import Batch
+from ..tasks.stacks import copied_together
 from ..tasks.task_set import TaskSet
 from .compiled import traced
 from .dense_hessian import dense_hessian_products, has_dense_hessian
-from .engine import Engine, at_step, hessian_times, keys_of
+from .engine import Engine, Step, at_step, hessian_times, keys_of
 from .loop import LoopEngine
 from .losses import LossFn, loss_of_outputs
 from .process_state import quiet_vmap
@@ -75,7 +76,7 @@ class NativeEngine(Engine):
         return self._losses(outputs.clone(), batch).detach()
 
     @torch.enable_grad()
-    def gradients(self, theta: Tensor, batch: Batch, step: int) -> tuple[Tensor, Tensor]:
+    def gradients(self, theta: Tensor, batch: Batch, step: Step) -> tuple[Tensor, Tensor]:
         batch = self._at_step(batch, step)
         theta, keys = theta.contiguous(), keys_of(batch)
         if self.loss is not None:
@@ -124,16 +125,23 @@ class NativeEngine(Engine):
 
     def blocks_of(self, tasks: TaskSet | None) -> tuple[list[Tensor], list[Tensor]]:
         """The inputs and the targets for a whole loop, each [tasks, samples, steps, features]."""
-        ready = [self._block(*fields) for fields in tasks.blocks()] if tasks else []
+        blocks = tasks.to(self.model.device).blocks() if tasks else ()
+        ready = [self._block(*fields) for fields in blocks]
         return [x for x, _ in ready], [y for _, y in ready]
 
     def check_labels(self, tasks: TaskSet) -> None:
         if self.loss is None or self.loss.kind != "cross_entropy":
             return
-        classes, first = self.network.layers[-1].outputs, 0
+        classes, ignored, first = self.network.layers[-1].outputs, self.loss.ignored, 0
+
+        def out_of_bounds(labels: Tensor) -> Tensor:
+            return ((labels < 0) | (labels >= classes)) & (labels != ignored)
+
+        flags = [(out_of_bounds(labels).any(),) for _, labels in tasks.blocks()]
+        if not any(flag for (flag,) in copied_together(flags, torch.device("cpu"))):
+            return
         for _, labels in tasks.blocks():
-            wrong = ((labels < 0) | (labels >= classes)) & (labels != self.loss.ignored)
-            if wrong.any():
+            if (wrong := out_of_bounds(labels)).any():
                 task, row, *_ = wrong.nonzero()[0].tolist()
                 raise InputError(
                     f"The model or loss_fn failed on the data of {tasks.label(first + task)}: the "
@@ -143,7 +151,7 @@ class NativeEngine(Engine):
                 )
             first += len(labels)
 
-    def _at_step(self, batch: Batch, step: int) -> Batch:
+    def _at_step(self, batch: Batch, step: Step) -> Batch:
         has_dropout = any(isinstance(layer, Dropout) for layer in self.network.layers)
         return at_step(batch, step) if has_dropout or self.loss is None else batch
 

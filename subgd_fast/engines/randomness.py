@@ -50,7 +50,7 @@ class _Rerouted(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if not _may_draw(func, args, kwargs):
+        if not may_draw(func, args, kwargs):
             return func(*args, **kwargs)
         like = next((x.device for x in args if isinstance(x, Tensor)), "cpu")
         device = torch.device(kwargs.get("device") or like)
@@ -68,7 +68,7 @@ class _Rerouted(TorchDispatchMode):
         return result
 
 
-def _may_draw(func: Any, args: Any, kwargs: Any) -> bool:
+def may_draw(func: Any, args: Any, kwargs: Any) -> bool:
     if torch.Tag.nondeterministic_seeded not in getattr(func, "tags", ()):
         return False
     arguments = func._schema.arguments

@@ -12,7 +12,7 @@ from torch.utils._pytree import tree_map
 
 from ..errors import MODEL_ERRORS
 from ..tasks.batch import Batch
-from .engine import Engine, at_step, keys_of
+from .engine import Engine, Step, at_step, keys_of
 from .flat_model import WorkingCopy
 from .loop import LoopEngine
 from .losses import task_loss
@@ -37,7 +37,7 @@ class VmapEngine(Engine):
         with self.model.working_copy() as working, working.evaluating():
             return self._differentiable_losses(working, theta, batch)
 
-    def gradients(self, theta: Tensor, batch: Batch, step: int) -> tuple[Tensor, Tensor]:
+    def gradients(self, theta: Tensor, batch: Batch, step: Step) -> tuple[Tensor, Tensor]:
         return self.keyed_gradients(theta, at_step(batch, step) if self.replaces_ops else batch)
 
     @torch.enable_grad()

@@ -1,6 +1,7 @@
 """Gradient descent on one chunk of tasks, each of which may stop or diverge on its own."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -9,6 +10,7 @@ from torch import Tensor
 from ..backends.networks import Job, LoopSettings, Results
 from ..engines.engine import Engine
 from ..engines.native import NativeEngine
+from ..engines.replay import Replayed
 from ..tasks.sampling import generator_words, task_keys
 from ..tasks.task_set import TaskSet
 from .objective import Objective
@@ -29,6 +31,16 @@ class Runs(NamedTuple):
     seed: int
     start: Tensor | None  # [runs, n], if it is not the base
 
+    def subset(self, rows: list[int]) -> "Runs":
+        return Runs(
+            self.tasks.subset(rows),
+            self.held_out and self.held_out.subset(rows),
+            [self.ids[row] for row in rows],
+            [self.rates[row] for row in rows],
+            self.seed,
+            None if self.start is None else self.start[rows],
+        )
+
 
 def descend(
     engine: Engine,
@@ -38,8 +50,7 @@ def descend(
     report: Callable[[int], object],
 ) -> Results:
     """In one native call if the engine has one, which does what the rest of this file does."""
-    base, count, size = engine.origin, len(runs.ids), settings.batch_size or None
-    rates = base.new_tensor(runs.rates)
+    base, size = engine.origin, settings.batch_size
     whole_loop = update.is_native and runs.start is None
     if isinstance(engine, NativeEngine) and engine.loss is not None and whole_loop:
         sampled = size and max(runs.tasks.lengths) > size
@@ -47,23 +58,51 @@ def descend(
             *(engine.loss, base, update.rule, settings),
             *engine.blocks_of(runs.tasks),
             *engine.blocks_of(runs.held_out),
-            rates=rates,
+            rates=base.new_tensor(runs.rates),
             keys=task_keys(runs.seed, runs.ids, base.device),
             shuffles=generator_words(runs.seed, runs.ids).to(base.device) if sampled else None,
         )
         results = engine.plan.fleet_descent(job, update.plan, report)
         return results._replace(diverged=results.diverged.bool())
 
-    objective = Objective(engine, runs.tasks, runs.ids, runs.seed, size, sampled=True)
+    # Looking at a value makes the host wait for a GPU. So the steps go unseen there, and only the
+    # runs whose losses may have been blanks are done again.
+    results, doubtful = _in_torch(engine, update, runs, settings, report, unseen=not base.is_cpu)
+    if not base.is_cpu and (rows := doubtful.nonzero()[:, 0].tolist()):
+        again, _ = _in_torch(engine, update, runs.subset(rows), settings, int, unseen=False)
+        for whole, some in zip(results, again, strict=True):
+            whole[rows] = some
+    return results
+
+
+def _in_torch(
+    engine: Engine,
+    update: Update,
+    runs: Runs,
+    settings: LoopSettings,
+    report: Callable[[int], object],
+    unseen: bool,
+) -> tuple[Results, Tensor]:
+    """With the runs that have met a loss of NaN, or diverged after one of 0."""
+    base, count = engine.origin, len(runs.ids)
+    objective = partial(
+        Objective,
+        engine,
+        ids=runs.ids,
+        seed=runs.seed,
+        batch_size=settings.batch_size or None,
+        unseen=unseen,
+    )
     start = base.expand(count, -1) if runs.start is None else runs.start
-    descent = Descent(start, objective, update, rates)
+    rates = base.new_tensor(runs.rates)
+    descent = Descent(start, objective(runs.tasks, sampled=True), update, rates, settings, unseen)
     watcher: EarlyStopping | Scoring | None = None
     if runs.held_out:
-        held_out = Objective(engine, runs.held_out, runs.ids, runs.seed, size, sampled=False)
-        watch = EarlyStopping if settings.patience else Scoring
-        watcher = watch(descent, held_out, settings)
+        descent.hold_out(objective(runs.held_out, sampled=False))
+        watcher = (EarlyStopping if settings.patience else Scoring)(descent, settings)
     path = base.new_empty((count, settings.intervals(settings.record_every), len(base)))
 
+    looked = 0  # the step after which stopped tasks were last counted
     for step in range(1, settings.steps + 1):
         descent.step()
         report(count)
@@ -71,8 +110,10 @@ def descend(
             path[:, (step - 1) // settings.record_every] = descent.theta
         if watcher and settings.ends_interval(step, settings.validate_every):
             watcher.check()
-            if not descent.running.any():
-                break
+            if not unseen or (settings.patience and step >= 2 * looked):
+                looked = step
+                if not descent.drop_stopped():
+                    break
     report(count * (settings.steps - descent.steps))
     descent.check_last_step()
 
@@ -83,43 +124,88 @@ def descend(
         failed = descent.diverged
         coefficients = descent.coefficients.masked_fill(failed[:, None], 0)
         kept = descent.theta, coefficients, settings.steps * ~failed
-    return Results(*kept, descent.diverged, path, scores, descent.losses)
+    doubtful = descent.met_nan | (descent.met_zero & descent.diverged)
+    return Results(*kept, descent.diverged, path, scores, descent.losses), doubtful
+
+
+def _take(target: Tensor, rows: Tensor, source: Tensor) -> None:
+    """Copies the rows where the mask `rows` is true. Finding them would wait for a GPU."""
+    if target.is_cpu:
+        target[rows] = source[rows]
+    else:
+        torch.where(rows.view(-1, *[1] * (target.ndim - 1)), source, target, out=target)
 
 
 class Descent:
-    def __init__(self, start: Tensor, objective: Objective, update: Update, rates: Tensor) -> None:
+    """A step changes its tensors in place and nothing else, so that a CUDA graph can replay it."""
+
+    def __init__(
+        self,
+        start: Tensor,
+        objective: Objective,
+        update: Update,
+        rates: Tensor,
+        settings: LoopSettings,
+        unseen: bool,
+    ) -> None:
         self._start, self.theta = start, start.clone(memory_format=torch.contiguous_format)
         self._update, self.coefficients = update.start(self.theta)
         self.running = torch.ones(len(rates), dtype=torch.bool, device=start.device)
-        self.diverged = ~self.running
-        self.steps = 0
+        self.diverged, self.met_nan, self.met_zero = (~self.running for _ in range(3))
+        self.steps, self._taken = 0, self.running.new_zeros((), dtype=torch.int64)
         self.sound_steps = torch.zeros_like(self.running, dtype=torch.int64)  # weights found sound
-        self._objective, self._rates = objective, rates
+        self._objectives, self._rates = [objective], rates
         self.losses = rates.new_tensor([0, -torch.inf, 0]).repeat(len(rates), 1)  # as in `Results`
-        self._in_batches = len(rates)
+        self._in_batches, self._settings, self._unseen = len(rates), settings, unseen
+        self._replays = [Replayed(start.device, settings.steps * unseen)]
+
+    def hold_out(self, held_out: Objective) -> None:
+        scores = self._settings.intervals(self._settings.validate_every)
+        self._objectives.append(held_out)
+        self._replays.append(Replayed(self.theta.device, scores * self._unseen))
 
     def step(self) -> None:
-        grads, losses = self._objective.gradients(self.theta, self.steps)
-        self._stop_diverged(self._sound(losses))
-        self._update(self._rates * self.running, grads)
+        self._objectives[0].draw(self._settings.steps - self.steps)
+        self._replays[0](self._step)
         self.steps += 1
 
+    def held_out_losses(self) -> Tensor:
+        """They are valid until the next call."""
+        return self._replays[1](lambda: self._noted(self._objectives[1].losses(self.theta)))
+
     def check_last_step(self) -> None:
-        sound = self._sound(self._objective.losses(self.theta))
+        self._objectives[0].draw(1)
+        sound = self._sound(self._objectives[0].losses(self.theta))
         self._stop_diverged(sound & self.theta.sum(dim=1).isfinite())
 
-    def drop_stopped(self, *others: Objective) -> None:
-        """Spends no more work on stopped tasks, here and in `others`."""
-        if (running := int(self.running.sum())) <= (1 - _IDLE_SHARE) * self._in_batches:
-            for objective in (self._objective, *others):
+    def drop_stopped(self) -> int:
+        """Spends no more work on stopped tasks, unless in a graph. Returns how many still run."""
+        running = int(self.running.sum())
+        is_worthwhile = running <= (1 - _IDLE_SHARE) * self._in_batches
+        if is_worthwhile and all(replay.has_declined for replay in self._replays):
+            for objective in self._objectives:
                 objective.keep(self.running)
             self._in_batches = running
+        return running
+
+    def _step(self) -> None:
+        step = self._taken if self._unseen else self.steps
+        grads, losses = self._objectives[0].gradients(self.theta, step)
+        self._stop_diverged(self._sound(losses))
+        self._update(self._rates * self.running, grads)
+        self._taken += 1
+
+    def _noted(self, losses: Tensor) -> Tensor:
+        if self._unseen:
+            self.met_nan |= losses.isnan() & self.running
+            self.met_zero |= losses == 0
+        return losses
 
     def _sound(self, losses: Tensor) -> Tensor:
         """A blank batch has a loss of 0, which says nothing of the scale."""
         first, highest, _ = self.losses.T
-        first = first.where(first != 0, losses)
-        self.losses = torch.stack([first, highest.fmax(losses), losses]).T
+        first = first.where(first != 0, self._noted(losses))
+        torch.stack([first, highest.fmax(losses), losses], dim=1, out=self.losses)
         return losses.isfinite() & (losses.abs() <= DIVERGENCE_FACTOR * (1 + first.abs()))
 
     def _stop_diverged(self, sound: Tensor) -> None:
@@ -127,52 +213,48 @@ class Descent:
         self.diverged |= failed
         self.running &= sound
         self.sound_steps += self.running
-        self.theta[failed] = self._start[failed]  # it stays in the batches, and must do no harm
+        _take(self.theta, failed, self._start)  # it stays in the batches, and must do no harm
 
 
 class EarlyStopping:
     """Remembers each task's weights at its lowest validation loss, the start included."""
 
-    def __init__(self, descent: Descent, validation: Objective, settings: LoopSettings) -> None:
-        self._descent, self._validation, self._patience = descent, validation, settings.patience
+    def __init__(self, descent: Descent, settings: LoopSettings) -> None:
+        self._descent, self._patience = descent, settings.patience
         self.theta, self.coefficients = descent.theta.clone(), descent.coefficients.clone()
         self.steps = torch.zeros_like(descent.running, dtype=torch.int64)
-        self._lowest = validation.losses(descent.theta).nan_to_num(torch.inf)
+        self._lowest = descent.held_out_losses().nan_to_num(torch.inf)
         self._misses = torch.zeros_like(self.steps)
 
     def check(self) -> None:
         descent = self._descent
-        losses = self._validation.losses(descent.theta)
+        losses = descent.held_out_losses()
         better = descent.running & (losses < self._lowest)
-        self._lowest[better] = losses[better]
-        self.theta[better] = descent.theta[better]
-        self.coefficients[better] = descent.coefficients[better]
-        self.steps[better] = descent.steps
+        _take(self._lowest, better, losses)
+        _take(self.theta, better, descent.theta)
+        _take(self.coefficients, better, descent.coefficients)
+        self.steps.masked_fill_(better, descent.steps)
         self._misses = (self._misses + 1).masked_fill(better, 0)
-        exhausted = descent.running & (self._misses >= self._patience)
-        if exhausted.any():
-            descent.running &= ~exhausted
-            descent.drop_stopped(self._validation)
+        descent.running &= self._misses < self._patience
 
 
 class Scoring:
     """Remembers every held-out loss, the start's included."""
 
-    def __init__(self, descent: Descent, held_out: Objective, settings: LoopSettings) -> None:
-        self._descent, self._held_out, self._every = descent, held_out, settings.validate_every
-        columns = 1 + settings.intervals(self._every)
-        self._steps = (torch.arange(columns) * self._every).clamp_max(settings.steps)
-        self._losses = descent.theta.new_zeros((len(descent.theta), columns))
+    def __init__(self, descent: Descent, settings: LoopSettings) -> None:
+        self._descent, self._every = descent, settings.validate_every
+        columns = torch.arange(1 + settings.intervals(self._every), device=descent.theta.device)
+        self._steps = (columns * self._every).clamp_max(settings.steps)
+        self._losses = descent.theta.new_zeros((len(descent.theta), len(columns)))
         self.check()
 
     def check(self) -> None:
-        self._descent.drop_stopped(self._held_out)
         column = -(-self._descent.steps // self._every)
-        self._losses[:, column] = self._held_out.losses(self._descent.theta)
+        self._losses[:, column] = self._descent.held_out_losses()
 
     def scores(self) -> Tensor:
         """A run counts as infinite from the step that broke it."""
-        broken = self._steps.to(self._losses.device) >= self._descent.sound_steps[:, None]
+        broken = self._steps >= self._descent.sound_steps[:, None]
         return self._losses.nan_to_num(torch.inf, torch.inf, torch.inf).masked_fill(
             broken, torch.inf
         )

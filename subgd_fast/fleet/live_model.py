@@ -68,7 +68,9 @@ class LiveModel:
         if isinstance(basis, SubspaceBasis):
             check = kernel_check(basis.form, basis.dtype, OptimizerSteps)
             chosen = select(backend, self._device, check=check)
-            self._plan = basis.to(self._device).plan(chosen, torch.ones(basis.rank), self._slots)
+            self._plan = basis.to(self._device).plan(
+                chosen, torch.ones(basis.rank, device="cpu"), self._slots
+            )
 
     @torch.no_grad()
     def put(self, index: Name) -> nn.Module:

@@ -3,14 +3,15 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import chain
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from ..engines.blame import blaming_a_row
-from ..engines.blanks import Results, mended
-from ..engines.engine import Engine, agree, at_step
+from ..engines.blanks import Results, mended, mended_unseen
+from ..engines.engine import Engine, Step, agree, at_step
 from ..engines.loop import LoopEngine
 from ..engines.process_state import quiet_trial
 from ..engines.shares import labels_skipped, terms_of
@@ -21,7 +22,8 @@ from ..tasks.sampling import Pool, Shuffler, task_keys
 from ..tasks.task_set import TaskSet
 from ..tasks.weights import along
 
-_STEPS_PER_SHUFFLE = 32
+# Minibatches are drawn for so many steps at a time, or for a GPU, up to so many samples.
+_STEPS_PER_SHUFFLE, _MOST_DRAWN = 32, 1 << 23
 _PADDING_TOLERANCE = 1e-5
 _TRIAL_SAMPLES = 32
 
@@ -71,25 +73,34 @@ class _Pieces:
 
 class _Minibatches:
     def __init__(
-        self, rows: Tensor, tasks: TaskSet, keys: Tensor, shufflers: list[Shuffler]
+        self, rows: Tensor, tasks: TaskSet, keys: Tensor, shufflers: list[Shuffler], size: int
     ) -> None:
         self.rows, self._keys, self._shufflers = rows, keys, shufflers
-        self._pool, self._members = Pool(tasks, rows.device), torch.arange(len(rows)).to(rows)
+        self._pool = Pool(tasks, rows.device)
+        self._members = torch.arange(len(rows), device=rows.device)
         self._lengths = rows.new_tensor(tasks.lengths)
         self._upcoming = rows.new_empty((len(rows), 0))  # [tasks, steps, batch size]
+        self._samples = rows.new_empty((len(rows), size))
+
+    def draw(self, steps_left: int) -> None:
+        if self._upcoming.shape[1] == 0:
+            steps = _STEPS_PER_SHUFFLE
+            if not self.rows.is_cpu:
+                steps = min(steps_left, max(steps, _MOST_DRAWN // self._samples.numel()))
+            drawn = np.stack([shuffler.take(steps) for shuffler in self._shufflers])
+            self._upcoming = torch.from_numpy(drawn).to(self.rows.device)
+        self._samples.copy_(self._upcoming[:, 0])
+        self._upcoming = self._upcoming[:, 1:]
 
     def next(self) -> _Parts:
-        if self._upcoming.shape[1] == 0:
-            drawn = np.stack([shuffler.take(_STEPS_PER_SHUFFLE) for shuffler in self._shufflers])
-            self._upcoming = torch.from_numpy(drawn).to(self.rows.device)
-        samples, self._upcoming = self._upcoming[:, 0], self._upcoming[:, 1:]
-        batch = self._pool.rows(self._members, samples).with_keys(self._keys)
+        batch = self._pool.rows(self._members, self._samples).with_keys(self._keys)
         if (w := batch.weights) is not None:  # so that the mean over minibatches is the task's loss
             batch = batch.with_weights(w * along(self._lengths[self._members], w) / w.shape[1])
         yield batch, 1
 
     def keep(self, kept: Tensor) -> None:
         self.rows, self._keys = self.rows[kept], self._keys[kept]
+        self._samples = self._samples[kept]
         self._members, self._upcoming = self._members[kept], self._upcoming[kept]
         self._shufflers = [self._shufflers[place] for place in kept.nonzero()[:, 0].tolist()]
 
@@ -97,6 +108,7 @@ class _Minibatches:
 class Objective:
     """Each task is at its own row of weights. `ids` number the tasks as the caller does, and seed
     their randomness. Unless they are `sampled`, `batch_size` only limits how much is read at once.
+    One that is `unseen` never looks at a value, so that most losses of NaN stay NaN.
     """
 
     def __init__(
@@ -107,7 +119,9 @@ class Objective:
         seed: int,
         batch_size: int | None,
         sampled: bool,
+        unseen: bool = False,
     ) -> None:
+        self._unseen, tasks = unseen, tasks.to(engine.model.device)
         self._engine, self._tasks, self._batch_size = engine, tasks, batch_size
         self._device, lengths = engine.model.device, tasks.lengths
         self._keys = task_keys(seed, ids, self._device)
@@ -115,17 +129,25 @@ class Objective:
 
         long = [t for t, n in enumerate(lengths) if sampled and batch_size and n > batch_size]
         for rows in group_by(tasks.sample_kind, long):
-            shufflers = [Shuffler(seed, ids[row], lengths[row], batch_size or 0) for row in rows]
-            index, keys = self._index(rows)
-            self._groups.append(_Minibatches(index, tasks.subset(rows), keys, shufflers))
+            (index, keys), size = self._index(rows), batch_size or 0
+            shufflers = [Shuffler(seed, ids[row], lengths[row], size) for row in rows]
+            self._groups.append(_Minibatches(index, tasks.subset(rows), keys, shufflers, size))
         for row in sorted(tasks.datasets.difference(long)):
             if len(tasks.pieces(row, batch_size)) > 1:
                 index, keys = self._index([row])
                 self._groups.append(_Pieces(index, keys, engine, tasks, batch_size))
                 long.append(row)
         for rows in tasks.buckets(sorted(set(range(len(tasks))).difference(long)), padded=True):
-            exact = [self._stack(same) for same in group_by(lengths.__getitem__, rows)]
-            self._groups += self._padded_if_exact(exact) or exact
+            alike = group_by(lengths.__getitem__, rows)
+            indices = self._index(list(chain(*alike)))[0].split(list(map(len, alike)))
+            exact = list(map(self._stack, alike, indices))
+            self._groups += self._padded_if_exact(rows, exact) or exact
+
+    def draw(self, steps_left: int) -> None:
+        """Moves on to the next minibatches."""
+        for group in self._groups:
+            if isinstance(group, _Minibatches):
+                group.draw(steps_left)
 
     def losses(self, theta: Tensor) -> Tensor:
         """[T], in eval mode. Tasks that were dropped get 0."""
@@ -138,8 +160,8 @@ class Objective:
             losses[rows] = some.to(theta)
         return losses
 
-    def gradients(self, theta: Tensor, step: int) -> tuple[Tensor, Tensor]:
-        """[T, n] and the losses [T], on the next minibatch. A dropped task's row is undefined."""
+    def gradients(self, theta: Tensor, step: Step) -> tuple[Tensor, Tensor]:
+        """[T, n] and the losses [T], on the drawn minibatch. A dropped task's row is undefined."""
         grads, losses = torch.empty_like(theta), theta.new_zeros(len(theta))
         for rows, some in self._results(partial(self._engine.gradients, step=step), theta):
             losses[rows] = some[1].to(theta)
@@ -181,7 +203,10 @@ class Objective:
         """A loss may raise on diverged weights, as a distribution does on a scale of NaN. Such a
         task gets NaN. One that fails at the base's weights too has bad data, and is named."""
         try:
-            return mended(evaluate(theta, batch), self._engine, evaluate, batch)
+            results = evaluate(theta, batch)
+            if self._unseen:
+                return mended_unseen(results)
+            return mended(results, self._engine, evaluate, batch)
         except (BackendError, torch.OutOfMemoryError):
             raise
         except MODEL_ERRORS:
@@ -197,7 +222,7 @@ class Objective:
         index = torch.tensor(rows, device=self._device)
         return index, self._keys[index]
 
-    def _stack(self, rows: list[int]) -> _WholeTasks:
+    def _stack(self, rows: list[int], index: Tensor) -> _WholeTasks:
         batch, real = self._tasks.batch(rows, self._device)
         if real is not None and (w := batch.weights) is not None:
             batch = batch.with_weights(w * along(real, w))
@@ -206,10 +231,9 @@ class Objective:
         elif real is not None:
             shares = real / real.sum(dim=1, keepdim=True).double()
             batch = batch.with_weights(shares.to(self._engine.origin))
-        index, keys = self._index(rows)
-        return _WholeTasks(index, batch.with_keys(keys))
+        return _WholeTasks(index, batch.with_keys(self._keys[index]))
 
-    def _padded_if_exact(self, exact: list[_WholeTasks]) -> list[_WholeTasks]:
+    def _padded_if_exact(self, rows: list[int], exact: list[_WholeTasks]) -> list[_WholeTasks]:
         """One padded batch in place of one per length, if every loss and gradient stays the same.
 
         They do not when samples interact: through class weights, ignored labels, a root of the
@@ -219,7 +243,7 @@ class Objective:
         sure = engine.drops_padding and exact[0].batch.weights is None
         if len(exact) == 1 or not (sure or (engine.pads and engine.loss_fn is not None)):
             return []
-        padded = self._stack(sorted(row for group in exact for row in group.rows.tolist()))
+        padded = self._stack(rows, self._index(rows)[0])
         if sure:
             return [padded]
         nearby = self._engine.model.near_base(1)
@@ -229,12 +253,10 @@ class Objective:
 
         try:
             with quiet_trial():
-                results = trial(padded)
-                for group in exact:
-                    places = torch.searchsorted(padded.rows, group.rows)
-                    for ours, true in zip(results, trial(group), strict=True):
-                        if not agree(ours[places], true, _PADDING_TOLERANCE):
-                            return []
+                places = torch.searchsorted(padded.rows, torch.cat([group.rows for group in exact]))
+                for ours, *true in zip(trial(padded), *map(trial, exact), strict=True):
+                    if not agree(ours[places], torch.cat(true), _PADDING_TOLERANCE):
+                        return []
         except Exception:  # the loss cannot take one sample; other faults will surface unpadded
             return []
         return [padded]

@@ -49,11 +49,7 @@ def _whole_losses(
 ) -> Tensor:
     """These runs once more, scored on their own samples in eval mode, once an epoch. Minibatches
     and dropout make the losses of training rise by chance."""
-    tasks = runs.tasks.subset(rows)
-    ids, rates = [runs.ids[row] for row in rows], [runs.rates[row] for row in rows]
+    tasks = (again := runs.subset(rows)).tasks
     epoch = max(min(tasks.lengths) // (options.batch_size or max(tasks.lengths)), 1)
     settings = replace(options, validate_every=epoch).loop_settings(held_out=True, stopping=False)
-    again = Runs(
-        tasks, tasks, ids, rates, runs.seed, None if runs.start is None else runs.start[rows]
-    )
-    return descend(engine, update, again, settings, int).scores
+    return descend(engine, update, again._replace(held_out=tasks), settings, int).scores

@@ -13,6 +13,7 @@ from ..errors import InputError, some_of, warn
 from ..subspace.bases import Basis, changes_of, coordinates_in, subspace_in
 from ..tasks.form import Tasks
 from ..tasks.names import listed
+from ..tasks.stacks import as_stack
 from .coverage import names_in
 from .fleet import Start
 from .task_models import TaskModels
@@ -35,7 +36,7 @@ def paired(
     named = any(isinstance(name, str) for name in start.names)
     if named and isinstance(given, Mapping):
         return start._start(list(given)), given
-    given = given if isinstance(given, Mapping) else listed(given, "task")
+    given = given if isinstance(given, Mapping) else listed(as_stack(given), "task")
     if len(given) != len(start):
         raise InputError(
             f"There are {len(start)} {of} and {len(given)} {what}. Pass one for each, in the same "

@@ -10,6 +10,7 @@ from ..checkpoints.adapter_export import write_adapter
 from ..engines.blame import checked_outputs
 from ..errors import InputError
 from ..files import PathLike
+from ..precision import exactly
 from ..storage.container import StoredFile
 from ..subspace.bases import subspace_in
 from ..tasks.names import Name
@@ -90,7 +91,7 @@ class TaskModels(Fleet):
         """
         model = self._predictor.model
         changes = TaskChanges(self._basis, model.layout, self._row(index))
-        with torch.autocast(model.device.type, enabled=False):
+        with exactly(model.device):
             return write_adapter(model.as_given(), changes, folder, rank)
 
     @classmethod

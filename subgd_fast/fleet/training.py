@@ -26,6 +26,7 @@ from ..tasks.buckets import even_chunks
 from ..tasks.form import Tasks
 from ..tasks.names import aligned
 from ..tasks.reading import dtype_for, read_tasks
+from ..tasks.stacks import as_stack
 from ..tasks.task_set import TaskSet
 from .agreement import check_same_work
 from .descent import Runs, descend
@@ -61,7 +62,7 @@ def read_training_data(
         if validation_weights is not None:
             raise InputError("validation_weights need validation sets. Pass validation= too.")
         return read, None
-    sets = aligned(validation, read.names, "validation sets")
+    sets = aligned(as_stack(validation), read.names, "validation sets")
     if validation_weights is not None:
         validation_weights = aligned(validation_weights, read.names, "validation weights")
     return read, read_tasks(

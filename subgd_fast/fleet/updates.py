@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from itertools import count
 
 import torch
 from torch import Tensor
@@ -31,7 +30,8 @@ class Update:
 
     def start(self, theta: Tensor) -> tuple[Step, Tensor]:
         """The step that changes θ [B, n] in place, and the coefficients [B, r] that it keeps."""
-        coefficients, counter = theta.new_zeros((len(theta), self.rank)), count(1)
+        coefficients = theta.new_zeros((len(theta), self.rank))
+        count = theta.new_zeros((), dtype=torch.float64)  # a tensor, which a CUDA graph can advance
         moments = [torch.zeros_like(theta) for _ in range(2 * (self.rule == "adam"))]
 
         @torch.no_grad()
@@ -42,12 +42,12 @@ class Update:
                 grads = self.only.expand(self.only.project(grads))
             if moments:
                 mean, square = moments
-                settings = next(counter), *ADAM_SETTINGS
+                settings = count.add_(1), *ADAM_SETTINGS
                 return self.backend.fleet_adam_step(rates, grads, theta, mean, square, *settings)
             if self.preconditioner is not None:
                 with torch.autocast(theta.device.type, enabled=False):
                     grads = self.preconditioner(grads)
-            grads[rates == 0] = 0  # 0 · NaN is NaN
+            grads.masked_fill_(rates[:, None] == 0, 0)  # 0 · NaN is NaN
             theta.addcmul_(grads, rates[:, None], value=-1)
 
         return step, coefficients

@@ -20,7 +20,9 @@ class Curvature(LearnedStep):
             (*shape[:2], *([math.prod(shape[2:])] * (len(shape) > 2))) or (1,)
             for shape in self.layout.shapes
         ]
-        self.matrices = nn.ParameterList(torch.eye(n) for axes in self._axes for n in axes)
+        self.matrices = nn.ParameterList(
+            torch.eye(n, device="cpu") for axes in self._axes for n in axes
+        )
 
     def forward(self, g: Tensor) -> Tensor:
         matrices, pieces = iter(self.matrices), []

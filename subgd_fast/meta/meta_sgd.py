@@ -16,7 +16,7 @@ class LearnedRates(LearnedStep):
     def __init__(self, model: nn.Module, inner_lr: float) -> None:
         super().__init__(model)
         self.inner_lr = inner_lr
-        self.alpha = nn.Parameter(torch.full((self.layout.size,), float(inner_lr)))
+        self.alpha = nn.Parameter(torch.full((self.layout.size,), float(inner_lr), device="cpu"))
 
     def forward(self, g: Tensor) -> Tensor:
         return g * (self.alpha / self.inner_lr)

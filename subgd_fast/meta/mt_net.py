@@ -27,8 +27,8 @@ class MaskedTransforms(LearnedStep):
         owners = [(name.rpartition(".")[0], (*shape, 1)[0]) for name, shape in named]
         layers = list(dict.fromkeys(owners))
         self._layer_of = [layers.index(owner) for owner in owners]
-        self.transforms = nn.ParameterList(torch.eye(rows) for _, rows in layers)
-        self.logits = nn.ParameterList(torch.zeros(rows) for _, rows in layers)
+        self.transforms = nn.ParameterList(torch.eye(rows, device="cpu") for _, rows in layers)
+        self.logits = nn.ParameterList(torch.zeros(rows, device="cpu") for _, rows in layers)
         self._generator = torch.Generator().manual_seed(seed)
 
     def start(self, theta: Tensor) -> Tensor:

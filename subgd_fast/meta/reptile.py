@@ -30,7 +30,7 @@ def reptile(
             g, losses = sound_gradients(training.engine, theta, support, inner)
             theta.add_(g, alpha=-s.inner_lr)
         if (change := training.clipped([theta.mean(dim=0) - training.theta])) is None:
-            return torch.tensor(torch.nan)
+            return torch.tensor(torch.nan, device="cpu")
         training.theta.add_(change[0], alpha=s.lr * (1 - anneal * index / s.iterations))
         return losses.mean()
 

@@ -117,7 +117,7 @@ class MetaTraining:
             for index, episode in zip(range(count), self._episodes, strict=False):
                 losses.append(float(iterate(index, *episode)))
                 bar.update()
-        history = torch.tensor(losses)
+        history = torch.tensor(losses, device="cpu")
         if skipped := int(history.isnan().sum()):
             warn(
                 f"{skipped} of {count} iterations of {name} diverged and were skipped. Lower "
@@ -192,7 +192,7 @@ def learn_through_steps(
             theta, learned, slopes / s.tasks_per_batch, materialize_grads=True
         )
         if (clipped := training.clipped(grads)) is None:
-            return torch.tensor(torch.nan)
+            return torch.tensor(torch.nan, device="cpu")
         for param, grad in zip(learned, clipped, strict=True):
             param.grad = grad.contiguous()
         adam.step()

@@ -50,7 +50,9 @@ class SubAdam(FusedOptimizer):
         defaults = {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay}
         super().__init__(params, {**defaults, "maximize": maximize})
         self._kind = "SubAdam(weighted)" if weighted else "SubAdam"
-        self._bind(space, backend, None if weighted else torch.ones(space.rank), distributed)
+        self._bind(
+            space, backend, None if weighted else torch.ones(space.rank, device="cpu"), distributed
+        )
 
     def _check_group(self, group: dict[str, Any]) -> None:
         for key in ("lr", "eps", "weight_decay"):

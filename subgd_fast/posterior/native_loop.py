@@ -1,7 +1,5 @@
 """All steps of a fit in one call of the kernels. With few tasks, torch's overhead is most of it."""
 
-import torch
-
 from ..backends.cpu import LARGEST_SMALL_SYSTEM
 from ..backends.networks import GaussNewtonJob
 from .gauss_newton import GaussNewton
@@ -25,7 +23,7 @@ def ran_natively(fit: GaussNewton, max_steps: int, tolerance: float) -> bool:
             operands=model.operands(z := fit.z[tasks], x, batch.output_indices),
             targets=batch.targets,
             precisions=noise.precisions(batch),
-            grid=noise.grid if isinstance(noise, EstimatedNoise) else torch.empty(0).to(z),
+            grid=noise.grid if isinstance(noise, EstimatedNoise) else z.new_empty(0),
             log_priors=noise.log_priors[tasks],
             floors=noise.resolution(batch),
             stride=noise.scales.shape[1],

@@ -140,9 +140,9 @@ def checked_noise(noise: Any, likelihood: Likelihood) -> Tensor | None:
     if not likelihood.has_noise:
         raise InputError("Labels have no noise= to set. Leave it out, or pass weights=.")
     try:
-        deviations = torch.as_tensor(noise, dtype=torch.float64).detach().clone()
+        deviations = torch.as_tensor(noise, dtype=torch.float64, device="cpu").detach().clone()
     except (TypeError, ValueError, RuntimeError):
-        deviations = torch.tensor(torch.nan)
+        deviations = torch.tensor(torch.nan, device="cpu")
     if not (deviations.numel() and ((deviations > 1e-100) & (deviations < 1e100)).all()):
         raise InputError(
             f"noise must be standard deviations above 0, not {noise!r}: without noise the system "
@@ -241,7 +241,7 @@ class PooledNoise(EstimatedNoise):
 
     def __init__(self, batches: Sequence[Observations]) -> None:
         self._guess = self._channel_scales = _errors_of_the_base(batches, channels_of(batches))
-        centers = torch.arange(_LOWEST, _HIGHEST, _SPACING / 2).to(self._guess)
+        centers = torch.arange(_LOWEST, _HIGHEST, _SPACING / 2, device="cpu").to(self._guess)
         centers, widths = torch.cartesian_prod(centers, centers.new_tensor(_WIDTHS)).T
         distances = (_grid(centers.device)[0] - centers[:, None]) / widths[:, None]
         # Each row is one possible family: its distribution over the grid.

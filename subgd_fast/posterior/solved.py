@@ -29,7 +29,7 @@ from .likelihoods import Likelihood
 from .noise import NoisePrior, PooledNoise
 from .problem import solvable
 from .solver import Solver
-from .subspace_model import exactly
+from .subspace_model import with_exact_derivatives
 from .updating import solved_again
 
 # Of outputs, their variances, the noise and the calibration.
@@ -111,7 +111,7 @@ class SolvedModels(TaskModels):
             weights: as in `solve`, in the same form as `samples`.
             noise: for these tasks, if `solve` was given the noise. By default it stays.
         """
-        with self._table.changing, exactly(self._predictor.model.device):
+        with self._table.changing, with_exact_derivatives(self._predictor.model.device):
             self._checked_problem("update")
             if changed := solved_again(self._solver, self._table, samples, weights, noise):
                 self._table.write(*changed)
@@ -136,7 +136,7 @@ class SolvedModels(TaskModels):
         check_number("level", level, below=1)
         if not level:
             raise InputError("level must be above 0: it is the share that the intervals cover.")
-        with self._table.changing, exactly(model.device):
+        with self._table.changing, with_exact_derivatives(model.device):
             solver, sets = self._solver, read_episodes(episodes, self._predictor.dtype, weights)
             for tasks in sets:
                 form.check_same(tasks.form, tasks.label(0), "the fleet")
@@ -176,7 +176,7 @@ class SolvedModels(TaskModels):
                     "This fleet came from a file that holds no samples. Save it with "
                     "error_bars=True."
                 )
-            with exactly(self._predictor.model.device):
+            with with_exact_derivatives(self._predictor.model.device):
                 self._solver.complete(names, columns)
             return solved_file.stored(
                 self._solver.problem, columns, self.calibration, self._curve, samples
@@ -219,7 +219,7 @@ class SolvedModels(TaskModels):
         needed = ["coefficients", "diverged", "noise", "predictive_noise", "records"]
         needed += [name for name in ("correlation_lengths", "misfit") if name in self._table]
         known: list[int] = []  # to have diverged, which `solve` has reported
-        with exactly(self._predictor.model.device):
+        with with_exact_derivatives(self._predictor.model.device):
             results = self._answer(inputs, partial(self._moments, finish, centered, known), *needed)
         return _reporting_divergence(what, results, known)
 
@@ -242,7 +242,9 @@ class SolvedModels(TaskModels):
             sizes = [len(records[task].contraction) for task in tasks]
             for rows in group_by(sizes.__getitem__, range(len(tasks))):
                 some = [tasks[row] for row in rows]
-                batch = whole if len(some) == len(tasks) else whole[torch.tensor(rows)]
+                batch = (
+                    whole if len(some) == len(tasks) else whole[torch.tensor(rows, device="cpu")]
+                )
                 K = torch.stack([records[task].contraction for task in some])
                 f = model.outputs(z[some], batch, (inputs, some)).to(z)
                 variances = model.variances(z[some], K, batch, f.shape, centered)

@@ -30,14 +30,18 @@ def stored(
         name: columns[name] for name in (*PLAIN_COLUMNS, *_FLAGS, "noise", "predictive_noise")
     }
     tensors |= {
-        "contractions": pad_sequence(contractions, True) if records else torch.zeros(0, 1, rank),
-        "contraction_rows": torch.tensor([len(K) for K in contractions], dtype=torch.int64),
+        "contractions": pad_sequence(contractions, True)
+        if records
+        else torch.zeros(0, 1, rank, device="cpu"),
+        "contraction_rows": torch.tensor(
+            [len(K) for K in contractions], dtype=torch.int64, device="cpu"
+        ),
         "prior_deviations": problem.scales,
-        "calibration": torch.tensor(calibration, dtype=torch.float64),
-        "likelihood": torch.tensor(KINDS.index(type(problem.likelihood))),
+        "calibration": torch.tensor(calibration, dtype=torch.float64, device="cpu"),
+        "likelihood": torch.tensor(KINDS.index(type(problem.likelihood)), device="cpu"),
     }
     if curve.bounded:
-        tensors["calibration_curve"] = torch.tensor(curve[:2], dtype=torch.float64)
+        tensors["calibration_curve"] = torch.tensor(curve[:2], dtype=torch.float64, device="cpu")
     if problem.noise is None or problem.form is None:
         return {}, tensors
     kind, scales, log_prior, typical, yardstick = problem.noise
@@ -87,7 +91,9 @@ def restored(file: StoredFile, rows: Tensor) -> tuple[Problem, Columns, float, C
             _OF_SAMPLES, shapes, (torch.float64, torch.float32), strict=True
         ):
             columns[name] = (
-                file.tensor(name, *shape) if has_samples else torch.ones(shape, dtype=dtype)
+                file.tensor(name, *shape)
+                if has_samples
+                else torch.ones(shape, dtype=dtype, device="cpu")
             )
         samples = read_samples(file, problem.form, count) if has_samples else samples  # type: ignore[assignment]
     columns = {name: column.to(rows.device) for name, column in columns.items()}

@@ -26,7 +26,7 @@ from .observations import Observations
 from .problem import Problem, solvable
 from .solved import SolvedModels
 from .solver import Solver
-from .subspace_model import exactly
+from .subspace_model import with_exact_derivatives
 
 
 class _Stop(NamedTuple):
@@ -97,7 +97,7 @@ def solve(
         _check_affordable(space, read)
         flat, V = covered_by(space, model, device, evaluating=True)
         basis = V.tiled()
-    with exactly(flat.device):
+    with with_exact_derivatives(flat.device):
         tasks = solvable(read, flat)
         likelihood = likelihood_for(loss_fn, tasks, flat)
         deviations = checked_noise(noise, likelihood)

@@ -16,6 +16,7 @@ from ..engines.engine import bytes_in
 from ..engines.native import NativeEngine
 from ..engines.tangents import Tangents
 from ..errors import MODEL_ERRORS, BackendError
+from ..precision import exactly
 from ..subspace.bases import MatrixBasis
 from ..tasks.batch import Batch
 from ..tasks.task_set import TaskSet
@@ -28,9 +29,9 @@ _MOST_SWEPT_VALUES, _MOST_JACOBIAN_VALUES = 1 << 25, 1 << 22
 
 
 @contextmanager
-def exactly(device: torch.device) -> Iterator[None]:
-    """Whatever the caller's modes: derivatives need autograd, and autocast would round them."""
-    with torch.inference_mode(False), torch.autocast(device.type, enabled=False):
+def with_exact_derivatives(device: torch.device) -> Iterator[None]:
+    """Whatever the caller's modes: derivatives need autograd, and must not be rounded."""
+    with torch.inference_mode(False), exactly(device):
         yield
 
 

@@ -4,6 +4,9 @@ V [n, r] is the basis, w [r] its weights, g [n] a gradient, and c [r] the coeffi
 so far, so that θ = θ₀ + V c. The optimizer steps return the change Δc, for `back_project` to apply.
 """
 
+from collections.abc import Callable
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -151,11 +154,16 @@ def fleet_jacobians(
     return torch.func.jacfwd(moved)(torch.zeros_like(z[0]))
 
 
-def fleet_spectra(J: Tensor) -> Spectra:
+def fleet_svd(A: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """U [T, m, k], σ [T, k] and Vᵀ [T, k, r], with k = min(m, r) and each A = U diag(σ) Vᵀ."""
+    return torch.linalg.svd(A, full_matrices=False)
+
+
+def fleet_spectra(J: Tensor, eigh: Callable[..., Any] = torch.linalg.eigh) -> Spectra:
     """Decomposes the smaller of J Jᵀ and Jᵀ J into eigenpairs, for each task of J [T, m, r]."""
     products = J @ J.mT if _is_wide(J) else J.mT @ J
     finite = products.diagonal(dim1=1, dim2=2).sum(dim=1, keepdim=True).isfinite()
-    s, vectors = torch.linalg.eigh(products.where(finite[..., None], 0))
+    s, vectors = eigh(products.where(finite[..., None], 0))
     return Spectra(J, s.where(s > _ROUNDING * s[:, -1:], 0).where(finite, torch.nan), vectors.mT)
 
 

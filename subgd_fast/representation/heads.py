@@ -6,8 +6,11 @@ from typing import Any, cast
 import torch
 from torch import Tensor, nn
 
+from ..backends.interface import Backend
 from ..backends.selection import checked_device, select
+from ..backends.self_checks import FleetSteps
 from ..errors import InputError, check_choice, check_number
+from ..precision import exactly
 from ..tasks.form import Tasks
 from ..tasks.ragged import Ragged
 from ..tasks.reading import dtype_for, read_tasks
@@ -76,7 +79,7 @@ def fit_heads(
     tasks = body.admitting(tasks)
     example, y, calling = body.example(tasks)
     form = target_form(example, y, tasks.label(0))
-    select(backend, body.device, wide(example.dtype))
+    chosen = select(backend, body.device, wide(example.dtype), FleetSteps())
     if base is not None:
         _, head, scalar = split(base)
         check_width(example, head.in_features, tasks.label(0))
@@ -84,7 +87,8 @@ def fit_heads(
         if (head.out_features, scalar, head.bias is not None) != (*form, bias) or not same_call:
             base = None  # the new heads are of another kind than the sources'
 
-    problem = _Problem(float(ridge), radius, bias, *_prior(prior, learned, bias, body.device))
+    moments = _prior(prior, learned, bias, body.device)
+    problem = _Problem(chosen, float(ridge), radius, bias, *moments)
     solved = _solve_all(problem, body, tasks, example, form)
     heads, biases = solved[..., :-1].contiguous(), solved[..., -1].clone() if bias else None
     if base is None:
@@ -110,7 +114,7 @@ def _solve_all(
         for w in weights:  # one column, unless the outputs have weights of their own
             rows = Y if form.scalar or w.ndim == Y.ndim else Y[..., 0]
             W = along(w, rows).expand_as(rows).reshape(len(features.rows), -1)
-        with torch.autocast(body.device.type, enabled=False):
+        with exactly(body.device):
             found = problem.solve(features.rows, Y.reshape(-1, form.outputs), W, ragged)
         solved[some] = found.to(solved.dtype)
     if overflowed := (~solved.isfinite()).flatten(1).any(dim=1).nonzero().flatten().tolist():
@@ -145,6 +149,7 @@ def _prior(
 
 @dataclass(frozen=True)
 class _Problem:
+    backend: Backend
     ridge: float
     radius: float | None
     bias: bool
@@ -220,7 +225,7 @@ class _Problem:
 
     def _regress(self, Phi: Tensor, Y: Tensor, floor: Tensor, ragged: Ragged) -> Tensor:
         def regress(Phi: Tensor, Y: Tensor, floor: Tensor) -> Tensor:
-            return least_squares.solve(Phi, Y, floor, self.ridge, self.radius)
+            return least_squares.solve(self.backend, Phi, Y, floor, self.ridge, self.radius)
 
         return ragged.per_task(regress, [Phi, Y], [floor])
 

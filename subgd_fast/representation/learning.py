@@ -21,6 +21,7 @@ from ..errors import (
     check_seed,
     warn,
 )
+from ..precision import exactly
 from ..tasks.form import Tasks
 from ..tasks.reading import dtype_for, read_tasks
 from ..tasks.sampling import check_alike
@@ -121,7 +122,7 @@ def learn_representation(
     if optimizer == "als":
         assert isinstance(layer, nn.Linear)
         ops = least_squares_ops(kernels)
-        with torch.autocast(where.type, enabled=False):
+        with exactly(where):
             trained, moments = train_linear(layer, read, form.outputs, ops, settings, tolerance)
     else:
         loss = None if squared else loss_fn

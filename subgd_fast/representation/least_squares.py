@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+from ..backends.interface import Backend
+
 # Cholesky solves a problem whose ridge is at least this share of ‖Φ‖², to about five digits.
 SAFE_RIDGE = 1e-11
 
@@ -20,13 +22,15 @@ def by_cholesky(Phi: Tensor, Y: Tensor, ridge: Tensor) -> Tensor:
     return torch.cholesky_solve((Y.mT @ Phi).mT, factor).mT
 
 
-def by_svd(Phi: Tensor, Y: Tensor, floor: Tensor, ridge: float, radius: float | None) -> Tensor:
+def by_svd(
+    backend: Backend, Phi: Tensor, Y: Tensor, floor: Tensor, ridge: float, radius: float | None
+) -> Tensor:
     """The same, subject to ‖w‖ ≤ radius for each output. Of several solutions, the shortest.
 
     `floor` [B, k] is the size of each column's rounding errors. A direction v counts as absent if
     its singular value is below ‖floor ⊙ v‖.
     """
-    U, sigma, Vh = torch.linalg.svd(Phi, full_matrices=False)
+    U, sigma, Vh = backend.fleet_svd(Phi)
     kept = (sigma > torch.linalg.vector_norm(floor[:, None] * Vh, dim=2))[:, None]
     # In the basis V, w = σ · UᵀY / (σ² + ridge + μ), where μ is the constraint's multiplier.
     numerators = sigma[:, None] * (Y.mT @ U) * kept
@@ -54,11 +58,13 @@ def _multipliers(numerators: Tensor, denominators: Tensor, radius: float) -> Ten
     return mu
 
 
-def solve(Phi: Tensor, Y: Tensor, floor: Tensor, ridge: float, radius: float | None) -> Tensor:
+def solve(
+    backend: Backend, Phi: Tensor, Y: Tensor, floor: Tensor, ridge: float, radius: float | None
+) -> Tensor:
     """By the quicker method wherever it is accurate."""
     if radius is not None or not ridge:
-        return by_svd(Phi, Y, floor, ridge, radius)
+        return by_svd(backend, Phi, Y, floor, ridge, radius)
     heads = by_cholesky(Phi, Y, Phi.new_full((len(Phi),), ridge))
     if (unsafe := ridge < SAFE_RIDGE * torch.linalg.matrix_norm(Phi) ** 2).any():
-        heads[unsafe] = by_svd(Phi[unsafe], Y[unsafe], floor[unsafe], ridge, None)
+        heads[unsafe] = by_svd(backend, Phi[unsafe], Y[unsafe], floor[unsafe], ridge, None)
     return heads

@@ -82,7 +82,8 @@ class LinearInputs:
         if count >= 2 * self.width and not decay:
             # Any white basis then serves, and this one costs a tenth of the eigenvectors.
             L, failed = torch.linalg.cholesky_ex(correlations)
-            inverse = torch.linalg.solve_triangular(L, torch.eye(len(L)).to(L), upper=False)
+            identity = torch.eye(len(L), dtype=L.dtype, device=L.device)
+            inverse = torch.linalg.solve_triangular(L, identity, upper=False)
             if not failed and inverse.square().sum() < _WELL_CONDITIONED * self.width:
                 return Whitening(scales, inverse.T, torch.ones_like(scales))
         variances, axes = torch.linalg.eigh(correlations)

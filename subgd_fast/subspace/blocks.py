@@ -14,6 +14,7 @@ from ..backends.basis import Tiles
 from ..backends.checks import check_sources, check_targets
 from ..backends.interface import Backend, Slot, Tensors
 from ..backends.split_step import SplitStep
+from ..precision import exactly
 from .factored import FactoredBasis
 from .layout import digest_blocks
 from .room import empty_basis, empty_if_it_fits
@@ -60,7 +61,7 @@ class BlockBasis:
 
     def project(self, g: Tensor) -> Tensor:
         p = g.new_zeros((len(g), self.rank))
-        with torch.autocast(g.device.type, enabled=False):
+        with exactly(g.device):
             for rows, (basis, columns) in self._placed():
                 p[:, columns] += basis.project(g[:, rows])
         return p
@@ -73,7 +74,7 @@ class BlockBasis:
         return deltas
 
     def add_to(self, theta: Tensor, c: Tensor) -> None:
-        with torch.autocast(c.device.type, enabled=False):
+        with exactly(c.device):
             for rows, (basis, columns) in self._placed():
                 theta[:, rows] += basis.expand(c[:, columns])
 
@@ -164,7 +165,11 @@ class BlockBasis:
             part
             for index, block in enumerate(self.blocks)
             if block
-            for part in (torch.tensor([index]), block.columns, *block.basis.contents())
+            for part in (
+                torch.tensor([index], device="cpu"),
+                block.columns,
+                *block.basis.contents(),
+            )
         )
 
     def _placed(self) -> Iterator[tuple[slice, Block]]:
@@ -211,7 +216,7 @@ class BlockPlan(SplitStep):
     def project(self, tensors: Tensors) -> Tensor:
         check_sources(self._slots, tensors, self._basis.device, "The gradient of")
         p = torch.zeros_like(self.weights)
-        with self._exactly():
+        with exactly(self._basis.device):
             for index, columns, plan in self._plans:
                 if tensors[index] is not None:
                     p[columns] += plan.project([tensors[index]])
@@ -220,7 +225,7 @@ class BlockPlan(SplitStep):
     @torch.no_grad()
     def back_project(self, steps: Tensor, params: Tensors, residuals: Tensors) -> None:
         check_targets(self._slots, params, residuals, self._basis.device)
-        with self._exactly():
+        with exactly(self._basis.device):
             for index, columns, plan in self._plans:
                 if params[index] is not None:
                     plan.back_project(steps[:, columns], [params[index]], [residuals[index]])
@@ -239,6 +244,3 @@ class BlockPlan(SplitStep):
             plan.fleet_subgd_step(rates, g, own, c := coefficients[:, columns])
             coefficients[:, columns] = c
             pieces[1][index].copy_(own)
-
-    def _exactly(self) -> torch.autocast:
-        return torch.autocast(self._basis.device.type, enabled=False)

@@ -6,6 +6,7 @@ U and W maximize Σₜ ‖U Dₜ Wᵀ‖², by subspace iteration on each side i
 import torch
 from torch import Tensor
 
+from ..precision import full_precision
 from .terms import Terms
 
 _SWEEPS = 6
@@ -13,6 +14,7 @@ _POWER_STEPS = 2  # on one side, before the other takes its turn
 
 
 @torch.no_grad()
+@full_precision()
 def compressed(terms: Terms, rank: int) -> Terms:
     """Terms that are dense, or no more than `rank`, stay as they are."""
     if not terms.are_rank_one or len(terms.owners) <= rank:

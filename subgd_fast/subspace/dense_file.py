@@ -125,8 +125,8 @@ def _gather(
     blocks: Iterable[Rows], size: int, rank: int, dtype: torch.dtype, device: torch.device
 ) -> TiledBasis:
     tiles = Tiles.empty(size, rank, dtype, device)
-    mean = torch.empty(size, dtype=torch.float32, device="cpu")
+    mean = torch.empty(size, dtype=torch.float32, device=device)  # the host waits for each copy
     for block in blocks:
         tiles.write(block.start, block.stored, block.scales)
         mean[block.start : block.start + len(block.mean)] = block.mean
-    return TiledBasis(tiles, mean)
+    return TiledBasis(tiles, mean.cpu())

@@ -40,15 +40,15 @@ def _factor_tall(reader: Reader, rank: int | None, kept: _Kept) -> Factors:
     D = torch.zeros(source.tasks, share.size, dtype=torch.float64, device=source.device)
     own = D[:, share.columns]
     for start, piece in reader.pieces():
-        columns = own[:, start : start + piece.values.shape[1]].copy_(piece.dense())
-        reader.check_finite(columns.sum(dim=1), start, piece)
+        own[:, start : start + piece.values.shape[1]] = piece.dense()
+    reader.check_pass(own.sum(dim=1))
     D = share.processes.total(D)
     squares, V = eigenpairs(D.T @ D, share.processes)
     V, mean, some = V[:, : kept(squares, rank)], D.mean(dim=0), D[sampled(len(D))]
     V = torch.where(mean @ V < 0, -V, V)
     return Factors(
         reader=Reader(MatrixSource(V[share.columns].T), ReferenceBackend(), reader.width, share),
-        mixing=torch.eye(V.shape[1]).to(V),
+        mixing=torch.eye(V.shape[1], dtype=V.dtype, device=V.device),
         squares=squares,
         energy=float(squares.sum()),
         tasks=source.tasks,

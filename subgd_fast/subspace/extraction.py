@@ -20,6 +20,7 @@ from ..checkpoints.opening import open_checkpoint, open_module, open_task
 from ..checkpoints.selection import Selection
 from ..errors import InputError
 from ..files import PathLike, check_destination
+from ..precision import full_precision
 from ..progress import progress_bar
 from ..ranks import Distributed, Ranks
 from ..sizes import format_size
@@ -189,6 +190,7 @@ class Extraction:
             }
         )
 
+    @full_precision()
     def save(self, progress: bool | None = None) -> None:
         """Writes the file atomically and block by block, so the basis need not fit in memory."""
         with self._processes.together():
@@ -196,6 +198,7 @@ class Extraction:
             with self._decompose(progress, keep=False) as result:
                 file_format.write(out, result.contents, result.payload(), self._processes)
 
+    @full_precision()
     def in_memory(self, progress: bool | None = None) -> tuple[Contents, SubspaceBasis]:
         """The parts from which `Subspace.from_checkpoints` builds its result."""
         with self._processes.together(), self._decompose(progress, keep=True) as result:
@@ -213,6 +216,7 @@ class Extraction:
             )
         return self._out
 
+    @full_precision()
     def gram(self, progress: bool | None = None) -> Tensor:
         """Computes D Dᵀ in float64. It takes one pass, and makes no basis."""
         if self.plan.form == "factored":

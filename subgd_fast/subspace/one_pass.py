@@ -131,8 +131,8 @@ class RowSketch:
         for start, piece in reader.pieces(tasks):
             columns = slice(start, start + piece.values.shape[1])
             free[:, columns] = piece.dense()
-            reader.check_finite(free[:, columns].sum(dim=1), start, piece, first=tasks.start)
             self._sum[columns] += free[:, columns].sum(dim=0, dtype=torch.float64)
+        reader.check_pass(free.sum(dim=1), tasks)
         self._filled, self._rough_gram = self._filled + len(tasks), None
 
     def _fold(self, reader: Reader, tasks: range) -> None:
@@ -146,8 +146,8 @@ class RowSketch:
             if piece.values.dtype == torch.float64:
                 piece = Differences(piece.dense().float())
             cross += self._backend.fold(rows, rotation, piece, self._sum[columns])
-            if not math.isfinite(cross.sum()):  # then a value is not, or the squares overflow
-                reader.check_finite(rows[kept:size].sum(dim=1), start, piece, first=tasks.start)
+        if not math.isfinite(cross.sum()):  # then a value is not, or the squares overflow
+            reader.check_pass(self._rows[kept:size].sum(dim=1), tasks)
         cross = self.share.processes.total(cross)
         gram = torch.block_diag(squares[:kept].diag(), cross[kept:])
         gram[:, kept:], gram[kept:] = cross, cross.T

@@ -116,7 +116,8 @@ def _pass(reader: Reader, Q: Tensor) -> tuple[Tensor, Tensor]:
         part, squared_lengths = reader.backend.sketch(piece, Q)
         product += part
         energies += squared_lengths
-        reader.check_finite(energies, start, piece)
+        reader.check_piece(energies, start, piece)
+    reader.check_pass(energies)
     return reader.share.processes.total(product), reader.share.processes.total(energies)
 
 

@@ -110,8 +110,10 @@ class Sketch:
             source = MatrixSource(D[..., share.columns].to(self._device))
             reader = Reader(source, self._backend, PIECE_VALUES, share)
             with share.processes.together():
-                for start, piece in reader.pieces():
-                    reader.check_finite(piece.dense().float().sum(dim=1), start, piece)
+                sums = D.new_zeros(source.tasks, dtype=torch.float32, device=self._device)
+                for _, piece in reader.pieces():
+                    sums += piece.dense().float().sum(dim=1)
+                reader.check_pass(sums)
             self._rows.add(reader)
 
     def subspace(self) -> Subspace:

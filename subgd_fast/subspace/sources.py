@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Protocol
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -108,13 +109,22 @@ class Reader:
                 done += piece.values.shape[1]
                 self.advance(piece.values.numel())
 
-    def check_finite(
-        self, per_task: Tensor, start: int, piece: Differences, first: int = 0
-    ) -> None:
-        """Refuses a piece with NaN or infinity, which shows in `per_task`: a sum for each task."""
-        if not per_task.isfinite().all():
-            tasks = ((~per_task.isfinite()).nonzero().flatten() + first).tolist()
+    def check_piece(self, per_task: Tensor, start: int, piece: Differences) -> None:
+        """Ends a pass at a piece with NaN or infinity, which shows in a sum for each task. A GPU
+        would have to be waited for, and leaves that to `check_pass`."""
+        if per_task.is_cpu and (tasks := _not_finite(per_task)):
             raise self.source.blame(tasks, start, start + piece.values.shape[1])
+
+    def check_pass(self, per_task: Tensor, tasks: range | None = None) -> None:
+        """The same after a whole pass, over all tasks or these. It reads again to say where."""
+        if not (rows := _not_finite(per_task)):
+            return
+        first, place = tasks.start if tasks else 0, (0, 0)
+        for start, piece in self.pieces(tasks):
+            if found := _not_finite(piece.dense().float().sum(dim=1)):
+                rows, place = found, (start, start + piece.values.shape[1])
+                break
+        raise self.source.blame([first + row for row in rows], *place)
 
     def gram(self) -> Tensor:
         """Computes D Dᵀ in float64, in one pass."""
@@ -122,5 +132,10 @@ class Reader:
         sums = torch.zeros(tasks, tasks, dtype=torch.float64, device=self.source.device)
         for start, piece in self.pieces():
             self.backend.gram(piece, sums)
-            self.check_finite(sums.diagonal(), start, piece)
+            self.check_piece(sums.diagonal(), start, piece)
+        self.check_pass(sums.diagonal())
         return self.share.processes.total(sums)
+
+
+def _not_finite(per_task: Tensor) -> list[int]:
+    return np.flatnonzero(~np.isfinite(per_task.cpu().numpy())).tolist()

@@ -10,6 +10,7 @@ from torch import Tensor
 from ..backends import cpu
 from ..backends.basis import Tiles
 from ..backends.interface import Backend, Plan, Slot
+from ..precision import exactly
 from .layout import digest_blocks
 from .room import empty_basis
 
@@ -82,7 +83,7 @@ class TiledBasis:
 
     def mean_coefficients(self, eigenvalues: Tensor) -> Tensor:
         """Vᵀ times the mean difference."""
-        with torch.autocast(self.device.type, enabled=False):
+        with exactly(self.device):
             return self.project(self.mean_delta[None].to(self.device))[0]
 
     def of_mean(self) -> "TiledBasis":

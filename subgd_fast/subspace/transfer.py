@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from ..backends.interface import Differences
+from ..backends.queues import has_streams
 from ..errors import InputError
 from .sources import MatrixSource, Source
 
@@ -55,7 +56,9 @@ class DeviceSource:
 
     def buffer_bytes(self, tasks: int, width: int) -> int:
         """The memory needed on the host. The device needs as much as the pinned buffers."""
-        pinned = 2 * (tasks + 1) * min(width, self.size) * self.dtype.itemsize
+        row = min(width, self.size) * self.dtype.itemsize
+        # Torch rounds each pinned buffer up to a power of two. A lane has the values and the base.
+        pinned = 2 * sum(1 << (size - 1).bit_length() for size in (tasks * row, row))
         return self._source.buffer_bytes(tasks, width) + pinned
 
     def blocks(self, tasks: range, width: int) -> Iterator[Differences]:
@@ -81,7 +84,7 @@ def streamed_to(source: Source, device: torch.device | None) -> Source:
         return source
     if not source.size:  # this process has no columns
         return MatrixSource(torch.empty(source.tasks, 0, device=device))
-    if (source.device.type, device.type) != ("cpu", "cuda"):
+    if source.device.type != "cpu" or not has_streams(device):
         raise InputError(
             f"Differences on {source.device} cannot be streamed to {device}. Leave device= out, "
             "or stream from the CPU to a CUDA device."

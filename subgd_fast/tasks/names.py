@@ -4,6 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from ..errors import InputError, UnknownTaskError, some_of
+from .stacks import Stack, as_stack
 
 Name = str | int
 
@@ -28,7 +29,7 @@ def position(name: Any, positions: Mapping[str, int], count: int) -> int:
     return name % count
 
 
-def listed(given: Any, what: str) -> list[Any]:
+def listed(given: Any, what: str) -> Sequence[Any]:
     if isinstance(given, str | bytes) or not (
         isinstance(given, Iterable) or hasattr(given, "__len__")
     ):
@@ -36,12 +37,12 @@ def listed(given: Any, what: str) -> list[Any]:
             f"There is no {what} to be read from an object of type {type(given).__name__}. Pass a "
             "sequence or a mapping by name, and check the order of the arguments."
         )
-    return list(given)
+    return given if isinstance(given, Stack) else list(given)
 
 
-def named(given: Any, what: str) -> tuple[Sequence[Name], list[Any]]:
+def named(given: Any, what: str) -> tuple[Sequence[Name], Sequence[Any]]:
     """The names and the entries of a mapping. Those of a sequence go by their positions."""
-    given = _as_mapping(given)
+    given = as_stack(_as_mapping(given))
     entries = listed(given.values() if isinstance(given, Mapping) else given, what)
     if not entries:
         raise InputError(f"There is no {what}. Pass at least one.")
@@ -55,7 +56,7 @@ def named(given: Any, what: str) -> tuple[Sequence[Name], list[Any]]:
     return [str(name) for name in given], entries
 
 
-def one_each(given: Any, count: int, what: str) -> list[Any]:
+def one_each(given: Any, count: int, what: str) -> Sequence[Any]:
     if len(entries := listed(given, what)) != count:
         raise InputError(
             f"There are {count} tasks and {len(entries)} {what}. Pass one for each task, or a "
@@ -64,7 +65,7 @@ def one_each(given: Any, count: int, what: str) -> list[Any]:
     return entries
 
 
-def aligned(given: Any, names: Sequence[Name], what: str) -> list[Any]:
+def aligned(given: Any, names: Sequence[Name], what: str) -> Sequence[Any]:
     """One entry for each of `names`: None where a mapping has none."""
     if not isinstance(given := _as_mapping(given), Mapping):
         return one_each(given, len(names), what)

@@ -14,6 +14,7 @@ from ..sizes import format_size
 from .datasets import DatasetReader, is_dataset
 from .form import PAIR, Fields, Form, Task, Tasks, as_tensor, parts_of
 from .names import Name, aligned, named
+from .stacks import Stack
 from .task_set import Source, TaskSet
 from .weights import check_shape, cleaned, counting_rows, read_weights
 
@@ -42,7 +43,10 @@ def read_tasks(
     if names is None:
         names, tasks = named(tasks, what)
         weights = None if weights is None else aligned(weights, names, "weights")
-    if weights is None and not own_loss and _are_plain_pairs(tasks):
+    if isinstance(tasks, Stack):
+        x, y = tasks.fields
+        tasks = Stack(_fields_of(x, y, dtype, f"the stacked {what}s")[1])
+    if weights is None and not own_loss and (isinstance(tasks, Stack) or _are_plain_pairs(tasks)):
         return _checked(TaskSet(PAIR, tasks, names, what))
 
     form, read, sources = None, [], {}

@@ -30,7 +30,7 @@ class Pool:
         self._joined: list[Tensor] | None = None
         size = sum(part.nbytes for fields in tasks.tasks for part in fields)
         if not tasks.datasets and size <= most_bytes:
-            columns = zip(*tasks.tasks, strict=True)
+            columns = zip(*tasks.to(device).tasks, strict=True)
             self._joined = [torch.cat([part.to(device) for part in column]) for column in columns]
             lengths = torch.tensor(tasks.lengths, device=device)
             self._starts = lengths.cumsum(0) - lengths

@@ -17,6 +17,7 @@ from .batch import Batch
 from .buckets import even_chunks, group_by, length_band, padded_rows
 from .form import Fields, Form
 from .names import Name
+from .stacks import Stack, copied_together
 from .weights import cleaned
 
 DATASET_ROWS = 1024  # the most that are read at a time, unless a batch size says otherwise
@@ -57,6 +58,8 @@ class TaskSet:
     @cached_property
     def kinds(self) -> list[int]:
         """For each task, the first task of its kind."""
+        if isinstance(self.tasks, Stack):
+            return [0] * len(self)
         firsts: dict[Hashable, int] = {}
         if len(self.form.paths) == 2 and set(map(len, self.tasks)) == {2}:  # twice as quick
             keys: list[Hashable] = [(_kind_of(x), _kind_of(y)) for x, y in self.tasks]
@@ -85,7 +88,9 @@ class TaskSet:
 
     @cached_property
     def stacked(self) -> Fields | None:
-        """A copy of all tasks, if they are small and of one kind."""
+        """All tasks in one tensor for each field, if they came so, or are small and of one kind."""
+        if isinstance(self.tasks, Stack):
+            return self.tasks.fields
         first = self.tasks[0] if len(self.one_of_each) == 1 and not self.datasets else ()
         plain = first and all(type(f) is Tensor and f.layout == torch.strided for f in first)
         if not plain or len(self) * sum(f.numel() for f in first) > _MOST_STACKED:
@@ -95,12 +100,23 @@ class TaskSet:
     def subset(self, tasks: Sequence[int]) -> "TaskSet":
         if tasks == range(len(self)):
             return self
+        given = self.tasks
         return replace(
             self,
-            tasks=[self.tasks[task] for task in tasks],
+            tasks=given.subset(tasks) if isinstance(given, Stack) else [given[t] for t in tasks],
             names=[self.names[task] for task in tasks],
             sources={i: self.sources[task] for i, task in enumerate(tasks) if task in self.sources},
         )
+
+    def to(self, device: torch.device) -> "TaskSet":
+        """For a device that the host would wait for at each task's copy. Datasets stay."""
+        if device.type == "cpu":
+            return self
+        if self.stacked is not None:
+            return replace(self, tasks=Stack(tuple(part.to(device) for part in self.stacked)))
+        held = [() if task in self.datasets else fields for task, fields in enumerate(self.tasks)]
+        pairs = zip(copied_together(held, device), self.tasks, strict=True)
+        return replace(self, tasks=[moved or fields for moved, fields in pairs])
 
     def in_memory(self) -> "TaskSet":
         """With all rows of its Datasets read."""
@@ -207,13 +223,18 @@ class TaskSet:
         """The tasks in memory that hold NaN or infinity, each with a message that says where."""
         if self.stacked is not None and all(map(_surely_finite, self.stacked)):
             return
-        suspects = []
+        groups, sums = [], []
         for alike in self.buckets(t for t in range(len(self)) if t not in self.datasets):
             values = sum(part.numel() for part in self.tasks[alike[0]])
             for some in even_chunks(alike, 16 * _SMALL_TASK // max(values, 1)):
                 columns = zip(*(self.tasks[task] for task in some), strict=True)
-                if not all(_surely_finite(torch.cat(c) if c[1:] else c[0]) for c in columns):
-                    suspects += some
+                for column in columns:
+                    groups.append(some)
+                    sums.append((_telling_sum(torch.cat(column) if column[1:] else column[0]),))
+        found = zip(groups, copied_together(sums, torch.device("cpu")), strict=True)
+        suspects = {
+            task for some, (total,) in found if not cmath.isfinite(total.item()) for task in some
+        }
         for task in sorted(suspects):
             if message := self._non_finite_message(task, self.tasks[task], self._origins(task)):
                 yield task, message
@@ -275,10 +296,15 @@ def non_finite_rows(values: Tensor) -> Tensor:
 
 
 def _surely_finite(values: Tensor) -> bool:
-    """A sum is quicker than a look at each value. It may overflow, and 8-bit floats have none."""
-    if not values.is_floating_point() and not values.is_complex():
-        return True
-    return values.itemsize > 1 and cmath.isfinite(values.sum().item())
+    return cmath.isfinite(_telling_sum(values).item())
+
+
+def _telling_sum(values: Tensor) -> Tensor:
+    """Finite only if all values are, and quicker than a look at each. 8-bit floats have no sum."""
+    is_whole = not values.is_floating_point() and not values.is_complex()
+    if is_whole or values.itemsize == 1:
+        return torch.tensor(0.0 if is_whole else torch.nan, device="cpu")
+    return values.sum()
 
 
 def _at(fields: Iterable[Tensor], rows: Tensor | slice) -> Fields:

@@ -11,45 +11,54 @@ import pytest
 
 from ..builds import build_sanitized, run_sanitized
 from ..helpers import ROOT
-from ..processes import python, run
+from ..machine_code import kernels_in, occupancy, vector_share
+from ..processes import pytest_run, python
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs GCC and Triton on Linux")
-every_architecture = pytest.mark.parametrize(
-    "architecture", [pytest.param(80, marks=pytest.mark.slow), 90]
+
+# The least share of a processor's warps. A kernel that streams memory needs many of them. The
+# factored back-projection is bound by its tensor cores, which a pipeline of three stages feeds.
+OCCUPANCY = {"fleet_adam_kernel": 0.75, "factored_back_project_kernel": 0.125}
+# The least share of an inner loop's bytes that come as vectors. A step's tensors may lie anywhere,
+# so only its basis does. Nor can rows of odd length be read so.
+VECTORS = {"project_kernel": 0.55, "back_project_kernel": 0.75}
+ON_TENSOR_CORES = "(fleet|factored)_.*project|gram|combine|sketch"
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [pytest.param([a, "--every"], marks=pytest.mark.slow) for a in ("80", "90")] + [["80"], ["90"]],
+    ids=" ".join,
 )
-
-
-@every_architecture
-def test_every_triton_launch_compiles(architecture):
-    report = python("-m", "tests.compile_triton", str(architecture), TRITON_INTERPRET="0")
-    launches = json.loads(report)
+def test_the_triton_kernels_machine_code(arguments):
+    report = python("-m", "tests.compile_triton", *arguments, TRITON_INTERPRET="0", timeout=3000)
+    launches = [json.loads(line) for line in report.splitlines()]
     sources = "".join(file.read_text() for file in (ROOT / "kernels" / "triton").glob("*.py"))
     assert {row["kernel"] for row in launches} == set(re.findall(r"def (\w+_kernel)\(", sources))
-    # For each storage type, Adam, for each dtype, and the factored ops.
-    assert len(launches) == 4 * 4 + 1 + 3 * 3 + 4
     for row in launches:
+        kernel = row["kernel"]
         assert row["shared"] <= 99 << 10, row  # the least of any GPU from sm_80 on
         assert not row["tf32"], row
         assert not row["float atomics"], row  # whose order varies
-        assert row["tensor cores"] == bool(re.match("(fleet|factored)_.*project", row["kernel"])), (
-            row
-        )
-        assert not (row["kernel"].startswith("factored") and row["stack"]), row
-        assert not (row["aligned tiles"] and row["scalar loads"]), row
-    assert sum(row["aligned tiles"] for row in launches) == 3
+        assert row["tensor cores"] == bool(re.match(ON_TENSOR_CORES, kernel)), row
+        assert not row["stack"], row
+        if row["layout"] == "aligned":
+            assert row["occupancy"] >= OCCUPANCY.get(kernel, 0.25), row
+            assert row["vector share"] >= VECTORS.get(kernel, 0.75), row
 
 
-@every_architecture
-@pytest.mark.parametrize("source", ["step.cu", "descent.cu"])
-def test_the_cuda_kernels_keep_everything_in_registers(source, architecture, tmp_path):
-    if not shutil.which("nvcc"):
+@pytest.mark.parametrize("architecture", [80, 90])
+@pytest.mark.parametrize(("source", "warps", "least"), [("step", 24, 0.375), ("descent", 16, 0.25)])
+def test_the_cuda_kernels_machine_code(source, warps, least, architecture):
+    """Of the module that was built, which has both architectures. `warps` are a large block's."""
+    if not shutil.which("nvcc") or os.environ.get("SUBGD_CUDA") == "0":
         pytest.skip("needs nvcc")
-    assert find_spec("subgd_fast._cuda") or os.environ.get("SUBGD_CUDA") == "0"
-    run(
-        *("nvcc", "-std=c++17", "-Icsrc", "-Ikernels", f"-arch=sm_{architecture}", "-cubin"),
-        *("-Werror=all-warnings", "-Xptxas=-warn-spills,-warn-lmem-usage,-Werror"),
-        *(f"kernels/cuda/{source}", "-o", tmp_path / "kernels.cubin"),
-    )
+    kernels = kernels_in(find_spec("subgd_fast._cuda").origin, architecture, f"{source}_kernel")
+    assert len(kernels) == (4 if source == "step" else 1)  # for each storage type
+    for name, code in kernels.items():
+        assert not code["stack"], name
+        assert occupancy(architecture, warps, code["registers"], 0) >= least, name
+        assert vector_share(code["loops"]) >= 0.75, name
 
 
 @pytest.mark.parametrize(
@@ -75,3 +84,9 @@ def test_the_cuda_kernels_on_the_host(sanitizers, runtime, chosen):
     files = (f"tests/backends/test_{name}.py" for name in ("ops", "gpu_steps", "gpu_descent"))
     tritons = "not (fleet_subgd_step or fleet_adam_step or gram or combine or sketch or fold)"
     run_sanitized(folder, "_cuda", runtime, *files, "-k", f"cuda and {tritons} and ({chosen})")
+
+
+def test_on_a_simulated_device():
+    assert " passed" in pytest_run(
+        "tests/on_device", SUBGD_SIMULATED_DEVICE="1", OMP_NUM_THREADS="1"
+    )

@@ -97,23 +97,30 @@ def test_tune_and_divergence(backend):
     assert scores[-1, -1] == torch.inf
 
 
-def test_a_task_depends_on_no_other(backend):
-    model, tasks = family("stack", [5, 40, 2])
-    run = partial(
-        sg.adapt,
-        model,
-        random_space(model),
-        loss_fn=F.mse_loss,
-        lr=0.1,
-        steps=2,
-        backend=backend,
-        device=GPU,
+@both_families
+def test_a_task_depends_on_no_other(name, backend):
+    """Alone, and two or four to a block. One diverges at once, and one stops early."""
+    processors = (
+        3 if GPU.type == "cpu" else torch.cuda.get_device_properties().multi_processor_count
     )
-    tasks[2] = tasks[2][0], 1e30 * tasks[2][1]
-    with pytest.warns(sg.SubGDWarning, match=r"diverged \(2\)"):
-        together = run(tasks).coefficients
-    assert torch.equal(together[0], run(tasks[:1]).coefficients[0])
-    assert not together[2].any()
+    model, tasks = family(name, [5, 2, 3, 4] + [2] * (2 * processors - 3))
+    tasks = [(x[:, :3], y[:, :3]) for x, y in tasks]
+    tasks[1], held_out = (tasks[1][0], 1e30 * tasks[1][1]), [*tasks]
+    held_out[2] = tasks[2][0], -tasks[2][1]
+    space, options = random_space(model, 5), {"validate_every": 1, "patience": 1, "batch_size": 4}
+
+    def run(count, **where):
+        own = {"validation": held_out[:count], **options, **where}
+        return sg.adapt(model, space, tasks[:count], F.mse_loss, 0.1, 2, **own)
+
+    alone = run(1, backend=backend, device=GPU).coefficients
+    with pytest.warns(sg.SubGDWarning, match=r"diverged \(1\)"):
+        in_pairs = run(processors + 1, backend=backend, device=GPU).coefficients
+    with pytest.warns(sg.SubGDWarning, match=r"diverged \(1\)"):
+        in_fours, _ = assert_as_cpu(partial(run, len(tasks)), backend)
+    assert torch.equal(in_fours.coefficients[: len(in_pairs)], in_pairs)
+    assert torch.equal(in_pairs[:1], alone)
+    assert in_fours.steps[:3].tolist() == [2, 0, 0]
 
 
 @pytest.mark.parametrize(

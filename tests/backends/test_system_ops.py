@@ -5,9 +5,10 @@ import torch
 
 import subgd_fast as sg
 from subgd_fast.backends import cpu
+from subgd_fast.backends.reference import least_squares_ops
 from subgd_fast.reference import ops
 
-from ..helpers import INSTRUCTION_SETS, assert_near, backend_for
+from ..helpers import EMULATED, GPU, GPU_BACKENDS, INSTRUCTION_SETS, assert_near, backend_for
 
 # Rows and columns, around the vectors' lengths and the 24 × 96 blocks of the Gram matrix.
 SHAPES = [(1, 1), (1, 9), (2, 2), (5, 64), (7, 3), (17, 17), (26, 101), (64, 8), (197, 51)]
@@ -62,7 +63,24 @@ def check_thin_product(case, backend):
     assert_near(backend.thin_product(X, B), ops.thin_product(X.double(), B.double()), 1e-6)
 
 
-CHECKS = [check_fleet_spectra, check_fleet_ridge, check_fleet_evidence, check_thin_product]
+def check_fleet_svd(case, backend):
+    A = case.J.double()
+    for matrix, U, sigma, Vh in zip(A, *backend.fleet_svd(A), strict=True):
+        assert_near(sigma, torch.linalg.svdvals(matrix), 1e-13)
+        assert_near(U * sigma @ Vh, matrix, 1e-13)
+        rank = int((sigma > 1e-13 * sigma[0]).sum())
+        short, long = (U.T, Vh[:rank]) if len(U) < Vh.shape[1] else (Vh, U.T[:rank])
+        for rows in (short, long):
+            assert_near(rows @ rows.T, torch.eye(len(rows)), 1e-13)
+
+
+CHECKS = [
+    check_fleet_svd,
+    check_fleet_spectra,
+    check_fleet_ridge,
+    check_fleet_evidence,
+    check_thin_product,
+]
 every_variant = pytest.mark.parametrize("variant", ["reference", *INSTRUCTION_SETS])
 
 
@@ -70,10 +88,20 @@ every_variant = pytest.mark.parametrize("variant", ["reference", *INSTRUCTION_SE
 @every_variant
 def test_op(check, variant):
     for shape in SHAPES:
-        check(Systems(*shape), backend_for(variant))
+        backend = backend_for(variant)
+        check(Systems(*shape), backend if check is check_fleet_svd else least_squares_ops(backend))
 
 
-@pytest.mark.parametrize("check", CHECKS[:3])
+@pytest.mark.parametrize("variant", [name for name in GPU_BACKENDS if name == "triton"])
+def test_fleet_svd_and_the_spectra_made_of_it(variant):
+    backend = backend_for(variant)
+    with GPU:  # the interpreter takes a second for each row
+        for shape in [(1, 1), (2, 35), (5, 3), (4, 4)] if EMULATED else [*SHAPES, (64, 64)]:
+            check_fleet_svd(case := Systems(*shape), backend)
+        check_fleet_spectra(case, least_squares_ops(backend))
+
+
+@pytest.mark.parametrize("check", CHECKS[1:4])
 def test_the_kernels_go_on_from_lapacks_decomposition(check, monkeypatch):
     monkeypatch.setattr(cpu, "LARGEST_SMALL_SYSTEM", 4)
     for shape in [(5, 9), (9, 5)]:
@@ -119,7 +147,7 @@ def test_neither_threads_nor_other_tasks_change_a_result(variant, shape, set_thr
 @every_variant
 @pytest.mark.parametrize("shape", [(3, 30), (30, 3)])
 def test_a_task_that_is_not_finite_is_marked_and_harms_no_other(variant, shape):
-    case, backend = Systems(*shape), backend_for(variant)
+    case, backend = Systems(*shape), least_squares_ops(backend_for(variant))
     before = results_of(backend, case.J, case.y, case.center, case.ridges)
     case.J[0, -1, -1], case.J[1, 0, 0] = torch.nan, torch.inf
     after = results_of(backend, case.J, case.y, case.center, case.ridges)

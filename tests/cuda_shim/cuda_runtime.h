@@ -19,8 +19,8 @@
 #define __launch_bounds__(...)
 
 struct dim3 {
-  unsigned x;
-  dim3(unsigned x = 1) : x(x) {}
+  unsigned x, y;
+  dim3(unsigned x = 1, unsigned y = 1) : x(x), y(y) {}
 };
 
 inline thread_local dim3 threadIdx, blockIdx, blockDim, gridDim;
@@ -46,31 +46,41 @@ struct Warp {
 };
 
 struct Block {
-  Block(unsigned threads, size_t bytes)
-      : barrier(threads), warps(threads / 32), votes(threads), shared(new char[bytes]) {
+  Block(dim3 threads, size_t bytes)
+      : barrier(threads.x * threads.y),
+        warps(threads.x * threads.y / 32),
+        votes(threads.x * threads.y),
+        shared(new char[bytes]),
+        bytes(bytes) {
+    for (unsigned row = 0; row < threads.y; ++row) rows.emplace_back(threads.x);
     std::memset(shared.get(), 0xff, bytes);  // NaN, for whatever is read before it is written
   }
 
   Barrier barrier;
+  std::deque<Barrier> rows;  // the named barriers from 1 on
   std::deque<Warp> warps;
   std::vector<int> votes;
   std::unique_ptr<char[]> shared;
+  size_t bytes;
 };
 
 inline thread_local Block* block;
 inline thread_local Barrier* grid;
 inline thread_local unsigned shuffles;
 
+inline unsigned thread() { return threadIdx.y * blockDim.x + threadIdx.x; }
+
 template <class Arguments>
 void run(void (*kernel)(Arguments), dim3 blocks, dim3 threads, void** arguments, size_t bytes) {
-  Barrier whole(blocks.x * threads.x);
+  Barrier whole(blocks.x * threads.x * threads.y);
   std::deque<Block> states;
   std::vector<std::thread> running;
   for (unsigned b = 0; b < blocks.x; ++b) {
-    Block* state = &states.emplace_back(threads.x, bytes);
-    for (unsigned t = 0; t < threads.x; ++t) {
+    Block* state = &states.emplace_back(threads, bytes);
+    for (unsigned t = 0; t < threads.x * threads.y; ++t) {
       running.emplace_back([=, &whole] {
-        threadIdx = t, blockIdx = b, blockDim = threads, gridDim = blocks;
+        threadIdx = {t % threads.x, t / threads.x}, blockIdx = b, blockDim = threads,
+        gridDim = blocks;
         block = state, grid = &whole;
         kernel(*static_cast<Arguments*>(arguments[0]));
       });
@@ -82,11 +92,13 @@ void run(void (*kernel)(Arguments), dim3 blocks, dim3 threads, void** arguments,
 }  // namespace shim
 
 inline void* shared_memory() { return shim::block->shared.get(); }
+inline unsigned shared_bytes() { return unsigned(shim::block->bytes); }
+inline void __barrier_sync_count(unsigned id, unsigned) { shim::block->rows.at(id - 1).wait(); }
 inline void __syncthreads() { shim::block->barrier.wait(); }
-inline void __syncwarp() { shim::block->warps[threadIdx.x / 32].barrier.wait(); }
+inline void __syncwarp() { shim::block->warps[shim::thread() / 32].barrier.wait(); }
 
 inline int __syncthreads_or(int vote) {
-  shim::block->votes[threadIdx.x] = vote;
+  shim::block->votes[shim::thread()] = vote;
   __syncthreads();
   for (int other : shim::block->votes) vote |= other;
   __syncthreads();
@@ -95,7 +107,7 @@ inline int __syncthreads_or(int vote) {
 
 template <class Number>
 Number __shfl_xor_sync(unsigned, Number x, int distance) {
-  double* slots = shim::block->warps[threadIdx.x / 32].slots[shim::shuffles++ % 2];
+  double* slots = shim::block->warps[shim::thread() / 32].slots[shim::shuffles++ % 2];
   slots[threadIdx.x % 32] = x;
   __syncwarp();
   return Number(slots[threadIdx.x % 32 ^ distance]);

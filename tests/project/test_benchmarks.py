@@ -9,6 +9,7 @@ import pytest
 import torch
 
 from benchmarks import cases
+from benchmarks.gpu_cases import ON_A_GPU
 from benchmarks.harness import results, tables
 from benchmarks.harness.case import Case, share, speed_up
 from benchmarks.harness.race import (
@@ -24,7 +25,7 @@ from benchmarks.harness.race import (
 
 from ..processes import python
 
-EVERY_CASE = [*cases.TINY, *cases.QUICK, *cases.FULL, *cases.ON_A_GPU]
+EVERY_CASE = [*cases.TINY, *cases.QUICK, *cases.FULL, *ON_A_GPU]
 
 
 def test_every_workload_runs_at_a_toy_size(tmp_path, monkeypatch):
@@ -54,7 +55,7 @@ def test_every_workload_runs_at_a_toy_size(tmp_path, monkeypatch):
 
 
 def test_the_gpu_cases_fit_their_workloads():
-    for case in cases.ON_A_GPU:
+    for case in ON_A_GPU:
         inspect.signature(case.function).bind(None, **case.sizes)
 
 

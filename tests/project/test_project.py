@@ -11,7 +11,7 @@ import subgd_fast as sg
 from ..helpers import ROOT
 
 LAYERS = [
-    *("errors", "sizes", "files", "progress", "forks", "ranks"),
+    *("errors", "sizes", "files", "progress", "forks", "precision", "ranks"),
     *("_cpu", "_cuda", "triton", "reference"),
     *("models", "backends", "storage", "checkpoints", "subspace", "preconditioners", "optim"),
     *("tasks", "engines", "fleet", "meta", "representation", "posterior", "diagnosis"),

@@ -16,12 +16,13 @@ from torch.utils._pytree import tree_map_only
 
 from ...backends.networks import Unsupported
 from ...errors import MODEL_ERRORS, BackendError
+from ...precision import exactly
 from ...subspace.bases import Basis, changes_of
 from ...tasks.batch import Batch
 from ...tasks.buckets import even_chunks
 from ..calling import call_model, own_loss_of
 from ..choice import Work
-from ..engine import Engine, at_step, keys_of
+from ..engine import Engine, Step, at_step, keys_of
 from ..flat_model import WorkingCopy
 from ..losses import LossFn, loss_of_outputs, task_loss
 from ..process_state import quiet_vmap
@@ -108,7 +109,7 @@ class SharedEngine(Engine):
 
         return torch.cat(self._in_passes(of_pass, theta, batch))
 
-    def gradients(self, theta: Tensor, batch: Batch, step: int) -> tuple[Tensor, Tensor]:
+    def gradients(self, theta: Tensor, batch: Batch, step: Step) -> tuple[Tensor, Tensor]:
         def of_pass(theta: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
             with self.running(theta.detach().requires_grad_(), batch) as run:
                 losses = self.losses_of(run)
@@ -125,7 +126,7 @@ class SharedEngine(Engine):
         samples = Batch(batch.form, tuple(field.flatten(0, 1) for field in batch.fields))
         if batch.counts is not None:
             samples = samples[
-                (torch.arange(length).to(batch.counts) < batch.counts[:, None]).flatten()
+                (torch.arange(length, device=batch.counts.device) < batch.counts[:, None]).flatten()
             ]
         during, (weights, links) = Pass(Segments(counts, theta.device)), self._weights(theta)
         with ExitStack() as undo:
@@ -232,7 +233,7 @@ class SharedEngine(Engine):
             return tensor
 
         dense = defaultdict(list)
-        with torch.autocast(theta.device.type, enabled=False):
+        with exactly(theta.device):
             for name, change, column in changes_of(self.basis, self.model.layout, theta):
                 core = change.core if column in moving else change.core.detach()
                 if change.left is None:
