@@ -4,9 +4,8 @@ Torch's switches for TF32 and bfloat16 products hold for the whole process. Thos
 off from the first thread's entry to the last one's exit, and are then as they were.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from functools import partial
 from typing import Any
 
 import torch
@@ -17,17 +16,7 @@ from .forks import ForkableLock
 _LOCK, _RESTORING = ForkableLock(), ExitStack()
 _users = 0
 
-# From torch 2.9 on, each kind of op has a switch of its own beside the two older ones.
-_SWITCHES: list[Any] = [
-    switch
-    for library in (backends.cuda, backends.cudnn, backends.mkldnn)
-    for op in ("matmul", "conv", "rnn")
-    if hasattr(switch := getattr(library, op, None), "fp32_precision")
-]
-_OLDER: list[tuple[Callable[[], Any], Callable[[Any], None], object]] = [
-    (torch.get_float32_matmul_precision, torch.set_float32_matmul_precision, "highest"),
-    (lambda: backends.cudnn.allow_tf32, partial(setattr, backends.cudnn, "allow_tf32"), False),
-]
+_HAS_NARROW_SWITCHES = hasattr(backends, "fp32_precision")  # as from torch 2.9 on
 
 
 def _restore(switch: Any, precision: str) -> None:
@@ -37,18 +26,30 @@ def _restore(switch: Any, precision: str) -> None:
 
 
 def _switch_off() -> None:
-    """Torch refuses to read an older switch that disagrees with the newer ones, so both are set."""
-    before = [(switch, switch.fp32_precision) for switch in _SWITCHES]
-    for switch, precision in before:
-        _RESTORING.callback(_restore, switch, precision)
-    for read, write, full in _OLDER:
-        with suppress(RuntimeError):  # the caller has used the newer ones
-            if (allowed := read()) != full:
-                _RESTORING.callback(write, allowed)
-                write(full)
-    for switch in _SWITCHES:
+    b: Any = backends
+    has_gpu = torch.cuda.is_initialized()  # cuDNN allows TF32 by default
+    with suppress(RuntimeError):  # which torch raises if the caller has used the narrow switches
+        if (allowed := torch.get_float32_matmul_precision()) != "highest":
+            for switch in (b.cuda.matmul, b.mkldnn.matmul) if _HAS_NARROW_SWITCHES else ():
+                _RESTORING.callback(_restore, switch, switch.fp32_precision)
+            _RESTORING.callback(torch.set_float32_matmul_precision, allowed)
+            torch.set_float32_matmul_precision("highest")
+    if not _HAS_NARROW_SWITCHES:
+        if has_gpu:
+            _RESTORING.callback(setattr, b.cudnn, "allow_tf32", b.cudnn.allow_tf32)
+            b.cudnn.allow_tf32 = False
+        return
+    if has_gpu:  # the wide one first, since a narrow one that is set can never be a default again
+        _set_to_ieee(b.cudnn)
+    narrow = [b.cuda.matmul, b.mkldnn.matmul, b.mkldnn.conv, b.mkldnn.rnn]
+    for switch in narrow + [b.cudnn.conv, b.cudnn.rnn] * has_gpu:
         if switch.fp32_precision not in ("none", "ieee"):
-            switch.fp32_precision = "ieee"
+            _set_to_ieee(switch)
+
+
+def _set_to_ieee(switch: Any) -> None:
+    _RESTORING.callback(_restore, switch, switch.fp32_precision)
+    switch.fp32_precision = "ieee"
 
 
 @contextmanager

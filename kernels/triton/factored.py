@@ -101,13 +101,16 @@ def factored_back_project_kernel(
     tl.store(at, after, inside)
 
 
-def _shape(name: str, matrix: Tensor) -> Shape:
-    """With half the rows where a tile would not fit: scalar loads take registers for their
-    addresses, and float64 takes shared memory."""
+def _fits(matrix: Tensor) -> bool:
+    """Whether a whole tile does: scalar loads take registers for their addresses, and float64
+    takes shared memory."""
     aligned = all(n % 16 == 0 for n in (*matrix.shape, matrix.stride(0), matrix.data_ptr()))
+    return aligned and matrix.stride(1) == 1 and matrix.dtype != torch.float64
+
+
+def _shape(name: str, matrix: Tensor) -> Shape:
     (rows, *rest), shape = SHAPES[name].tile, SHAPES[name]
-    fits = aligned and matrix.stride(1) == 1 and matrix.dtype != torch.float64
-    return shape if fits else shape._replace(tile=(rows // 2, *rest))
+    return shape if _fits(matrix) else shape._replace(tile=(rows // 2, *rest))
 
 
 def _operands(left: Tensor, right: Tensor, matrix: Tensor) -> tuple[Tensor | int, ...]:
@@ -121,7 +124,7 @@ def _lies_by_columns(matrix: Tensor) -> bool:
 def factored_project(left: Tensor, right: Tensor, G: Tensor) -> Tensor:
     if _lies_by_columns(G):
         left, right, G = right, left, G.T
-    is_narrow = max(left.itemsize, G.itemsize) <= 2
+    is_narrow = G.itemsize == 2 and left.dtype in (G.dtype, torch.int8) and _fits(G)  # one product
     shape = _shape("factored_project, 16 bits" if is_narrow else "factored_project", G)
     rows, _, terms = shape.tile
     parts = triton.cdiv(G.shape[0], rows) * triton.cdiv(G.shape[1], SPAN.value)
@@ -151,4 +154,5 @@ def factored_back_project(
         W.stride(1) == 1,
         *shape.tile,
         **shape.options,
+        maxnreg=255,  # or ptxas spills to stay within 128
     )

@@ -25,7 +25,7 @@ class Record:
 def records_of(tasks: TaskSet) -> list[Record]:
     """With copies, since the caller may fill the same buffers again."""
     if tasks.stacked is not None:
-        return [Record(fields) for fields in zip(*tasks.stacked, strict=True)]
+        return [Record(fields) for fields in zip(*map(Tensor.clone, tasks.stacked), strict=True)]
     return [Record(tuple(map(Tensor.clone, fields))) for fields in tasks.tasks]
 
 

@@ -172,7 +172,8 @@ class TaskSet:
         """Tasks of one bucket, and if any is padded, which samples [B, m] are real."""
         real = None
         if self.stacked is not None:
-            whole = list(tasks) == list(range(len(self)))
+            # A stack may be the caller's own, which is not handed on.
+            whole = not isinstance(self.tasks, Stack) and list(tasks) == list(range(len(self)))
             fields = self.stacked if whole else _at(self.stacked, torch.tensor(tasks, device="cpu"))
         else:
             columns = zip(*map(self.read if self.datasets else self.tasks.__getitem__, tasks))  # noqa: B905

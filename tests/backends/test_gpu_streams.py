@@ -123,6 +123,20 @@ def test_the_same_bits_as_on_the_default_stream(name, make, how):
     assert torch.equal(result, expected)
 
 
+def test_a_step_compiled_to_reduce_overhead():
+    space, results = random_space(mlp()), []
+    for compiled in (True, False):
+        model = mlp().to(GPU)
+        step = sg.SubGD(model.named_parameters(), space).step
+        step = torch.compile(step, mode="reduce-overhead") if compiled else step
+        for number in range(5):
+            model.zero_grad()
+            model(torch.full((2, 3), float(number), device=GPU)).sum().backward()
+            step()
+        results.append(flat(model))
+    assert_near(*results)
+
+
 def test_auto_takes_kernels_without_a_warning():
     model, tasks = mlp(), regression_tasks([8] * 6)
     space = sg.learn_subspace(model, tasks, mse_loss, 5, rank=3, device="cuda")

@@ -1,5 +1,6 @@
 """How often a call makes the host wait depends on neither its tasks nor its steps."""
 
+import math
 from functools import partial
 
 import pytest
@@ -8,6 +9,7 @@ from torch.nn.functional import mse_loss
 
 import subgd_fast as sg
 from subgd_fast.subspace import sources
+from subgd_fast.subspace.transfer import streamed_to
 
 from ..helpers import base_of, mlp, random_space, regression_tasks
 from .device import DEVICE, HOST, counting
@@ -96,3 +98,9 @@ def test_solve_and_heads():
     ):
         _, few, many = (stalls_of(partial(call, task * count)) for count in (2, 2, 20))
         assert 0 < many == few
+
+
+@pytest.mark.parametrize(("tasks", "width"), [(3, 64), (33, 1088), (32, 4096)])
+def test_pinned_buffers_count_as_torch_rounds_them(tasks, width):
+    source = streamed_to(sources.MatrixSource(torch.zeros(tasks, 5000)), DEVICE)
+    assert source.buffer_bytes(tasks, width) >= 2 * 2 ** math.ceil(math.log2(4 * tasks * width))

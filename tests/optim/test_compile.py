@@ -182,3 +182,10 @@ def test_gradients_of_another_model_are_refused():
     ):
         with pytest.raises(sg.InputError, match=message):
             P(grads)
+
+
+@pytest.mark.skipif(not hasattr(torch.Tag, "cudagraph_unsafe"), reason="needs a newer torch")
+@pytest.mark.parametrize("name", ["project", "back_project", "precondition"])
+def test_inductor_leaves_the_operators_out_of_its_cuda_graphs(name):
+    sg.precondition_fn(random_space(mlp()), mlp())  # which registers them
+    assert torch.Tag.cudagraph_unsafe in getattr(torch.ops.subgd_fast, name).default.tags

@@ -1,6 +1,7 @@
 """Imports run one way. docs/architecture.md lists the layers."""
 
 import ast
+import re
 from graphlib import CycleError, TopologicalSorter
 from importlib.util import resolve_name
 
@@ -108,3 +109,20 @@ def test_the_check_can_fail(module, text, fault):
     sources = {f"{PACKAGE}.subspace.b": "from .a import y", f"{PACKAGE}.{module}": text}
     (found,) = faults_of(sources)
     assert fault in found
+
+
+_FACTORIES = "zeros|ones|empty|full|eye|tensor|as_tensor|arange|linspace|rand(n|int|perm)?"
+
+
+def test_every_new_tensor_names_its_device():
+    """Or torch.set_default_device would move the host's tables and buffers."""
+    unplaced = [
+        f"{module}: {ast.unparse(node)}"
+        for module, text in read_sources().items()
+        for node in ast.walk(ast.parse(text))
+        if isinstance(node, ast.Call)
+        and re.fullmatch(rf"torch\.({_FACTORIES})", ast.unparse(node.func))
+        and not any(keyword.arg in ("device", None) for keyword in node.keywords)
+        and ".validation." not in module
+    ]
+    assert unplaced == []
