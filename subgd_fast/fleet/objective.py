@@ -254,8 +254,8 @@ class Objective:
         try:
             with quiet_trial():
                 places = torch.searchsorted(padded.rows, torch.cat([group.rows for group in exact]))
-                for ours, *true in zip(trial(padded), *map(trial, exact), strict=True):
-                    if not agree(ours[places], torch.cat(true), _PADDING_TOLERANCE):
+                for ours, *parts in zip(trial(padded), *map(trial, exact), strict=True):
+                    if not agree(ours[places], torch.cat(parts), _PADDING_TOLERANCE):
                         return []
         except Exception:  # the loss cannot take one sample; other faults will surface unpadded
             return []

@@ -85,7 +85,7 @@ def fleet_adam_step(
     grads: Tensor,
     mean: Tensor,
     square: Tensor,
-    count: int,
+    count: int | Tensor,
     beta1: float,
     beta2: float,
     eps: float,

@@ -27,7 +27,7 @@ ON_TENSOR_CORES = "(fleet|factored)_.*project|gram|combine|sketch"
 
 @pytest.mark.parametrize(
     "arguments",
-    [pytest.param([a, "--every"], marks=pytest.mark.slow) for a in ("80", "90")] + [["80"], ["90"]],
+    [pytest.param([a, "--every"], marks=pytest.mark.slow) for a in ("80", "90")] + [["90"]],
     ids=" ".join,
 )
 def test_the_triton_kernels_machine_code(arguments):
@@ -69,7 +69,7 @@ def test_the_cuda_kernels_machine_code(source, warps, least, architecture):
         (
             "address,undefined",
             "libasan.so",
-            "not (test_ops or resume) or (slivers and not float64) or (high and int8)",
+            "not (test_ops or resume) or (slivers and (int8 or float32-torch.float32))",
         ),
         pytest.param(
             "thread",

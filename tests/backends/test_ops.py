@@ -201,8 +201,9 @@ CHECKS = {  # each op, with the storage types and dtypes that it has
 
 
 def rows():
-    """Under emulation, which is slow, only the slivers meet every pair of storage type and dtype.
-    The largest shapes are left out there; the others already span several blocks."""
+    """Under emulation, only the slivers meet every pair of storage type and dtype, and the other shapes'
+    16-bit rows are slow. The largest shapes are left out there; the others already span
+    several blocks."""
     for check, (storages, dtypes) in CHECKS.items():
         for (i, storage), (j, dtype), variant, shapes in product(
             enumerate(storages), enumerate(dtypes), VARIANTS, SHAPES
@@ -210,7 +211,9 @@ def rows():
             few = shapes not in ("one full block", "threaded") and (i == j or len(dtypes) == 1)
             if variant not in EMULATED or shapes == "slivers" or few:
                 name = f"{check.__name__[6:]}-{storage}-{dtype}-{variant}-{shapes}"
-                yield pytest.param(check, storage, dtype, variant, shapes, id=name)
+                slow = variant == "triton" and shapes != "slivers" and "16" in storage
+                marks = [pytest.mark.slow] * slow
+                yield pytest.param(check, storage, dtype, variant, shapes, id=name, marks=marks)
 
 
 @pytest.mark.parametrize(("check", "storage", "dtype", "variant", "shapes"), list(rows()))

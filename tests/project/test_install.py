@@ -105,7 +105,8 @@ def test_the_sdist_holds_the_sources_and_nothing_else(sdist):
 
 
 def test_the_sdists_wheel_runs_the_demo_without_nvcc_and_triton(sdist, tmp_path):
-    machine = machine_without(["nvcc"], tmp_path)
+    # `make setup` has tried the optimized build, which takes twice as long.
+    machine = {**machine_without(["nvcc"], tmp_path), "CMAKE_BUILD_TYPE": "None", "CXXFLAGS": "-Og"}
     run(*PIP, "wheel", "--no-deps", "--no-cache-dir", sdist, cwd=tmp_path, **machine)
     (wheel,) = tmp_path.glob("*.whl")
     assert files_in(wheel) == {*PACKAGE, EXTENSION}

@@ -194,7 +194,7 @@ def test_a_long_dataset_is_evaluated_in_pieces(weighted, monkeypatch):
     expected = sg.finetune(mlp(), tasks, mse_loss, 4, 0.1, validation=tasks, **options).deltas
     heads = sg.fit_heads(mlp(), tasks, 0.1, weights=weights).heads
     monkeypatch.setattr(
-        torch, "stack", lambda parts, *a: sizes.append(len(parts)) or stack(parts, *a)
+        torch, "stack", lambda parts, *a, **k: sizes.append(len(parts)) or stack(parts, *a, **k)
     )
     datasets = [Rows(*task) for task in tasks]
     found = sg.finetune(mlp(), datasets, mse_loss, 4, 0.1, validation=datasets, **options).deltas

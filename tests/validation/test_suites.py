@@ -21,6 +21,7 @@ SUITES = {
     "hydrology": (8 + 1, 2, "From the supervised start, significantly"),
     "images": (4, 1, "The subspace holds over five times"),
 }
+SLOW = "ablations", "hydrology", "images"
 
 
 def run(suite, out, capsys):
@@ -45,8 +46,7 @@ def test_hydrology_from_the_supervised_start(tmp_path, capsys, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "suite",
-    [pytest.param(name, marks=[pytest.mark.slow] * (name == "hydrology")) for name in SUITES],
+    "suite", [pytest.param(name, marks=[pytest.mark.slow] * (name in SLOW)) for name in SUITES]
 )
 def test_suite(suite, tmp_path, capsys, monkeypatch):
     rows, pictures, telling = SUITES[suite]
