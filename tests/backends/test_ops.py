@@ -201,8 +201,8 @@ CHECKS = {  # each op, with the storage types and dtypes that it has
 
 
 def rows():
-    """Under emulation, only the slivers meet every pair of storage type and dtype, and the other shapes'
-    16-bit rows are slow. The largest shapes are left out there; the others already span
+    """Under emulation, only the slivers meet every pair of storage type and dtype, and the other
+    shapes' 16-bit rows are slow. The largest shapes are left out there; the others already span
     several blocks."""
     for check, (storages, dtypes) in CHECKS.items():
         for (i, storage), (j, dtype), variant, shapes in product(

@@ -231,7 +231,9 @@ def test_convolutions_get_vmap_only_while_they_are_small(size, engine):
     assert assert_matches_sgd(model, tasks, F.mse_loss).engine == engine
 
 
-@pytest.mark.parametrize("compiler", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    "compiler", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)]
+)
 def test_torch_compile(compiler, monkeypatch):
     monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=compiler))
     model, tasks = stack().append(nn.Dropout(0.2)).append(nn.ELU()), regression_tasks([5, 6, 7])
