@@ -15,6 +15,7 @@ from .harness.race import OURS, Setting
 M = 10**6
 ADAPT, FINETUNE = "fleet_descent.adapt", "fleet_descent.finetune"
 EULER, LSTM = "fleet_descent.finetune_euler", "fleet_descent.finetune_lstm"
+RESIDUAL, CONV, GRU = (f"fleet_descent.finetune_{name}" for name in ("residual", "conv", "gru"))
 # At least sixteen, so that the curves also show what too many threads cost.
 THREADS = [2**i for i in range(max(16, core_count()).bit_length())]
 
@@ -38,6 +39,12 @@ def step_goal(storage: str) -> Goal:
 
 def descent_goal(name: str, target: float) -> Goal:
     return speed_up(f"{name}, against a loop or vmap", target, "loop", "vmap(grad)")
+
+
+def graph_goals(name: str, target: float, over_vmap: float | None = None) -> list[Goal]:
+    peers = "loop", "vmap(grad)", "torch.compile"
+    goals = [speed_up(f"{name}, against the fastest peer", target, *peers)]
+    return goals + ([speed_up(f"{name}, against vmap", over_vmap, peers[1])] if over_vmap else [])
 
 
 def pipeline_goals(name: str) -> tuple[Goal, Goal]:
@@ -108,6 +115,8 @@ QUICK = [
     case(FINETUNE, descent_goal("finetune", 4), T=256, steps=300),
     case(EULER, T=128, steps=2),
     case(LSTM, T=16, steps=2),
+    case(RESIDUAL, T=64, steps=50),
+    case(CONV, T=32, steps=20),
     case("maml", T=25, iterations=200),
     case("decomposition", T=256, n=200_000, r=32),
     case("decomposition", T=2048, n=20_000, r=32, method="randomized"),
@@ -148,11 +157,23 @@ FULL = [
         for s in STORAGES
     ),
     case("subgd_step", SMALL_STEP, n=1761, r=16, compiles=True),
-    case(ADAPT, descent_goal("adapt", 4), T=1024, steps=200, compiles=True),
+    case(ADAPT, *graph_goals("adapt", 2.5, 5), T=1024, steps=200, compiles=True),
+    case(RESIDUAL, *graph_goals("finetune, residual", 2, 4), T=128, steps=200, compiles=True),
+    case(CONV, *graph_goals("finetune, Conv1d", 2, 4), T=64, steps=50, compiles=True),
+    case(GRU, *graph_goals("finetune, GRU", 10), T=32, steps=6, compiles=True),
+    case(EULER, *graph_goals("finetune, RK4", 10), T=128, steps=5, method="rk4", compiles=True),
     case(FINETUNE, descent_goal("finetune", 4), T=256, steps=300, compiles=True),
     case(EULER, descent_goal("finetune, Euler", 25), T=128, steps=20, compiles=True),
     case(LSTM, descent_goal("finetune, LSTM", 10), T=32, steps=6, compiles=True),
-    case("maml", T=25, iterations=500, compiles=True),
+    case(
+        "maml",
+        speed_up(
+            "MAML, against the fastest peer", 3, "torch.func", "TorchOpt", "higher", "torch.compile"
+        ),
+        T=25,
+        iterations=500,
+        compiles=True,
+    ),
     case(
         "decomposition",
         speed_up("decomposition, against torch.svd_lowrank", 4, "torch.svd_lowrank"),
@@ -236,7 +257,19 @@ FULL = [
         )
         for model in ("distilgpt2", "bert-base")
     ),
-    *(case("solve", solve_goal(shots), T=200, shots=shots) for shots in (5, 10, 20)),
+    *(
+        case(
+            "solve",
+            solve_goal(shots),
+            speed_up(f"solve, {shots} shots, against torch.func", 3, "torch.func"),
+            T=200,
+            shots=shots,
+        )
+        for shots in (5, 10, 20)
+    ),
+    case(
+        "solve.solve_lstm", speed_up("solve, LSTM, against tune + adapt", 5, "tune + adapt"), T=50
+    ),
     *(case("serving.update", *serving_goals("update"), T=10_000, r=r) for r in (16, 64)),
     *(case("serving.error_bar", *serving_goals("error bar"), T=10_000, r=r) for r in (16, 64)),
     *(
@@ -335,7 +368,8 @@ TINY = [
     case(ADAPT, T=4, steps=3),
     case(FINETUNE, T=4, steps=3),
     case(EULER, T=2, steps=2, length=8),
-    case(LSTM, T=2, steps=2, length=8),
+    *(case(recurrent, T=2, steps=2, length=8) for recurrent in (LSTM, GRU)),
+    *(case(graph, T=2, steps=2) for graph in (RESIDUAL, CONV)),
     case("maml", T=3, iterations=3),
     case("decomposition", T=16, n=1000, r=4),
     case("extraction", WITHIN_BUDGET, T=6, n=10**5, r=2),

@@ -6,8 +6,10 @@ from itertools import pairwise
 import torch
 from torch import Tensor, nn
 
-from .errors import InputError, check_count, check_number
-from .reference.networks import euler_states
+from .errors import InputError, check_choice, check_count, check_number
+from .reference.networks import integrated_states
+
+_STAGES = {"euler": 1, "rk4": 4}
 
 
 class EulerStateSpace(nn.Module):
@@ -21,8 +23,11 @@ class EulerStateSpace(nn.Module):
         outputs: how many of the states are observed. By default all.
         activation: makes the module that follows each hidden layer.
         initial_state: x₀ is zero unless this is set. Then the input has `states` more features,
-            which hold x₀ at step 0; `pack` puts them there.
+            which hold x₀ at step 0; `pack` puts them there. `inputs` may then be 0.
+        method: "rk4" takes each step by Runge-Kutta 4, with uₜ held over the step.
     """
+
+    method = "euler"  # of a module that was pickled without one
 
     def __init__(
         self,
@@ -34,6 +39,7 @@ class EulerStateSpace(nn.Module):
         dt: float = 1.0,
         activation: Callable[[], nn.Module] = nn.Tanh,
         initial_state: bool = False,
+        method: str = "euler",
     ) -> None:
         super().__init__()
         widths = list(hidden) if isinstance(hidden, Sequence) else [hidden]
@@ -44,6 +50,7 @@ class EulerStateSpace(nn.Module):
         for width in widths:
             check_count("hidden", width, 1)
         check_number("dt", dt)
+        check_choice("method", method, tuple(_STAGES))
         if outputs > states:
             raise InputError(
                 f"outputs={outputs} is above states={states}. Add states, or follow this module "
@@ -52,7 +59,7 @@ class EulerStateSpace(nn.Module):
         if isinstance(activation, nn.Module) or not callable(activation):
             raise InputError("activation must make a module: pass nn.ReLU, not nn.ReLU().")
         self.inputs, self.states, self.outputs = inputs, states, outputs
-        self.dt, self.initial_state = float(dt), initial_state
+        self.dt, self.initial_state, self.method = float(dt), initial_state, method
 
         self.dynamics = nn.Sequential()
         for index, sizes in enumerate(pairwise([states + inputs, *widths, states])):
@@ -62,6 +69,11 @@ class EulerStateSpace(nn.Module):
         with torch.no_grad():
             for param in self.dynamics[-1].parameters():
                 param.mul_(0.01)
+
+    @property
+    def stages(self) -> int:
+        """How often a step evaluates f."""
+        return _STAGES[self.method]
 
     @staticmethod
     def pack(inputs: Tensor, initial_state: Tensor) -> Tensor:
@@ -87,9 +99,9 @@ class EulerStateSpace(nn.Module):
 
     def forward(self, inputs: Tensor) -> Tensor:
         self.check_inputs(inputs)
-        states = euler_states(self.dynamics, inputs, self.states, self.dt, self.initial_state)
-        return states[..., : self.outputs]
+        settings = self.states, self.dt, self.initial_state, self.stages
+        return integrated_states(self.dynamics, inputs, *settings)[..., : self.outputs]
 
     def extra_repr(self) -> str:
-        names = "inputs", "states", "outputs", "dt", "initial_state"
+        names = "inputs", "states", "outputs", "dt", "initial_state", "method"
         return ", ".join(f"{name}={getattr(self, name)}" for name in names)

@@ -12,8 +12,8 @@ _Made = tuple[nn.Module, tuple[int, ...]]  # a model, and the shape of a sample
 
 
 def _normalized(width: int, length: int) -> _Made:
-    first = nn.Linear(length, width), nn.LayerNorm(width), nn.ELU()
-    return nn.Sequential(*first, nn.Linear(width, width), nn.ELU(), nn.Linear(width, 1)), (length,)
+    first = nn.Linear(length, width), nn.LayerNorm(width), nn.Mish()
+    return nn.Sequential(*first, nn.Linear(width, width), nn.Mish(), nn.Linear(width, 1)), (length,)
 
 
 def _convolutional(width: int, length: int) -> _Made:

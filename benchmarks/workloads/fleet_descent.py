@@ -20,12 +20,30 @@ _TOLERANCE = 1e-3
 
 
 class Runoff(nn.Module):
-    def __init__(self) -> None:
+    def __init__(self, cell: Callable[..., nn.Module] = nn.LSTM) -> None:
         super().__init__()
-        self.lstm, self.head = nn.LSTM(4, 20, batch_first=True), nn.Linear(20, 1)
+        self.cell, self.head = cell(4, 20, batch_first=True), nn.Linear(20, 1)
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.head(self.lstm(x)[0][:, -1])
+        return self.head(self.cell(x)[0][:, -1])
+
+
+class Residual(nn.Module):
+    """The last of nine inputs is one of ten kinds."""
+
+    def __init__(self, width: int = 32) -> None:
+        super().__init__()
+        self.kinds, self.first = nn.Embedding(10, 4), nn.Linear(12, width)
+        self.blocks = nn.ModuleList(
+            nn.Sequential(nn.LayerNorm(width), nn.Linear(width, width), nn.SiLU()) for _ in range(2)
+        )
+        self.head = nn.Linear(width, 1)
+
+    def forward(self, x: Tensor) -> Tensor:
+        h = self.first(torch.cat([x[:, :8], self.kinds(x[:, 8].long())], dim=1))
+        for block in self.blocks:
+            h = h + block(h)
+        return self.head(h)
 
 
 def adapt(setting: Setting, T: int, steps: int, r: int = 16, stacked: bool = False) -> Race:
@@ -46,11 +64,30 @@ def finetune(setting: Setting, T: int, steps: int, width: int = 40, engine: str 
     return _race(setting, work, flops_of_a_step(model, 64), 1000 // steps, engine=engine)
 
 
-def finetune_euler(setting: Setting, T: int, steps: int, length: int = 256) -> Race:
+def finetune_residual(setting: Setting, T: int, steps: int) -> Race:
+    """A residual network with LayerNorm and an Embedding, on batches of 64."""
+    model, inputs = Residual().to(setting.device), torch.randn(T, 512, 9, device=setting.device)
+    inputs[..., 8] = torch.randint(10, (T, 512))
+    work = Training(model, inputs, torch.randn_like(inputs[..., :1]) + 1, steps, 1e-4, 64)
+    return _race(setting, work, 6 * 64 * (12 + 2 * 32 + 1) * 32, 1000 // steps)
+
+
+def finetune_conv(setting: Setting, T: int, steps: int, length: int = 32) -> Race:
+    """Two convolutions of 16 channels and a head, on batches of 32 windows of 4 channels."""
+    layers = nn.Conv1d(4, 16, 3, padding=1), nn.ReLU(), nn.Conv1d(16, 16, 3, padding=1), nn.ReLU()
+    model = nn.Sequential(*layers, nn.Flatten(), nn.Linear(16 * length, 1)).to(setting.device)
+    work = Training(model, *_data(model, T, 128, 4, length), steps, 1e-4, 32)
+    return _race(setting, work, 2 * 32 * length * 16 * (2 * 12 + 3 * 48 + 3), 1000 // steps)
+
+
+def finetune_euler(
+    setting: Setting, T: int, steps: int, length: int = 256, method: str = "euler"
+) -> Race:
     """A state-space network 3-50-2, on batches of 16 sequences."""
-    model = sg.EulerStateSpace(1, 2, 50, outputs=1).to(setting.device)
+    model = sg.EulerStateSpace(1, 2, 50, outputs=1, method=method).to(setting.device)
     work = Training(model, *_data(model, T, 64, length, 1), steps, 1e-5, 16)
-    return _race(setting, work, 2 * 700 * 16 * length, 1, cells.euler_gradients)
+    flops = 2 * 700 * 16 * length * model.stages
+    return _race(setting, work, flops, 1, partial(cells.euler_gradients, method))
 
 
 def finetune_lstm(setting: Setting, T: int, steps: int, length: int = 365) -> Race:
@@ -58,6 +95,13 @@ def finetune_lstm(setting: Setting, T: int, steps: int, length: int = 365) -> Ra
     model = Runoff().to(setting.device)
     work = Training(model, *_data(model, T, 128, length, 4), steps, 1e-3, 64)
     return _race(setting, work, 2 * 5440 * 64 * length, T, cells.lstm_gradients)
+
+
+def finetune_gru(setting: Setting, T: int, steps: int, length: int = 365) -> Race:
+    """A GRU 4-20, on batches of 64 sequences."""
+    model = Runoff(nn.GRU).to(setting.device)
+    work = Training(model, *_data(model, T, 128, length, 4), steps, 1e-3, 64)
+    return _race(setting, work, 2 * 4080 * 64 * length, min(T, 4), cells.gru_gradients)
 
 
 def _data(model: nn.Module, *shape: int) -> tuple[Tensor, Tensor]:

@@ -99,3 +99,51 @@ class _GaussNewton:
             z, residuals = trial.where(better, z), new_residuals.where(better, residuals)
             energy, damping = energy.fmin(new_energy), damping * torch.where(better, 0.3, 10.0)
         return z
+
+
+class _Discharge(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.lstm, self.head = nn.LSTM(4, 20, batch_first=True), nn.Linear(20, 1)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.head(self.lstm(x)[0])
+
+
+def solve_lstm(setting: Setting, T: int, length: int = 365, r: int = 32, known: int = 64) -> Race:
+    """One sequence to a task, observed at every step. A task is a leaky store with its own time
+    constant and gains. `tune` gets a third as many episodes as there are `known` tasks."""
+    torch.manual_seed(0)
+    lags = torch.arange(length)[:, None] - torch.arange(length)
+
+    def task(sequences: int) -> tuple[Tensor, Tensor]:
+        x, keep = torch.randn(sequences, length, 4), 0.7 + 0.25 * torch.rand(())
+        inflow = (x @ (0.5 + 0.3 * torch.randn(4, 1))).tanh()
+        y = (1 - keep**2).sqrt() * torch.tril(keep ** lags.clamp_min(0)) @ inflow
+        return x, y + 0.05 * torch.randn_like(y)
+
+    def episodes(count: int) -> list[tuple[tuple[Tensor, Tensor], ...]]:
+        return [((x[:1], y[:1]), (x[1:], y[1:])) for x, y in map(task, [3] * count)]
+
+    sources = [task(16) for _ in range(known)]
+    pooled = [tuple(map(torch.cat, zip(*sources, strict=True)))]
+    model = sg.finetune(_Discharge(), pooled, mse_loss, 4 * known, 1e-2, 32).model(0)
+    space = sg.learn_subspace(model, sources, mse_loss, 2 * known, rank=r, lr=3e-3)
+    tuning, (supports, queries) = episodes(known // 3), zip(*episodes(T), strict=True)
+    inputs, targets = stacked(queries)
+
+    def tuned() -> sg.TaskModels:
+        best = sg.tune(model, space, tuning, mse_loss, margin=1)
+        return sg.adapt(model, space, supports, mse_loss, best.lr, best.steps, guard=False)
+
+    def predicted(fleet: sg.TaskModels) -> Tensor:
+        return torch.stack(fleet.predict(inputs))
+
+    ours = partial(sg.solve, model, space, supports)
+    bar = 1.05 * float(mse_loss(predicted(tuned()), targets))
+    contenders = {
+        OURS: Contender(ours, bar, predicted),
+        "tune + adapt": Contender(tuned, bar, predicted),
+    }
+    needs = {"sgemm": 4 * int(ours().steps.sum()) * length * space.size * r}
+    return Race(contenders, targets, lambda found, true: float(mse_loss(found, true)), needs)

@@ -6,19 +6,52 @@
 
 namespace subgd {
 
-enum class Activation : int32_t { kRelu, kTanh, kSigmoid, kGelu, kGeluTanh, kSilu };
-enum class LayerKind : int32_t { kLinear, kActivation, kDropout, kLstm, kEuler, kLastStep };
+// The slope of kGelu and of those after it does not follow from the value.
+enum class Activation : int32_t {
+  kRelu,
+  kTanh,
+  kSigmoid,
+  kGelu,
+  kGeluTanh,
+  kSilu,
+  kElu,
+  kLeakyRelu,
+  kSoftplus,
+  kExp
+};
+// From kLstm on, the steps of a sequence interact.
+enum class LayerKind : int32_t {
+  kLinear,
+  kActivation,
+  kDropout,
+  kMix,
+  kMultiply,
+  kAffine,
+  kNormalize,
+  kEmbedding,
+  kLstm,
+  kGru,
+  kEuler,
+  kLastStep,
+  kMeanStep
+};
 
 // Weights are named by where they start in theta followed by the frozen values.
 constexpr int64_t kAbsent = -1;
 
+// A row of Mix's table: y[to + i] gains x[from + i], or that of the other operand, for i < count.
+struct MixRun {
+  int64_t to, from, count, is_other;
+};
+
 struct LayerSpec {
   LayerKind kind;
   int64_t inputs, outputs;
-  int64_t weight = kAbsent, bias = kAbsent;                // Linear and LSTM
-  int64_t hidden_weight = kAbsent, hidden_bias = kAbsent;  // LSTM
+  int64_t weight = kAbsent, bias = kAbsent;                // Linear, Embedding and LSTM
+  int64_t hidden_weight = kAbsent, hidden_bias = kAbsent;  // LSTM and GRU
 
   Activation activation = Activation::kRelu;
+  float parameter = 0;  // of an activation; or Normalize's eps
 
   double rate = 0;  // Dropout
   int64_t draw = 0;
@@ -28,6 +61,18 @@ struct LayerSpec {
   int64_t inner = 0;   // its dynamics are this many layers, which follow it in the list
   float dt = 0;
   bool initial_state = false;
+  int64_t stages = 1;  // 4 for Runge-Kutta
+
+  // How many layers back its operands are, not counting inner ones. Before the first is the input.
+  int64_t source = 1, other = 0;
+  int64_t other_inputs = 0;
+
+  int64_t groups = 1;  // Linear and Normalize treat so many runs of the features alike
+  bool centered = true;
+  int64_t rows = 0, padding = kAbsent;  // Embedding
+  float scale = 1, other_scale = 1;     // Mix
+  const int64_t* table = nullptr;       // Mix's runs, or Affine's places
+  int64_t table_size = 0;
 };
 
 struct Network {
@@ -39,14 +84,29 @@ struct Network {
   bool recurrent, last_step_only;
 };
 
-enum class LossKind : int32_t { kSquared, kAbsolute, kHuber, kCrossEntropy };
+enum class LossKind : int32_t {
+  kSquared,
+  kAbsolute,
+  kHuber,
+  kCrossEntropy,
+  kLogistic,
+  kBinary,
+  kPoisson,
+  kPoissonRate,
+  kGaussian
+};
+enum class Link : int32_t { kNone, kExp, kSoftplus };
 
-// `scale` times the mean over all outputs, or over all labels other than `ignored`.
+// `scale` times the mean over all targets, or over all labels other than `ignored`. If `weighted`,
+// a row's targets are floats, labels too, and are followed by a factor for each; all count.
 struct Loss {
   LossKind kind;
-  float delta;  // Huber
+  float delta;  // Huber's; or what keeps a rate or a variance above 0
   float scale;
   int64_t ignored;
+  bool weighted = false;
+  Link link = Link::kNone;  // the variances are link(the second half of the outputs) + offset
+  float offset = 0;
 };
 
 // [samples][steps][features] with any strides, in elements. Floats, or int64 class labels.

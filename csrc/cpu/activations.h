@@ -99,5 +99,21 @@ inline ValueAndSlope gelu_tanh(Floats x) {
   return gated(x, x * (kLinear + kCubic * square), kLinear + 3 * kCubic * square);
 }
 
+inline ValueAndSlope elu(Floats x, float alpha) {
+  const Floats e = exp_minus(magnitude(x));
+  // Near 0, e^x - 1 by its series, since the difference would cancel.
+  const Floats series = x * polynomial(Lockstep<1>{{x}}, 1, 1 / 2.f, 1 / 6.f, 1 / 24.f, 1 / 120.f,
+                                       1 / 720.f, 1 / 5040.f)[0];
+  return {x > 0 ? x : alpha * (x > -.4f ? series : e - 1), x > 0 ? splat(1) : alpha * e};
+}
+
+// log(1 + e^u) / beta with u = beta x. The logarithm is 2 atanh(z), for z up to 1 / 3.
+inline ValueAndSlope softplus(Floats x, float beta) {
+  const Floats u = beta * x, small = exp_minus(magnitude(u)), z = small / (2 + small);
+  const Floats series = polynomial(Lockstep<1>{{z * z}}, 2, 2 / 3.f, 2 / 5.f, 2 / 7.f, 2 / 9.f,
+                                   2 / 11.f, 2 / 13.f)[0];
+  return {fma(z, series, at_least(u, 0)) / beta, (u < 0 ? small : splat(1)) / (1 + small)};
+}
+
 }  // namespace
 }  // namespace subgd::SUBGD_ISA

@@ -1,7 +1,6 @@
 #include "cpu/evaluator.h"
 
 #include "cpu/losses.h"
-#include "cpu/recurrent.h"
 
 namespace subgd {
 namespace {
@@ -11,7 +10,8 @@ int64_t sample_at(const Batch& batch, int64_t i) { return batch.indices ? batch.
 // How many terms the loss is the mean of.
 int64_t count_terms(const Loss& loss, const Batch& batch) {
   const Samples& targets = batch.task.targets;
-  if (loss.kind != LossKind::kCrossEntropy) return batch.count * targets.steps * targets.features;
+  if (!takes_labels(loss))
+    return batch.count * targets.steps * targets.features / (1 + loss.weighted);
   int64_t count = 0;
   for (int64_t i = 0; i < batch.count; ++i) {
     const int64_t* labels =
@@ -23,13 +23,6 @@ int64_t count_terms(const Loss& loss, const Batch& batch) {
   return count;
 }
 
-bool has_trained_weights(const Pass& pass, const LayerSpec& layer) {
-  return std::any_of(&layer, &layer + 1 + layer.inner, [&](const LayerSpec& s) {
-    return pass.trains(s.weight) || pass.trains(s.bias) || pass.trains(s.hidden_weight) ||
-           pass.trains(s.hidden_bias);
-  });
-}
-
 DropoutKey key_of(const int64_t* keys, int64_t task) {
   return keys ? DropoutKey(keys[task]) : std::nullopt;
 }
@@ -39,15 +32,11 @@ DropoutKey key_of(const int64_t* keys, int64_t task) {
 int64_t gradient_capacity(const Network& network) { return (network.size / kTile + 2) * kTile; }
 
 Evaluator::Evaluator(const Kernels& kernels, const Network& network, Team& team)
-    : team_(team), pass_{kernels, network}, layers_(make_layers(network.layers, network.count)) {
-  while (first_trained_ < layers_.size() &&
-         !has_trained_weights(pass_, layers_[first_trained_]->spec)) {
-    ++first_trained_;
-  }
-  for (size_t i = 0; i < layers_.size(); ++i) {
-    if (layers_[i]->spec.kind == LayerKind::kLastStep) first_on_last_step_ = i + 1;
-  }
-}
+    : team_(team),
+      pass_{kernels, network},
+      graph_(network.layers, network.count, network.size, false),
+      has_groups_(std::any_of(network.layers, network.layers + network.count,
+                              [](const LayerSpec& s) { return s.groups > 1; })) {}
 
 void Evaluator::locate_rows(const Batch& batch) {
   const Samples &inputs = batch.task.inputs, &targets = batch.task.targets;
@@ -75,21 +64,14 @@ void Evaluator::gather(const Samples& inputs, Range range, Slices x) const {
   }
 }
 
-Range Evaluator::steps_of(size_t layer, Range block) const {
-  return {layer >= first_on_last_step_ ? pass_.steps - 1 : block.begin, block.end};
+Range Evaluator::output_steps(Range block) const {
+  return {pass_.network.last_step_only ? pass_.steps - 1 : block.begin, block.end};
 }
 
 void Evaluator::forward_block(const Samples& inputs, Range block, Slices x) {
   team_.check();
   gather(inputs, block, x);
-  for (size_t i = 0; i < layers_.size(); ++i) layers_[i]->forward(pass_, steps_of(i, block));
-}
-
-void Evaluator::connect_back(Slices delta) {
-  for (size_t i = layers_.size(); i-- > first_trained_;) {
-    const int64_t wanted = i > first_trained_ ? layers_[i]->spec.inputs : 0;
-    delta = layers_[i]->connect_back(pass_, delta, wanted);
-  }
+  graph_.forward(pass_, block);
 }
 
 template <class AtOutput>
@@ -100,7 +82,6 @@ void Evaluator::run(const float* theta, const Batch& batch, DropoutKey key, floa
   const int64_t rows = batch.count * (network.recurrent ? 1 : inputs.steps);
   const int64_t chunk = chunk_rows();
   const int64_t steps = pass_.steps = network.recurrent ? inputs.steps : 1;
-  const size_t count = layers_.size();
   pass_.theta = theta;
   pass_.gradient = gradient;
   pass_.dropout = key.has_value();
@@ -111,11 +92,11 @@ void Evaluator::run(const float* theta, const Batch& batch, DropoutKey key, floa
     pass_.rows = std::min(chunk, rows - pass_.first_row);
     pass_.width = round_up(pass_.rows, pass_.kernels.lanes);
     locate_rows(batch);
-    const Slices x = pass_.kept(inputs_, network.inputs), y = connect(layers_, pass_, x, true);
+    const Slices x = pass_.kept(inputs_, network.inputs), y = graph_.connect(pass_, x, true);
     const Slices d_y = gradient ? pass_.block(delta_, network.outputs) : Slices{};
     const auto finish = [&](Range block) {
       const int64_t step_stride = network.last_step_only ? 0 : batch.task.targets.step_stride;
-      for (int64_t t = steps_of(count, block).begin; t < block.end; ++t) {
+      for (int64_t t = output_steps(block).begin; t < block.end; ++t) {
         at_output(y.at(t), t * step_stride, d_y.at(t));
       }
     };
@@ -127,17 +108,13 @@ void Evaluator::run(const float* theta, const Batch& batch, DropoutKey key, floa
     }
     if (!gradient) continue;
 
-    connect_back(d_y);
+    graph_.connect_back(pass_, d_y, 0);
     for (int64_t begin = (steps - 1) / kBlockSteps * kBlockSteps; begin >= 0;
          begin -= kBlockSteps) {
       const Range block = {begin, std::min(begin + kBlockSteps, steps)};
       finish(block);
-      for (size_t i = count; i-- > first_trained_;) {
-        const Range range = steps_of(i, block);
-        if (range.begin >= range.end) continue;
-        layers_[i]->propagate(pass_, range);
-        layers_[i]->accumulate(pass_, range);
-      }
+      graph_.backward(pass_, block,
+                      [&](Layer& layer, Range range) { layer.accumulate(pass_, range); });
     }
   }
 }
@@ -166,7 +143,7 @@ void Evaluator::backward(const float* theta, const Batch& batch, DropoutKey key,
 float Evaluator::loss(const Loss& loss, const float* theta, const Batch& batch, DropoutKey key,
                       float* gradient) {
   const Samples& targets = batch.task.targets;
-  const int64_t bytes = loss.kind == LossKind::kCrossEntropy ? sizeof(int64_t) : sizeof(float);
+  const int64_t bytes = takes_labels(loss) ? sizeof(int64_t) : sizeof(float);
   const double factor = double(loss.scale) / double(std::max<int64_t>(count_terms(loss, batch), 1));
   double sum = 0;
   run(theta, batch, key, gradient, [&](const float* y, int64_t offset, float* delta) {
@@ -199,7 +176,7 @@ int64_t Evaluator::keep_forward(const float* theta, const Samples& inputs, const
         row / per_sample * inputs.sample_stride + row % per_sample * inputs.step_stride;
   }
   const Slices x = pass_.kept(inputs_, pass_.network.inputs);
-  connect(layers_, pass_, x, true);
+  graph_.connect(pass_, x, true);
   for (int64_t begin = 0; begin < steps; begin += kBlockSteps) {
     forward_block(inputs, {begin, std::min(begin + kBlockSteps, steps)}, x);
   }
@@ -210,21 +187,37 @@ void Evaluator::backward_again(int64_t steps,
                                const std::function<void(int64_t, float*)>& fill_delta,
                                const std::function<void(const WeightUse&, Range)>& visit) {
   const Slices d_y = pass_.block(delta_, pass_.network.outputs);
-  connect_back(d_y);
+  graph_.connect_back(pass_, d_y, 0);
   for (int64_t begin = (steps - 1) / kBlockSteps * kBlockSteps; begin >= 0; begin -= kBlockSteps) {
     team_.check();
     const Range block = {begin, std::min(begin + kBlockSteps, steps)};
-    for (int64_t t = steps_of(layers_.size(), block).begin; t < block.end; ++t) {
+    for (int64_t t = output_steps(block).begin; t < block.end; ++t) {
       fill_delta(t, d_y.at(t));
     }
-    for (size_t i = layers_.size(); i-- > first_trained_;) {
-      const Range range = steps_of(i, block);
-      if (range.begin >= range.end) continue;
-      layers_[i]->propagate(pass_, range);
+    graph_.backward(pass_, block, [&](const Layer& layer, Range range) {
       uses_.clear();
-      layers_[i]->list_weights(uses_);
+      layer.list_weights(uses_);
       for (const WeightUse& use : uses_) {
         if (pass_.trains(use.place)) visit(use, range);
+      }
+    });
+  }
+}
+
+void Evaluator::carry(const float* directions, int64_t width,
+                      const std::function<int64_t(int64_t)>& wanted,
+                      const std::function<void(int64_t, int64_t, const float*)>& visit) {
+  const bool recurrent = pass_.network.recurrent;
+  Tangents tangents = {pass_, directions, width, has_groups_ && !recurrent ? 1 : kBlockSteps};
+  const Slices t_y = graph_.connect_tangents(tangents, {});
+  for (; tangents.lane < (recurrent ? pass_.rows : 1); ++tangents.lane) {
+    const int64_t count = recurrent ? wanted(tangents.lane) : pass_.rows;
+    for (int64_t begin = 0; begin < count; begin += tangents.slots) {
+      team_.check();
+      const Range block = {begin, std::min(begin + tangents.slots, count)};
+      graph_.carry(tangents, block);
+      for (int64_t t = output_steps(block).begin; t < block.end; ++t) {
+        recurrent ? visit(tangents.lane, t, t_y.at(t)) : visit(t, 0, t_y.at(t));
       }
     }
   }

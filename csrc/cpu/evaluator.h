@@ -4,7 +4,7 @@
 
 #include <optional>
 
-#include "cpu/layers.h"
+#include "cpu/graph.h"
 #include "cpu/team.h"
 
 namespace subgd {
@@ -37,7 +37,7 @@ class Evaluator {
   static constexpr int64_t kMostRows = 64;
   // A row is a sequence, or, where steps do not interact, one step of one.
   int64_t chunk_rows() const {
-    return pass_.network.recurrent ? 2 * pass_.kernels.lanes : kMostRows;
+    return pass_.network.recurrent || has_groups_ ? 2 * pass_.kernels.lanes : kMostRows;
   }
   // Takes one chunk of any rows through their first `steps`, in eval mode. Returns its width.
   int64_t keep_forward(const float* theta, const Samples& inputs, const int64_t* rows,
@@ -46,6 +46,10 @@ class Evaluator {
   // of a gradient, `visit` gets each use of trained weights, for one block of steps after another.
   void backward_again(int64_t steps, const std::function<void(int64_t, float*)>& fill_delta,
                       const std::function<void(const WeightUse&, Range)>& visit);
+  // Tangents through that chunk, along `directions` [size][width]. `wanted(lane)` says through how
+  // many steps. Calls visit(lane, step, the outputs' tangents).
+  void carry(const float* directions, int64_t width, const std::function<int64_t(int64_t)>& wanted,
+             const std::function<void(int64_t, int64_t, const float*)>& visit);
 
  private:
   // Calls at_output(outputs, targets' offset, delta or null) for each chunk and step of output.
@@ -54,15 +58,13 @@ class Evaluator {
            AtOutput at_output);
   void locate_rows(const Batch& batch);
   void gather(const Samples& inputs, Range range, Slices x) const;
-  Range steps_of(size_t layer, Range block) const;
+  Range output_steps(Range block) const;
   void forward_block(const Samples& inputs, Range block, Slices x);
-  void connect_back(Slices delta);
 
   Team& team_;
   Pass pass_;
-  const Layers layers_;
-  size_t first_trained_ = 0;  // no delta is needed before this layer
-  size_t first_on_last_step_ = SIZE_MAX;
+  Graph graph_;
+  const bool has_groups_;  // a row then has so many values that fewer rows fill the cache
   Buffer inputs_, delta_;
   std::vector<WeightUse> uses_;
   int64_t input_offsets_[kMostRows], target_offsets_[kMostRows];

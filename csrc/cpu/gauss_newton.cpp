@@ -12,142 +12,138 @@ using Values = std::vector<double>;
 
 // gauss_newton.py and damping.py give the reasons for these.
 constexpr int64_t kEasedSteps = 4, kTries = 8;
-constexpr double kEasing = 0.05, kDoubtfulNoise = 1.5, kDoubtfulShare = 0.1, kHuge = 1e36;
-constexpr double kDampingFactor = 4, kGoodShare = 0.25;
+constexpr double kEasing = 0.05, kDoubtfulNoise = 1.5, kDoubtfulShare = 0.1, kScaleDrift = 0.1;
+constexpr double kHuge = 1e36, kDampingFactor = 4, kGoodShare = 0.25;
 
 double dot(const Values& a, const Values& b) {
   return std::inner_product(a.begin(), a.end(), b.begin(), 0.0);
 }
+
+// What a task carries from one step to the next, beside the job's arrays.
+struct Progress {
+  double damping = 0, gain = 0, drift = 0, sensitivity = 0;
+};
 
 struct Point {
   Values z, f;
   double gain = 0;  // how far the objective has fallen
 };
 
-// One task, on one thread.
-class Fit {
+// One step of one task: the search for ever more damping on one Jacobian. It proposes points, and
+// is told their outputs, so that several searches can work out their weights together.
+class Step {
  public:
-  Fit(const Kernels& kernels, Team& team, const Network& network, const GaussNewton& job, int64_t t)
-      : kernels_(kernels),
-        alone_(1, [&team](int64_t) { team.check(); }),
-        network_(network),
+  Step(const Kernels& kernels, const GaussNewton& job, Noise& noise, int64_t task,
+       Progress& progress)
+      : seen(job.tasks[task]),
+        kernels_(kernels),
         job_(job),
-        task_(t),
-        m_(job.request.count),
-        r_(job.request.rank),
-        y_(job.targets + t * m_),
-        w_(job.precisions + t * m_),
-        observed_(std::count_if(w_, w_ + m_, [](double w) { return w > 0; })),
-        narrow_z_(r_),
+        noise_(noise),
+        task_(task),
+        progress_(progress),
+        m_(seen.indices.size()),
+        r_(job.subspace.rank),
+        here_{{job.z + task * r_, job.z + (task + 1) * r_}, {seen.outputs, seen.outputs + m_}},
+        best_(here_),
+        likelihood_(job.likelihood, seen.targets, noise.precisions(task, seen), seen.channels,
+                    seen.outputs),
         J_(m_ * r_),
         s_(std::min(m_, r_)),
         vectors_(s_.size() * s_.size()),
-        residuals_(m_),
-        at_{{job.z + t * r_, job.z + (t + 1) * r_},
-            {job.outputs + t * m_, job.outputs + (t + 1) * m_}} {
-    const IndexedOutputs& all = job.request;
-    const auto indices = all.output_indices.begin() + t * m_;
-    request_ = {all.base,        all.directions,          r_, narrow_z_.data(),
-                {all.inputs[t]}, {indices, indices + m_}, m_};
+        d_(r_),
+        Jd_(m_) {}
+
+  const Observations& seen;
+
+  float* jacobian() { return J_.data(); }
+  const double* proposal() const { return trial_.z.data(); }
+
+  // Once the Jacobian is there. Returns whether there is a proposal.
+  bool start(double easing) {
+    const Values& residuals = likelihood_.residuals();
+    likelihood_.whiten(J_.data(), r_);
+    const Values center = center_for(0);
+    fleet_spectra({kernels_, 1}, {system(residuals, center), 1}, s_.data(), vectors_.data());
+    const double energy = std::accumulate(s_.begin(), s_.end(), 0.0);
+    const double squares = dot(residuals, residuals), count = std::max(seen.observed, 1.0);
+    if (!(energy + squares < kHuge)) {
+      job_.diverged[task_] = true, job_.steps[task_] = 0;
+      std::fill_n(job_.z + task_ * r_, r_, 0.0);
+      return false;
+    }
+    noise_.observe(task_, seen, likelihood_.precisions(), system(residuals, center));
+    job_.spreads[task_] = std::sqrt(energy / count);
+    variance_ = std::max(noise_.variance(task_), easing * squares / count);
+    start_ = objective(here_);
+    propose();
+    return true;
   }
 
-  void run() {
-    Noise noise;
-    double spread = 0;
-    int64_t steps = 0;
-    bool moving = true, diverged = false;
-    for (int64_t step = 0; step < job_.max_steps && moving; ++step) {
-      linearize();
-      const double energy = std::accumulate(s_.begin(), s_.end(), 0.0);
-      const double squares = dot(residuals_, residuals_), count = std::max(observed_, 1.0);
-      if (!(energy + squares < kHuge)) {
-        diverged = true, moving = false, steps = 0;
-        at_.z.assign(r_, 0.0);
-        break;
-      }
-      if (job_.noise.levels) {
-        const Values center = center_for(0);
-        noise = estimate_noise(kernels_, system(residuals_, center), observed_, job_.noise, task_);
-      }
-      const bool easing = step < std::min(kEasedSteps, job_.max_steps - 1);
-      const double eased = easing ? kEasing * squares / count : 0;
-      at_ = search(std::max(noise.variance(), eased));
-      steps += at_.gain > 0;
-      spread = std::sqrt(energy / count);
-      const bool doubtful =
-          noise.level > std::max(kDoubtfulShare * spread, kDoubtfulNoise * job_.typical_level);
-      moving = at_.gain > job_.tolerance / (doubtful ? 100 : 1) || eased > noise.variance();
+  // The outputs at the proposal. Returns whether there is another.
+  bool reach(const float* outputs) {
+    trial_.f.resize(m_);
+    for (int64_t i = 0; i < m_; ++i) trial_.f[i] = seen.weights[i] > 0 ? outputs[i] : 0;
+    trial_.gain = start_ - objective(trial_);
+    if (trial_.gain > best_.gain) best_ = trial_;
+    if ((is_bent_ = !is_bent_)) return propose_bent(), true;
+    if (best_.gain < kGoodShare * promised_ && promised_ > job_.tolerance) {
+      const double curvature = 2 * promised_ / dot(d_, d_);
+      progress_.damping = kDampingFactor * progress_.damping +
+                          (std::isfinite(curvature) ? std::max(curvature, 1.0) : 1);
+      if (++tries_ < kTries) return propose(), true;
     }
-    std::copy(at_.z.begin(), at_.z.end(), job_.z + task_ * r_);
-    std::copy(at_.f.begin(), at_.f.end(), job_.outputs + task_ * m_);
-    job_.levels[task_] = noise.level, job_.doubts[task_] = noise.doubt;
-    job_.lengths[task_] = noise.length, job_.spreads[task_] = spread;
-    job_.steps[task_] = steps, job_.diverged[task_] = diverged, job_.moving[task_] = moving;
+    return finish(), false;
   }
 
  private:
-  void linearize() {
-    std::copy(at_.z.begin(), at_.z.end(), narrow_z_.begin());
-    fleet_jacobians(kernels_, alone_, network_, request_, J_.data());
-    for (int64_t i = 0; i < m_; ++i) {
-      const double root = std::sqrt(w_[i]);
-      residuals_[i] = root * (y_[i] - at_.f[i]);
-      for (int64_t k = i * r_; k < (i + 1) * r_; ++k) J_[k] = w_[i] > 0 ? J_[k] * float(root) : 0;
-    }
-    fleet_spectra({kernels_, 1}, {system(residuals_, at_.z), 1}, s_.data(), vectors_.data());
+  void propose() {
+    const Values& residuals = likelihood_.residuals();
+    ridge(residuals, d_, Jd_);
+    promised_ =
+        (dot(Jd_, residuals) - dot(Jd_, Jd_) / 2) / variance_ - dot(d_, here_.z) - dot(d_, d_) / 2;
+    move_by(d_);
   }
 
-  // The best point that ever more damping finds on the present Jacobian.
-  Point search(double variance) {
-    const double start = objective(at_, variance);
-    Point best = {at_.z, at_.f};
-    Values d(r_), Jd(m_), bent(r_), unused(m_), y(m_);
-    const auto reach = [&](const Values& change) {
-      Point there = moved_by(change);
-      there.gain = start - objective(there, variance);
-      if (there.gain > best.gain) best = there;
-      return there;
-    };
-    for (int64_t attempt = 0; attempt < kTries; ++attempt) {
-      const Values center = center_for(damping_);
-      const double ridge = variance * (1 + damping_);
-      fleet_ridge({kernels_, 1}, {system(residuals_, center), 1}, &ridge, d.data(), Jd.data());
-      const double promised =
-          (dot(Jd, residuals_) - dot(Jd, Jd) / 2) / variance - dot(d, at_.z) - dot(d, d) / 2;
-      // A second attempt allows for how the outputs bent on the way, with no new Jacobian.
-      const Point first = reach(d);
-      for (int64_t i = 0; i < m_; ++i) {
-        const double bend = std::sqrt(w_[i]) * (first.f[i] - at_.f[i]) - Jd[i];
-        y[i] = residuals_[i] - (std::isfinite(bend) ? bend : 0);
-      }
-      fleet_ridge({kernels_, 1}, {system(y, center), 1}, &ridge, bent.data(), unused.data());
-      reach(bent);
-      if (!(best.gain < kGoodShare * promised && promised > job_.tolerance)) break;
-      const double curvature = 2 * promised / dot(d, d);
-      damping_ =
-          kDampingFactor * damping_ + (std::isfinite(curvature) ? std::max(curvature, 1.0) : 1);
-    }
-    damping_ /= kDampingFactor;
-    return best;
+  // A second attempt allows for how the outputs bent on the way, with no new Jacobian.
+  void propose_bent() {
+    Values y(m_), d(r_), unused(m_);
+    for (int64_t i = 0; i < m_; ++i) y[i] = trial_.f[i] - here_.f[i];
+    likelihood_.whiten(y.data(), 1);
+    for (int64_t i = 0; i < m_; ++i)
+      y[i] = likelihood_.residuals()[i] - (std::isfinite(y[i] - Jd_[i]) ? y[i] - Jd_[i] : 0);
+    ridge(y, d, unused);
+    move_by(d);
   }
 
-  Point moved_by(const Values& change) {
-    Point there = at_;
-    for (int64_t k = 0; k < r_; ++k) narrow_z_[k] = float(there.z[k] += change[k]);
-    std::vector<float> f(m_);
-    fleet_indexed_outputs(kernels_, alone_, network_, request_, f.data());
-    for (int64_t i = 0; i < m_; ++i) there.f[i] = w_[i] > 0 ? f[i] : 0;
-    return there;
+  void finish() {
+    const double variance = noise_.variance(task_);
+    std::copy(best_.z.begin(), best_.z.end(), job_.z + task_ * r_);
+    std::copy(best_.f.begin(), best_.f.end(), seen.outputs);
+    job_.steps[task_] += best_.gain > 0;
+    job_.moving[task_] = best_.gain > job_.tolerance || variance_ > variance;
+    fleet_ridge({kernels_, 1}, {system(Values(m_), best_.z), 1}, &variance, d_.data(), Jd_.data());
+    progress_ = {progress_.damping / kDampingFactor, best_.gain, 0, 2 * dot(best_.z, d_)};
+    job_.narrowing[task_] = 0;
+    for (const double s : s_) job_.narrowing[task_] += std::log1p(s / variance) / 2;
   }
 
-  double objective(const Point& point, double variance) const {
-    double squares = 0;
-    for (int64_t i = 0; i < m_; ++i) squares += w_[i] * (y_[i] - point.f[i]) * (y_[i] - point.f[i]);
-    return (squares / variance + dot(point.z, point.z)) / 2;
+  void ridge(const Values& y, Values& d, Values& Jd) const {
+    const double strength = variance_ * (1 + progress_.damping);
+    fleet_ridge({kernels_, 1}, {system(y, center_for(progress_.damping)), 1}, &strength, d.data(),
+                Jd.data());
+  }
+
+  void move_by(const Values& d) {
+    trial_.z = here_.z;
+    for (int64_t k = 0; k < r_; ++k) trial_.z[k] += d[k];
+  }
+
+  double objective(const Point& point) const {
+    return likelihood_.cost(point.f.data()) / variance_ + dot(point.z, point.z) / 2;
   }
 
   Values center_for(double damping) const {
-    Values center = at_.z;
+    Values center = here_.z;
     for (double& entry : center) entry /= -(1 + damping);
     return center;
   }
@@ -157,26 +153,124 @@ class Fit {
   }
 
   const Kernels& kernels_;
-  Team alone_;
+  const GaussNewton& job_;
+  Noise& noise_;
+  const int64_t task_;
+  Progress& progress_;
+  const int64_t m_, r_;
+  const Point here_;
+  Point best_, trial_;
+  const Likelihood likelihood_;
+  std::vector<float> J_;
+  Values s_, vectors_, d_, Jd_;
+  double variance_ = 0, start_ = 0, promised_ = 0;
+  int64_t tries_ = 0;
+  bool is_bent_ = false;
+};
+
+class Fit {
+ public:
+  Fit(const Kernels& kernels, Team& team, const Network& network, const GaussNewton& job)
+      : kernels_(kernels),
+        team_(team),
+        network_(network),
+        job_(job),
+        directions_(kernels, network, job.subspace),
+        noise_(kernels, job.noise),
+        progress_(job.tasks.size()) {}
+
+  void run() {
+    std::vector<int64_t> moving(job_.tasks.size());
+    std::iota(moving.begin(), moving.end(), 0);
+    const int64_t eased =
+        job_.likelihood == LikelihoodKind::kSquared ? std::min(kEasedSteps, job_.max_steps - 1) : 0;
+    for (int64_t step = 0; step < job_.max_steps && !moving.empty(); ++step) {
+      step_all(moving, step < eased ? kEasing : 0);
+      moving = pool_noise();
+      team_.advance(1);
+    }
+  }
+
+ private:
+  // A lane that is done takes the next task, so that the lanes stay full.
+  void step_all(const std::vector<int64_t>& tasks, double easing) {
+    struct Lane {
+      std::unique_ptr<Step> step;
+      bool is_new;
+    };
+    const size_t most = GroupWeights::tasks_in_a_group(kernels_, team_, network_, tasks.size());
+    team_.run(tasks.size(), [&] {
+      GroupWeights weights(kernels_, network_, job_.subspace);
+      Differentiator differentiator(kernels_, network_, team_, directions_);
+      OutputPicker picker(kernels_, network_, team_);
+      std::vector<Lane> lanes;
+      Buffer buffer;
+      while (true) {
+        for (size_t i = 0; i < lanes.size(); ++i) weights.set(i, lanes[i].step->proposal());
+        for (int64_t item; lanes.size() < most && (item = team_.next()) >= 0;) {
+          const int64_t task = tasks[item];
+          weights.set(lanes.size(), job_.z + task * job_.subspace.rank);
+          lanes.push_back(
+              {std::make_unique<Step>(kernels_, job_, noise_, task, progress_[task]), true});
+        }
+        if (lanes.empty()) return;
+        const float* theta = weights.compute(lanes.size());
+        for (auto& [step, is_new] : lanes) {
+          float* outputs = buffer.reserve(step->seen.indices.size());
+          is_new ? differentiator.run(theta, step->seen, step->jacobian())
+                 : picker.run(theta, step->seen, outputs);
+          if (!(is_new ? step->start(easing) : step->reach(outputs))) step.reset();
+          is_new = false, theta += network_.size;
+        }
+        lanes.erase(
+            std::remove_if(lanes.begin(), lanes.end(), [](const Lane& lane) { return !lane.step; }),
+            lanes.end());
+      }
+    });
+  }
+
+  // Returns the tasks that go on. One that had stopped is taken up again if its new noise would
+  // move it.
+  std::vector<int64_t> pool_noise() {
+    const int64_t count = job_.tasks.size();
+    const double* levels = job_.noise.levels;
+    const Values before(levels, levels + count);
+    const bool rescaled = noise_.pool(team_) > kScaleDrift;
+    Values sorted(levels, levels + count);
+    std::nth_element(sorted.begin(), sorted.begin() + (count - 1) / 2, sorted.end());
+    const double typical =
+        std::isnan(job_.typical_level) ? sorted[(count - 1) / 2] : job_.typical_level;
+    std::vector<int64_t> moving;
+    for (int64_t t = 0; t < count; ++t) {
+      Progress& own = progress_[t];
+      own.drift += std::log(levels[t] / before[t]);
+      const bool drifted = own.drift * own.drift * own.sensitivity > job_.tolerance / 10;
+      const bool doubtful =
+          levels[t] > std::max(kDoubtfulShare * job_.spreads[t], kDoubtfulNoise * typical) &&
+          own.gain > job_.tolerance / 100;
+      job_.moving[t] = !job_.diverged[t] && (job_.moving[t] || drifted || rescaled || doubtful);
+      if (job_.moving[t]) moving.push_back(t);
+    }
+    return moving;
+  }
+
+  const Kernels& kernels_;
+  Team& team_;
   const Network& network_;
   const GaussNewton& job_;
-  const int64_t task_, m_, r_;
-  const double *const y_, *const w_;
-  const double observed_;
-  std::vector<float> narrow_z_, J_;
-  Values s_, vectors_, residuals_;
-  Point at_;
-  IndexedOutputs request_;
-  double damping_ = 0;
+  const PaddedDirections directions_;
+  Noise noise_;
+  std::vector<Progress> progress_;
 };
 
 }  // namespace
 
 void fleet_gauss_newton(const Kernels& kernels, Team& team, const Network& network,
                         const GaussNewton& job) {
-  team.run(job.request.inputs.size(), [&] {
-    for (int64_t task; (task = team.next()) >= 0;) Fit(kernels, team, network, job, task).run();
-  });
+  const int64_t count = job.tasks.size();
+  for (int64_t* counts : {job.steps, job.diverged, job.moving}) std::fill_n(counts, count, 0);
+  for (double* values : {job.spreads, job.narrowing}) std::fill_n(values, count, 0.0);
+  Fit(kernels, team, network, job).run();
 }
 
 }  // namespace subgd

@@ -2,6 +2,7 @@
 // the standard library's included: see kernels.h.
 #include "cpu/kernels.h"
 
+#include "cpu/feature_kernels.h"
 #include "cpu/group_kernels.h"
 #include "cpu/jacobian_kernels.h"
 #include "cpu/layer_kernels.h"
@@ -248,6 +249,15 @@ constexpr Kernels make_table() {
   table.activate = activate;
   table.times_slope = times_slope;
   table.add_scaled = add_scaled;
+  table.multiply = multiply_values;
+  table.scale_features = scale_features;
+  table.move = move_features;
+  table.affine = affine;
+  table.affine_sums = affine_sums;
+  table.normalize = normalize;
+  table.normalize_backward = normalize_backward;
+  table.gru_cell = gru_cell;
+  table.gru_cell_backward = gru_cell_backward;
   table.lstm_cell = lstm_cell;
   table.lstm_cell_backward = lstm_cell_backward;
   return table;

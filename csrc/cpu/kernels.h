@@ -99,6 +99,29 @@ struct LstmStep {
   float* tanh_c;
 };
 
+// One time step of a GRU. `gates` holds r, z and n, each of `count` values like the rest.
+// `candidate` is the state's share of n, before r scales it.
+struct GruStep {
+  int64_t count;
+  float *gates, *candidate;
+  const float* h_before;
+};
+
+// `count` features from `from` on are scaled, and go to those from `to` on.
+struct Move {
+  enum Kind { kCopy, kAdd, kClear };
+  int64_t to, from, count;
+  Kind kind;
+};
+
+// y is [groups][features][width], and `factors` [groups][width] are 1 / sqrt(variance + eps).
+struct Normalized {
+  int64_t groups, features, width;
+  bool centered;
+  float eps;
+  float *y, *factors;
+};
+
 // J is [rows][columns]. With k the lesser of the two, `s` [k] and the rows of `vectors` [k][k] are
 // the eigenvalues and eigenvectors of the smaller of J J^T and J^T J.
 struct System {
@@ -173,12 +196,31 @@ struct Kernels {
   void (*outer)(const Outer&);
   // As `outer`, but keeps the samples apart: `sums` is [rows][columns][width]. No row sums.
   void (*outer_by_lane)(const Outer&);
-  // The slope of GELU and SiLU does not follow from y, so they also fill `slopes`.
-  void (*activate)(Activation, const float* x, int64_t count, float* y, float* slopes);
+  // Those whose slope does not follow from y also fill `slopes`.
+  void (*activate)(Activation, float parameter, const float* x, int64_t count, float* y,
+                   float* slopes);
   // `kept` is y, or the slopes where `activate` gave any.
   void (*times_slope)(Activation, const float* kept, int64_t count, float* delta);
   // out = a + scale * b, with null for a of zeros.
   void (*add_scaled)(const float* a, float scale, const float* b, int64_t count, float* out);
+  void (*multiply)(const float* a, const float* b, int64_t count, float* out);
+  // y[i] = factors[i stride] x[i], plus the old y[i] if `add`, for [features][width].
+  void (*scale_features)(const float* factors, int64_t stride, const float* x, int64_t features,
+                         int64_t width, float* y, bool add);
+  void (*move)(const Move*, int64_t count, float scale, const float* x, int64_t width, float* y);
+  // y[i] = x[i] pairs[2 i], plus pairs[2 i + 1] if it `shifts`, for [features][width].
+  void (*affine)(const float* x, const float* pairs, bool shifts, int64_t features, int64_t width,
+                 float* y);
+  // The gradients of those pairs.
+  void (*affine_sums)(const float* delta, const float* x, int64_t features, int64_t width,
+                      float* sums);
+  void (*normalize)(const Normalized&, const float* x);
+  void (*normalize_backward)(const Normalized&, float* delta);
+  // From the gates' shares of the input and of the state. The first may lie in `gates`.
+  void (*gru_cell)(const GruStep&, const float* of_input, const float* of_state, float* h);
+  // The state's delta is d_y and both halves of d_h. Leaves its direct part in the first half.
+  void (*gru_cell_backward)(const GruStep&, const float* d_y, float* d_h, float* d_of_input,
+                            float* d_of_state);
   // Activates the gates in place, and fills c, tanh_c and h.
   void (*lstm_cell)(const LstmStep&, float* h);
   // Takes d_c one step back in time.

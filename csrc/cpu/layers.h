@@ -71,35 +71,99 @@ struct Pass {
                     Slices x, Range range);
 };
 
+// What the layers share while they carry tangents through a chunk whose values are kept. A tangent
+// [feature][direction] is a value's derivative along each direction of the weights. What the layers
+// take for steps are those of the sequence in `lane` or, where steps do not interact, the lanes.
+struct Tangents {
+  const Pass& pass;
+  const float* directions;  // [size][width]
+  int64_t width;            // the directions, in whole vectors
+  int64_t slots;            // steps in a block, a power of two
+  int64_t lane = 0;
+
+  // The features of these lie pass.width apart.
+  Slices values(Slices kept) const {
+    return pass.network.recurrent ? Slices{kept.data + lane, kept.stride, kept.wrap}
+                                  : Slices{kept.data, 1, -1};
+  }
+  Slices block(Buffer& buffer, int64_t features) const {
+    return {buffer.reserve(slots * features * width), features * width, slots - 1};
+  }
+  const float* directions_of(int64_t place) const {
+    return pass.trains(place) ? directions + place * width : nullptr;
+  }
+
+  // Sets t_y to the change of W x + bias that comes from the weights, or adds that.
+  void drive(int64_t weight, int64_t bias, int64_t outputs, int64_t inputs, Slices x, Range range,
+             Slices t_y, bool add = false) const;
+  // t_y += W t_x
+  void carry(const float* W, int64_t outputs, int64_t inputs, const float* t_x, float* t_y) const {
+    pass.kernels.matmul(
+        {W, inputs, 1, t_x, width, t_y, width, outputs, inputs, width, nullptr, true});
+  }
+  // t_y[i] = factors[i stride] t_x[i], or adds that.
+  void scale(const float* factors, int64_t stride, const float* t_x, int64_t features, float* t_y,
+             bool add = false) const {
+    pass.kernels.scale_features(factors, stride, t_x, features, width, t_y, add);
+  }
+};
+
 // One tensor of weights [outputs][inputs], whose gradient is the sum of delta x^T. A bias has no x.
 struct WeightUse {
   int64_t place, outputs, inputs;
   Slices delta, x;
+  int64_t groups = 1;                // runs of delta and of x, whose sums add up
+  const LayerSpec* table = nullptr;  // an Embedding's, if x holds row numbers
 };
 
-// Per chunk: `connect` from first to last, `connect_back` from last to first if there is to be a
-// backward pass, `forward` over ascending blocks, then `propagate` and `accumulate` over descending
-// ones. A delta is the loss's gradient with respect to a layer's input or output.
+// An op at one place in a graph. Per chunk, the graph fills in the operands and calls `connect`. If
+// there is to be a backward pass, it fills in d_y and what is wanted, and calls `connect_back`.
+// Then come `forward` over ascending blocks, and `propagate` and `accumulate` over descending ones.
+// A delta is the loss's gradient with respect to a value, and whoever gets one may overwrite it.
+//
+// A Jacobian comes either from backward passes, by `list_weights`, or from `connect_tangents` and
+// then `carry` over ascending blocks.
 class Layer {
  public:
   explicit Layer(const LayerSpec& spec) : spec(spec) {}
   virtual ~Layer() = default;
 
-  // Returns where the output will be. The layer may overwrite an input that is `disposable`.
-  virtual Slices connect(Pass& pass, Slices input, bool disposable) = 0;
-  // Returns where the input's delta will be, of which only the first `wanted` features count.
-  virtual Slices connect_back(Pass& pass, Slices delta, int64_t wanted) = 0;
+  // Sets y.
+  virtual void connect(Pass& pass) { y = pass.kept(output_, spec.outputs); }
+  // Sets d_x and d_other.
+  virtual void connect_back(Pass& pass) {
+    d_x = pass.block(delta_, wanted ? spec.inputs : 0);
+    if (other_wanted) d_other = pass.block(other_delta_, spec.other_inputs);
+  }
   virtual void forward(Pass& pass, Range range) = 0;
   virtual void propagate(Pass& pass, Range range) = 0;
-  virtual void accumulate(Pass&, Range) {}                     // into the gradient
-  virtual void list_weights(std::vector<WeightUse>&) const {}  // after `connect_back`
+  virtual void accumulate(Pass&, Range) {}  // into the gradient
+  // For the Jacobian, after `connect_back`.
+  virtual void list_weights(std::vector<WeightUse>&) const {}
+  // Sets t_y.
+  virtual void connect_tangents(const Tangents& tangents) {
+    t_y = tangents.block(tangent_, spec.outputs);
+  }
+  virtual void carry(const Tangents& tangents, Range range) = 0;
+  // Whether y is its own, and not needed for the backward pass.
+  virtual bool gives_y_away() const { return false; }
 
   const LayerSpec& spec;
+  Slices x, other, y, d_x, d_other, d_y, t_x, t_other, t_y;
+  bool x_moves = false;                  // or else t_x is zero
+  bool owns_x = false;                   // so that it may overwrite it
+  int64_t wanted = 0, other_wanted = 0;  // only so many features of d_x and d_other count
+
+ private:
+  Buffer output_, delta_, other_delta_, tangent_;
 };
 
-using Layers = std::vector<std::unique_ptr<Layer>>;
+// A layer whose backward pass changes the delta where it lies.
+class InPlace : public Layer {
+ public:
+  using Layer::Layer;
 
-std::unique_ptr<Layer> make_pointwise_layer(const LayerSpec& spec);
-Slices connect(const Layers& layers, Pass& pass, Slices input, bool disposable);
+  void connect_back(Pass&) override { d_x = d_y; }
+};
 
 }  // namespace subgd

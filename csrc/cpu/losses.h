@@ -5,6 +5,11 @@
 
 namespace subgd {
 
+// Whether the targets are int64.
+inline bool takes_labels(const Loss& loss) {
+  return loss.kind == LossKind::kCrossEntropy && !loss.weighted;
+}
+
 // Outputs and deltas are [features][width]. Row i's targets start at targets + offsets[i].
 struct LossOperands {
   const float* outputs;

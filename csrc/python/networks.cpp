@@ -4,6 +4,7 @@
 #include "cpu/evaluator.h"
 #include "cpu/gauss_newton.h"
 #include "cpu/jacobians.h"
+#include "cpu/losses.h"
 
 namespace subgd {
 namespace {
@@ -20,8 +21,40 @@ void run_watched(py::handle report, int threads, const Work& work) {
   work(team);
 }
 
-Dtype target_type(const Loss& loss) {
-  return loss.kind == LossKind::kCrossEntropy ? Dtype::kInt64 : Dtype::kFloat32;
+double* doubles(TensorReader& reader, py::handle tensor, std::initializer_list<int64_t> shape,
+                const char* name) {
+  return static_cast<double*>(reader.dense(tensor, Dtype::kFloat64, shape, {"The tensor", name}));
+}
+
+LikelihoodKind read_likelihood(const std::string& name) {
+  if (name == "squared") return LikelihoodKind::kSquared;
+  if (name == "cross_entropy") return LikelihoodKind::kCrossEntropy;
+  if (name == "binary_cross_entropy") return LikelihoodKind::kBinary;
+  throw InputError("The kernels do not know '" + name + "'");
+}
+
+NoiseArrays read_noise(TensorReader& reader, const py::dict& fields, int64_t tasks) {
+  const auto read = [&](const char* name, std::initializer_list<int64_t> shape) {
+    return doubles(reader, fields[name], shape, name);
+  };
+  const auto floats = [&](const char* name, std::initializer_list<int64_t> shape) {
+    return reader.floats(fields[name], shape, {"The tensor", name});
+  };
+  const int64_t channels = length_of(fields["scales"], -1);
+  NoiseArrays a = {tasks, channels, read("scales", {tasks, channels}), read("levels", {tasks}),
+                   read("lengths", {tasks})};
+  if (fields.contains("grid")) a.grid_size = length_of(fields["grid"], -1);
+  if (!channels || (fields.contains("grid") && a.grid_size < 3))
+    throw InputError("Expected a channel, and at least 3 levels on a grid");
+  if (!a.grid_size) return a;
+  a.grid = read("grid", {a.grid_size}), a.doubts = read("doubts", {tasks});
+  a.log_priors = floats("log_priors", {tasks, a.grid_size}),
+  a.evidence = floats("evidence", {tasks, a.grid_size});
+  if (!fields.contains("families")) return a;
+  a.family_count = length_of(fields["families"], 0);
+  a.families = floats("families", {a.family_count, a.grid_size});
+  a.belief = read("belief", {a.family_count}), a.guess = read("guess", {channels});
+  return a;
 }
 
 }  // namespace
@@ -44,15 +77,16 @@ Network NetworkPlan::read_network(TensorReader& reader) const {
 }
 
 std::vector<Task> NetworkPlan::read_tasks(TensorReader& reader, const py::list& inputs,
-                                          const py::list& targets, Dtype dtype,
+                                          const py::list& targets, const Loss* loss,
                                           bool written) const {
+  const Dtype dtype = loss && takes_labels(*loss) ? Dtype::kInt64 : Dtype::kFloat32;
   std::vector<Samples> xs, ys;
   for (py::handle x : inputs) reader.samples(x, Dtype::kFloat32, false, {"The inputs' tensor"}, xs);
   for (py::handle y : targets) reader.samples(y, dtype, written, {"The targets' tensor"}, ys);
   if (xs.size() != ys.size()) throw InputError("Expected targets for each task's inputs");
   std::vector<Task> tasks;
   for (size_t i = 0; i < xs.size(); ++i) {
-    network_.check_task(tasks.emplace_back(Task{xs[i], ys[i]}), dtype == Dtype::kInt64);
+    network_.check_task(tasks.emplace_back(Task{xs[i], ys[i]}), loss);
   }
   return tasks;
 }
@@ -60,9 +94,9 @@ std::vector<Task> NetworkPlan::read_tasks(TensorReader& reader, const py::list& 
 // What every pass reads, in one order.
 struct NetworkPlan::Operands {
   Operands(const NetworkPlan& plan, py::handle weights, const py::list& inputs,
-           const py::list& targets, Dtype dtype, bool written, py::handle dropout)
+           const py::list& targets, const Loss* loss, bool written, py::handle dropout)
       : network(plan.read_network(reader)),
-        tasks(plan.read_tasks(reader, inputs, targets, dtype, written)),
+        tasks(plan.read_tasks(reader, inputs, targets, loss, written)),
         count(tasks.size()),
         theta(reader.floats(weights, {count, network.size}, {"The weights"})),
         keys(dropout.is_none() ? nullptr : reader.integers(dropout, {count}, {"The keys"})) {}
@@ -88,7 +122,7 @@ struct NetworkPlan::Operands {
 
 void NetworkPlan::fleet_forward(py::handle theta, const py::list& inputs, const py::list& outputs,
                                 py::handle keys, int threads) const {
-  const Operands o(*this, theta, inputs, outputs, Dtype::kFloat32, true, keys);
+  const Operands o(*this, theta, inputs, outputs, nullptr, true, keys);
   o.run(threads, [&](Team& team) {
     subgd::fleet_forward(kernels_, team, o.network, o.tasks, o.theta, o.keys);
   });
@@ -96,7 +130,7 @@ void NetworkPlan::fleet_forward(py::handle theta, const py::list& inputs, const 
 
 void NetworkPlan::fleet_backward(py::handle theta, const py::list& inputs, const py::list& deltas,
                                  py::handle keys, py::handle gradients, int threads) const {
-  Operands o(*this, theta, inputs, deltas, Dtype::kFloat32, false, keys);
+  Operands o(*this, theta, inputs, deltas, nullptr, false, keys);
   float* out = o.gradients(gradients);
   o.run(threads, [&](Team& team) {
     subgd::fleet_backward(kernels_, team, o.network, o.tasks, o.theta, o.keys, out);
@@ -107,7 +141,7 @@ void NetworkPlan::fleet_loss(const py::dict& fields, py::handle theta, const py:
                              const py::list& targets, py::handle keys, py::handle losses,
                              py::handle gradients, int threads) const {
   const Loss loss = read_loss(fields);
-  Operands o(*this, theta, inputs, targets, target_type(loss), false, keys);
+  Operands o(*this, theta, inputs, targets, &loss, false, keys);
   float* values = o.reader.written_floats(losses, {o.count}, {"The losses"});
   float* slopes = gradients.is_none() ? nullptr : o.gradients(gradients);
   o.run(threads, [&](Team& team) {
@@ -115,34 +149,42 @@ void NetworkPlan::fleet_loss(const py::dict& fields, py::handle theta, const py:
   });
 }
 
-IndexedOutputs NetworkPlan::read_indexed(TensorReader& reader, const Network& network,
-                                         const py::tuple& operands) const {
-  IndexedOutputs p;
-  reader.samples(operands[3], Dtype::kFloat32, false, {"The inputs' tensor"}, p.inputs);
-  Samples y = p.inputs[0];
+Subspace NetworkPlan::read_subspace(TensorReader& reader, py::handle base,
+                                    py::handle directions) const {
+  const int64_t rank = length_of(directions, -1);
+  if (!rank) throw InputError("Expected at least one output index and one direction");
+  return {reader.floats(base, {size()}, {"The base"}),
+          reader.floats(directions, {size(), rank}, {"The directions"}), rank};
+}
+
+std::vector<IndexedOutputs> NetworkPlan::read_indexed(TensorReader& reader, const Network& network,
+                                                      py::handle inputs,
+                                                      py::handle output_indices) const {
+  std::vector<Samples> xs;
+  reader.samples(inputs, Dtype::kFloat32, false, {"The inputs' tensor"}, xs);
+  Samples y = xs[0];
   y.steps = network.last_step_only ? 1 : y.steps;
   y.features = network.outputs;
-  network_.check_task({p.inputs[0], y}, false);
-  const int64_t tasks = p.inputs.size();
-  p.rank = length_of(operands[1], -1);
-  p.count = length_of(operands[4], -1);
-  if (!p.count || !p.rank) throw InputError("Expected at least one output index and one direction");
-  p.base = reader.floats(operands[0], {network.size}, {"The base"});
-  p.directions = reader.floats(operands[1], {network.size, p.rank}, {"The directions"});
-  p.z = reader.floats(operands[2], {tasks, p.rank}, {"The coefficients"});
-  // A copy, since another thread could change the tensor after the check.
+  network_.check_task({xs[0], y}, nullptr);
+  const int64_t count = length_of(output_indices, -1);
+  if (!count) throw InputError("Expected at least one output index and one direction");
   const int64_t* indices =
-      reader.integers(operands[4], {tasks, p.count}, {"The output indices' tensor"});
-  p.output_indices.assign(indices, indices + tasks * p.count);
+      reader.integers(output_indices, {int64_t(xs.size()), count}, {"The output indices' tensor"});
   int64_t outputs;
   if (__builtin_mul_overflow(y.count * y.steps, y.features, &outputs) || outputs > INT64_MAX / 8) {
     throw InputError("A task has too many outputs");
   }
-  for (int64_t index : p.output_indices) {
-    if (index < 0 || index >= outputs)
-      throw InputError("An output index lies outside the network's outputs");
+  std::vector<IndexedOutputs> tasks;
+  for (const Samples& x : xs) {
+    // A copy, since another thread could change the tensor after the check.
+    tasks.push_back({x, {indices, indices + count}});
+    indices += count;
+    for (const int64_t index : tasks.back().indices) {
+      if (index < 0 || index >= outputs)
+        throw InputError("An output index lies outside the network's outputs");
+    }
   }
-  return p;
+  return tasks;
 }
 
 void NetworkPlan::run_indexed(IndexedOp op, bool by_direction, const py::tuple& operands,
@@ -150,11 +192,15 @@ void NetworkPlan::run_indexed(IndexedOp op, bool by_direction, const py::tuple& 
   Spans verified;
   TensorReader reader(verified);
   const Network network = read_network(reader);
-  const IndexedOutputs p = read_indexed(reader, network, operands);
-  const int64_t tasks = p.inputs.size();
-  float* out = by_direction ? reader.floats(results, {tasks, p.count, p.rank}, {"The Jacobians"})
-                            : reader.floats(results, {tasks, p.count}, {"The outputs"});
-  run_watched({}, threads, [&](Team& team) { op(kernels_, team, network, p, out); });
+  const std::vector<IndexedOutputs> tasks = read_indexed(reader, network, operands[3], operands[4]);
+  const Subspace subspace = read_subspace(reader, operands[0], operands[1]);
+  const int64_t count = tasks.size(), each = tasks[0].indices.size();
+  const float* z = reader.floats(operands[2], {count, subspace.rank}, {"The coefficients"});
+  float* out = by_direction
+                   ? reader.floats(results, {count, each, subspace.rank}, {"The Jacobians"})
+                   : reader.floats(results, {count, each}, {"The outputs"});
+  run_watched({}, threads,
+              [&](Team& team) { op(kernels_, team, network, subspace, tasks, z, out); });
 }
 
 void NetworkPlan::fleet_indexed_outputs(const py::tuple& operands, py::handle outputs,
@@ -166,39 +212,50 @@ void NetworkPlan::fleet_jacobians(const py::tuple& operands, py::handle rows, in
   run_indexed(subgd::fleet_jacobians, true, operands, rows, threads);
 }
 
-void NetworkPlan::fleet_gauss_newton(const py::dict& job, int threads) const {
+void NetworkPlan::fleet_gauss_newton(const py::dict& job, py::handle report, int threads) const {
   Spans verified;
   TensorReader reader(verified);
   const Network network = read_network(reader);
   GaussNewton g;
-  g.request = read_indexed(reader, network, job["operands"]);
-  const int64_t tasks = g.request.inputs.size(), count = g.request.count;
-  const int64_t levels = length_of(job["grid"], -1), stride = job["stride"].cast<int64_t>();
-  if (stride < 1 || levels == 1 || levels == 2) {
-    throw InputError("Expected a stride of at least 1, and a grid of no levels or at least 3");
+  g.subspace = read_subspace(reader, job["base"], job["directions"]);
+  g.likelihood = read_likelihood(py::str(job["likelihood"]));
+  const int64_t count = length_of(job["z"], 0);
+  g.tasks.resize(count);
+  for (py::handle batch : job["batches"]) {
+    auto indexed =
+        read_indexed(reader, network, batch.attr("inputs"), batch.attr("output_indices"));
+    const int64_t rows = indexed.size(), m = indexed[0].indices.size(),
+                  channels = batch.attr("channels").cast<int64_t>();
+    if (channels < 1 || (g.likelihood == LikelihoodKind::kCrossEntropy && m % channels))
+      throw InputError("Expected all classes of each label");
+    const int64_t* tasks = reader.integers(batch.attr("tasks"), {rows}, {"The tasks' numbers"});
+    const auto field = [&](const char* name) {
+      return doubles(reader, batch.attr(name), {rows, m}, name);
+    };
+    const double *targets = field("targets"), *weights = field("weights");
+    double* outputs = field("outputs");
+    for (int64_t row = 0; row < rows; ++row, targets += m, weights += m, outputs += m) {
+      const int64_t task = tasks[row];
+      if (task < 0 || task >= count) throw InputError("Expected observations of each task");
+      const double observed = std::count_if(weights, weights + m, [](double w) { return w > 0; });
+      g.tasks[task] = {std::move(indexed[row]), targets, weights, outputs, channels, observed};
+    }
   }
-  const auto doubles = [&](const char* name, std::initializer_list<int64_t> shape) {
-    return static_cast<double*>(
-        reader.dense(job[name], Dtype::kFloat64, shape, {"The tensor", name}));
-  };
-  g.targets = doubles("targets", {tasks, count});
-  g.precisions = doubles("precisions", {tasks, count});
-  g.noise = {levels, doubles("grid", {levels}),
-             reader.floats(job["log_priors"], {tasks, levels}, {"The priors"}),
-             doubles("floors", {tasks}), stride};
+  if (!count || std::any_of(g.tasks.begin(), g.tasks.end(),
+                            [](const Observations& seen) { return seen.indices.empty(); })) {
+    throw InputError("Expected observations of each task");
+  }
+  g.noise = read_noise(reader, job["noise"], count);
   g.typical_level = job["typical_level"].cast<double>();
   g.max_steps = job["max_steps"].cast<int64_t>();
   g.tolerance = job["tolerance"].cast<double>();
-  g.z = doubles("z", {tasks, g.request.rank});
-  g.outputs = doubles("outputs", {tasks, count});
-  g.levels = doubles("estimates", {3, tasks});
-  g.doubts = g.levels + tasks;
-  g.lengths = g.doubts + tasks;
-  g.spreads = doubles("spreads", {tasks});
-  g.steps = reader.integers(job["counts"], {3, tasks}, {"The counts"});
-  g.diverged = g.steps + tasks;
-  g.moving = g.diverged + tasks;
-  run_watched({}, threads,
+  g.z = doubles(reader, job["z"], {count, g.subspace.rank}, "z");
+  g.spreads = doubles(reader, job["measures"], {2, count}, "measures");
+  g.narrowing = g.spreads + count;
+  g.steps = reader.integers(job["counts"], {3, count}, {"The counts"});
+  g.diverged = g.steps + count;
+  g.moving = g.diverged + count;
+  run_watched(report, threads,
               [&](Team& team) { subgd::fleet_gauss_newton(kernels_, team, network, g); });
 }
 
@@ -216,10 +273,9 @@ void NetworkPlan::fleet_descent(TensorReader& reader, const py::dict& job, const
   if ((d.rule == Rule::kSubgd) != (basis.rank > 0) || (basis.rank && basis.size != n)) {
     throw InputError("The subspace step, and only that, takes a basis of the network's size");
   }
-  const Dtype dtype = target_type(d.loss);
-  const auto tasks = read_tasks(reader, job["inputs"], job["targets"], dtype, false);
+  const auto tasks = read_tasks(reader, job["inputs"], job["targets"], &d.loss, false);
   const auto held_out =
-      read_tasks(reader, job["held_out_inputs"], job["held_out_targets"], dtype, false);
+      read_tasks(reader, job["held_out_inputs"], job["held_out_targets"], &d.loss, false);
 
   Runs& runs = d.runs;
   const bool shuffled = !job["shuffles"].is_none();

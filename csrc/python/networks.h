@@ -21,9 +21,10 @@ class NetworkPlan {
   void fleet_loss(const py::dict& loss, py::handle theta, const py::list& inputs,
                   const py::list& targets, py::handle keys, py::handle losses, py::handle gradients,
                   int threads) const;
+  // What it writes must be out of autograd's sight.
+  void fleet_gauss_newton(const py::dict& job, py::handle report, int threads) const;
   // `operands` are the base, the directions, z, the inputs and the output indices.
   // The results must be new.
-  void fleet_gauss_newton(const py::dict& job, int threads) const;
   void fleet_indexed_outputs(const py::tuple& operands, py::handle outputs, int threads) const;
   void fleet_jacobians(const py::tuple& operands, py::handle rows, int threads) const;
   // The caller reads the basis, with the same reader. The results must be new tensors.
@@ -36,13 +37,14 @@ class NetworkPlan {
   struct Operands;
   using IndexedOp = decltype(&subgd::fleet_indexed_outputs);
 
-  IndexedOutputs read_indexed(TensorReader& reader, const Network& network,
-                              const py::tuple& operands) const;
+  Subspace read_subspace(TensorReader& reader, py::handle base, py::handle directions) const;
+  std::vector<IndexedOutputs> read_indexed(TensorReader& reader, const Network& network,
+                                           py::handle inputs, py::handle output_indices) const;
   void run_indexed(IndexedOp op, bool by_direction, const py::tuple& operands, py::handle results,
                    int threads) const;
   Network read_network(TensorReader& reader) const;
   std::vector<Task> read_tasks(TensorReader& reader, const py::list& inputs,
-                               const py::list& targets, Dtype dtype, bool written) const;
+                               const py::list& targets, const Loss* loss, bool written) const;
 
   const Kernels& kernels_;
   py::object frozen_;

@@ -17,16 +17,21 @@ class CheckedNetwork {
  public:
   CheckedNetwork(const py::list& layers, int64_t size, int64_t frozen_count);
 
+  CheckedNetwork(const CheckedNetwork&) = delete;
+
   int64_t frozen_count() const { return frozen_count_; }
   Network with(const float* frozen) const;
-  // `labels` says that the targets are classes.
-  void check_task(const Task& task, bool labels) const;
+  // Without a loss, the targets have the shape of the outputs.
+  void check_task(const Task& task, const Loss* loss) const;
 
  private:
   void check_place(int64_t place, int64_t count, bool optional) const;
-  void check_chain(int64_t first, int64_t count, int64_t inputs, int64_t outputs) const;
+  void check_layer(int64_t index) const;
+  // Returns the last of these layers, and whether only the last step is left of its output.
+  std::pair<const LayerSpec*, bool> check_graph(int64_t first, int64_t count, int64_t inputs) const;
 
   std::vector<LayerSpec> layers_;
+  std::vector<std::vector<int64_t>> tables_;  // to which the layers point
   int64_t frozen_count_;
   Network network_;
 };

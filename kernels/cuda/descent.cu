@@ -167,7 +167,8 @@ __device__ __forceinline__ void descend(const Descent& d, const Program& p, int 
 // With more threads on a processor, the registers spill.
 __global__ void __launch_bounds__(kMostTasks* kDescentThreads, 1)
     descent_kernel(const __grid_constant__ Arguments a) {
-  for (int index = slot(); index - threadIdx.y < a.descent.runs.count; index += gridDim.x * blockDim.y) {
+  for (int index = slot(); index - threadIdx.y < a.descent.runs.count;
+       index += gridDim.x * blockDim.y) {
     descend(a.descent, a.program, index);
   }
 }
@@ -221,10 +222,14 @@ Program make_program(const Descent& d, int rows) {
 const char* why_unsupported(const Network& network) {
   const bool euler = network.layers[0].kind == LayerKind::kEuler;
   const bool plain =
-      std::all_of(network.layers + euler, network.layers + network.count,
-                  [](const LayerSpec& s) { return s.kind <= LayerKind::kActivation; });
-  if (!plain || (euler && network.layers[0].inner + 1 < network.count)) {
-    return "the CUDA kernel takes only a stack without dropout, or an Euler network on its own";
+      std::all_of(network.layers + euler, network.layers + network.count, [](const LayerSpec& s) {
+        return s.kind <= LayerKind::kActivation && s.activation <= Activation::kSilu &&
+               s.source == 1 && s.groups == 1;
+      });
+  if (!plain || network.layers[0].stages > 1 ||
+      (euler && network.layers[0].inner + 1 < network.count)) {
+    return "the CUDA kernel takes only a plain stack without dropout, or an Euler network on its "
+           "own";
   }
   return network.count - euler > kMostStages ? "the CUDA kernel takes at most 32 layers" : nullptr;
 }

@@ -34,7 +34,8 @@ class NetworkPlan {
     d.base = at<float>(address("base"));
     d.basis = basis_of(basis);
     d.schedule = read_schedule(job["schedule"]);
-    if (unsupported() || (d.rule == Rule::kSubgd) != (d.basis.rank > 0)) {
+    if (unsupported() || d.loss.weighted || d.loss.kind > LossKind::kCrossEntropy ||
+        (d.rule == Rule::kSubgd) != (d.basis.rank > 0)) {
       throw InputError("The CUDA kernel cannot run this network or rule");
     }
 
@@ -84,7 +85,7 @@ class NetworkPlan {
   }
 
   void measure(const Task& task, int64_t batch_size, Descent& d) const {
-    network_.check_task(task, d.loss.kind == LossKind::kCrossEntropy);
+    network_.check_task(task, &d.loss);
     const Samples& x = task.inputs;
     const bool sampled = batch_size && batch_size < x.count;
     const int64_t rows = (sampled ? batch_size : x.count) * (d.network.recurrent ? 1 : x.steps);

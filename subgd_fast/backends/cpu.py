@@ -10,7 +10,8 @@ from torch import Tensor, get_num_threads
 from .. import forks  # noqa: F401  # its hooks keep those threads from hanging a child
 from ..errors import BackendError
 from ..reference import ops
-from ..reference.networks import Loss, Network
+from ..reference.losses import Loss
+from ..reference.networks import Network
 from ..reference.spectra import Spectra
 from . import factored_blas
 from .basis import Tiles, allocate, unit_of
@@ -90,6 +91,9 @@ class CpuNetworkPlan:
         layers = flat_layers(network.layers)
         self._native = _cpu.NetworkPlan(self._isa, layers, network.size, network.frozen)
 
+    def check_loss(self, loss: Loss) -> None:
+        """These kernels have them all."""
+
     def fleet_forward(self, theta: Tensor, inputs: Tensor, keys: Tensor | None) -> Tensor:
         outputs = theta.new_empty((len(inputs), *self._network.output_shape(*inputs.shape[1:3])))
         self._native.fleet_forward(theta, [inputs], [outputs], keys, get_num_threads())
@@ -129,12 +133,14 @@ class CpuNetworkPlan:
         self._native.fleet_jacobians(operands, J, get_num_threads())
         return J
 
-    def fleet_gauss_newton(self, job: GaussNewtonJob) -> tuple[Tensor, Tensor, Tensor]:
-        estimates, spreads = job.z.new_empty((3, len(job.z))), job.z.new_empty(len(job.z))
-        counts = torch.empty_like(estimates, dtype=torch.int64)
-        results = {"estimates": estimates, "spreads": spreads, "counts": counts}
-        self._native.fleet_gauss_newton(job._asdict() | results, get_num_threads())
-        return estimates, spreads, counts
+    def fleet_gauss_newton(
+        self, job: GaussNewtonJob, report: Callable[[int], object]
+    ) -> tuple[Tensor, Tensor]:
+        measures = job.z.new_empty((2, len(job.z)))
+        counts = job.z.new_empty((3, len(job.z)), dtype=torch.int64)
+        fields = job._asdict() | {"measures": measures, "counts": counts}
+        self._native.fleet_gauss_newton(fields, report, get_num_threads())
+        return measures, counts
 
     def fleet_descent(
         self, job: Job, subspace: CpuPlan | None, report: Callable[[int], object]

@@ -15,7 +15,8 @@ from torch import Tensor
 from torch.func import vmap
 
 from ..errors import InputError
-from ..reference.networks import Loss, Network
+from ..reference.losses import Loss
+from ..reference.networks import Network
 from . import triton
 from .basis import STORAGE_TYPES, Tiles
 from .checks import check_addressable, check_exactly
@@ -103,6 +104,10 @@ class CudaNetworkPlan:
             if not self._native.fits(self._device.index or 0):
                 raise Unsupported("a task does not fit in the GPU's shared memory")
 
+    def check_loss(self, loss: Loss) -> None:
+        if loss.weighted or loss.kind not in ("squared", "absolute", "huber", "cross_entropy"):
+            raise Unsupported("the CUDA kernel has no weights, and no such loss")
+
     def fleet_forward(self, theta: Tensor, inputs: Tensor, keys: Tensor | None) -> Tensor:
         return vmap(self._network)(theta, inputs).contiguous()
 
@@ -126,7 +131,7 @@ class CudaNetworkPlan:
             check_exactly(job.shuffles, (count, 4), device, "The generators", torch.int64)
         if subspace is not None and (subspace.size, subspace.device) != (size, device):
             raise InputError("The basis does not fit the network, or lies on another device.")
-        dtype = torch.int64 if job.loss.kind == "cross_entropy" else torch.float32
+        dtype = torch.int64 if job.loss.takes_labels else torch.float32
         inputs = self._samples([*job.inputs, *job.held_out_inputs], torch.float32)
         targets = self._samples([*job.targets, *job.held_out_targets], dtype)
         if len(inputs) != len(targets) or sum(map(len, job.inputs)) != count:

@@ -7,7 +7,8 @@ from typing import Any, NamedTuple, Protocol, runtime_checkable
 import torch
 from torch import Tensor
 
-from ..reference.networks import Euler, Layer, Loss, Network
+from ..reference.losses import Loss
+from ..reference.networks import Euler, Layer, Network, Recurrent
 
 
 class Unsupported(Exception):
@@ -84,6 +85,9 @@ class NetworkPlan(Protocol):
 
     has_passes: bool  # whether fleet_backward and fleet_loss exist, or only the whole loop
 
+    def check_loss(self, loss: Loss) -> None:
+        """Raises Unsupported unless the kernels have it."""
+
     def fleet_forward(self, theta: Tensor, inputs: Tensor, keys: Tensor | None) -> Tensor: ...
 
     def fleet_backward(
@@ -103,21 +107,30 @@ class NetworkPlan(Protocol):
         means all of them."""
 
 
-class GaussNewtonJob(NamedTuple):
-    """B tasks with m observed outputs each, in float64. Its reference is `GaussNewton.run`."""
+class ObservedBatch(NamedTuple):
+    """B tasks with m observed outputs each. The last three are [B, m], in float64."""
 
-    operands: tuple[Tensor, ...]  # those of `fleet_jacobians`
-    targets: Tensor  # [B, m]
-    precisions: Tensor  # [B, m]
-    grid: Tensor  # [levels] of log σ; empty if the noise is given
-    log_priors: Tensor  # [B, levels], in float32
-    floors: Tensor  # [B]: the least level
-    stride: int  # between the residuals of one output
-    typical_level: float
+    tasks: Tensor  # [B]: their rows in the job
+    inputs: Tensor
+    output_indices: Tensor
+    channels: int
+    targets: Tensor
+    weights: Tensor
+    outputs: Tensor  # those at z, which the result overwrites
+
+
+class GaussNewtonJob(NamedTuple):
+    """Its reference is `GaussNewton.run`."""
+
+    base: Tensor
+    directions: Tensor
+    likelihood: str
+    batches: list[ObservedBatch]
+    noise: dict[str, Tensor]  # see `GivenNoise.arrays`
+    typical_level: float  # NaN for the median
     max_steps: int
     tolerance: float
-    z: Tensor  # [B, r]: the start, which the result overwrites
-    outputs: Tensor  # [B, m]: those at z, likewise
+    z: Tensor  # [T, r] in float64: the start, which the result overwrites
 
 
 @runtime_checkable
@@ -131,9 +144,11 @@ class IndexedOutputsPlan(Protocol):
         self, base: Tensor, directions: Tensor, z: Tensor, inputs: Tensor, output_indices: Tensor
     ) -> Tensor: ...
 
-    def fleet_gauss_newton(self, job: GaussNewtonJob) -> tuple[Tensor, Tensor, Tensor]:
-        """The noise's levels, doubts and lengths [3, B]; the spreads [B]; and the steps, and
-        whether a task diverged and still moves [3, B]."""
+    def fleet_gauss_newton(
+        self, job: GaussNewtonJob, report: Callable[[int], object]
+    ) -> tuple[Tensor, Tensor]:
+        """The spreads and the narrowing [2, T]; and the steps, and whether a task diverged and
+        still moves [3, T]."""
 
     def fleet_jacobians(
         self, base: Tensor, directions: Tensor, z: Tensor, inputs: Tensor, output_indices: Tensor
@@ -157,10 +172,11 @@ def job_fields(job: Job, results: Results) -> dict[str, Any]:
 
 def kept_features(network: Network) -> int:
     """At most this many values of one sample and step are kept for the backward pass."""
-    per_output = {"Lstm": 7, "Activation": 2, "Dropout": 2}
-    return sum(
-        layer["inputs"] * ((index == 0) + (layer["kind"] in ("Euler", "Lstm")))
-        + layer.get("states", 0)
-        + layer["outputs"] * per_output.get(layer["kind"], 1)
-        for index, layer in enumerate(flat_layers(network.layers))
-    )
+
+    def kept(layer: Layer) -> int:
+        own = layer.kept * layer.outputs + layer.inputs * isinstance(layer, Recurrent)
+        if isinstance(layer, Euler):
+            return layer.stages * (own + layer.states + sum(map(kept, layer.dynamics)))
+        return own
+
+    return network.layers[0].inputs + sum(map(kept, network.layers))

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ..reference import networks as nets
 from ..reference import ops
+from ..reference.losses import Loss
 from .basis import Tiles
 from .interface import HALF_TYPES, Backend, Differences, Plan, Slot, SubAdamGroup
 from .networks import Job, LoopSettings, Unsupported
@@ -126,7 +127,7 @@ class FleetSteps:
     def _check_descent(self, backend: Backend, network: nets.Network, draw: _Numbers) -> None:
         native = backend.network(network)
         plan = draw.plan(backend, self.storage, [Slot("theta", (network.size,))])
-        base, rates, loss = draw(network.size) / 3, draw(2).abs(), nets.Loss("squared")
+        base, rates, loss = draw(network.size) / 3, draw(2).abs(), Loss("squared")
         x, y = draw(2, 35, 4, network.layers[0].inputs), draw(2, 35, 4, 2)
         one_step = LoopSettings(1, 0, 0, 0, 0, 1e6, 0, 0, 0)
         job = Job(loss, base, "subgd", one_step, [x], [y], [], [], rates, rates.long(), None)

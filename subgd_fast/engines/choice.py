@@ -6,7 +6,8 @@ from dataclasses import replace
 from statistics import fmean
 
 import torch
-from torch import nn
+from torch import Tensor, nn
+from torch.utils._pytree import tree_map
 
 from ..backends.interface import Backend
 from ..backends.networks import Unsupported
@@ -24,10 +25,12 @@ from .held_buffers import warn_of_held_buffers
 from .loop import LoopEngine
 from .losses import LossFn, loss_of_outputs, size_of_outputs
 from .native import NativeEngine
+from .native_checks import check_lookups, check_outputs, check_targets
 from .process_state import PROCESS_STATE
 from .randomness import TrialGenerator
 from .recognition.eligibility import check_eligible
-from .recognition.recognizer import RecognizedModel, plain_inputs, recognize_loss
+from .recognition.loss_recognizer import recognize_loss
+from .recognition.recognizer import RecognizedModel
 from .vmap import VmapEngine
 
 ENGINES = "auto", "native", "vmap", "loop", "compile"
@@ -100,9 +103,12 @@ def _native_engine(
         check_eligible(original)
     if work.loss_fn is None:
         raise Unsupported("the loss is the model's own")
-    recognized = RecognizedModel(model, [tuple(plain_inputs(b).shape[1:]) for b in work.examples])
-    reason, plan = "the model is a chain of native layers", backend.network(recognized.network)
-    return NativeEngine(model, work.loss_fn, reason, recognized=recognized, plan=plan)
+    recognized = RecognizedModel(model, work.examples)
+    reason, plan = "the model is made of native layers", backend.network(recognized.network)
+    engine = NativeEngine(model, work.loss_fn, reason, recognized=recognized, plan=plan)
+    for tasks in work.sets:
+        check_lookups(engine, tasks, work.examples[0])
+    return engine
 
 
 def _with_loss(engine: NativeEngine, original: nn.Module, backend: Backend, work: Work) -> Engine:
@@ -112,11 +118,15 @@ def _with_loss(engine: NativeEngine, original: nn.Module, backend: Backend, work
     try:
         if work.loss_fn is size_of_outputs:
             raise Unsupported("there is none")
-        if any(tasks.datasets or tasks.weighted for tasks in work.sets):
-            raise Unsupported("some tasks have weights or are Datasets")
+        if any(tasks.datasets for tasks in work.sets):
+            raise Unsupported("some tasks are Datasets")
         with TrialGenerator(engine.model.device):
             loss = recognize_loss(work.loss_fn, engine.recognized, work.examples)
-        engine = replace(engine, loss=loss)
+        engine.plan.check_loss(loss)
+        for tasks in work.sets:
+            check_targets(loss, engine.network.layers[-1].outputs, tasks)
+        check_outputs(with_loss := replace(engine, loss=loss), work.examples[0])
+        engine = with_loss
         steps = "torch steps between native passes"
         how = f"{steps if work.stepwise else 'the whole loop is one call'}, with the "
         how += f"{loss.kind.replace('_', '-')} loss"
@@ -125,11 +135,13 @@ def _with_loss(engine: NativeEngine, original: nn.Module, backend: Backend, work
             raise
         how = f"torch evaluates the loss between native passes, because {error}"
         engine = _with_any_loss(engine, original, work.loss_fn, work)
-    for tasks in work.sets:
-        engine.check_labels(tasks)
+    if work.loss_fn is not size_of_outputs:
+        warn_of_held_buffers(engine.model, ())
     kinds = dict.fromkeys(type(layer).__name__ for layer in engine.network.layers)
-    family = {"Lstm": "an LSTM", "Euler": "an Euler state-space network"}
-    found = " and ".join(family[k] for k in kinds if k in family) or "a stack of linear layers"
+    family = {"Lstm": "an LSTM", "Gru": "a GRU", "Euler": "an Euler state-space network"}
+    is_stack = engine.network.is_chain and set(kinds) <= {"Linear", "Activation", "Dropout"}
+    found = " and ".join(family[k] for k in kinds if k in family)
+    found = found or ("a stack of linear layers" if is_stack else "a graph of native layers")
     return replace(engine, reason=f"the model is {found}; {how}")
 
 
@@ -140,7 +152,8 @@ def _with_any_loss(
     def on(batch: Batch) -> trials.Observation:
         (outputs,) = engine.outputs(engine.model.base[None], batch)
         with TrialGenerator(device) as generator:
-            loss = loss_of_outputs(loss_fn, outputs.detach().requires_grad_().clone(), batch[0])
+            leaves = tree_map(lambda part: part.detach().requires_grad_().clone(), outputs)
+            loss = loss_of_outputs(loss_fn, leaves, batch[0])
             loss = trials.without_graph(loss, original)
             return trials.Observation(batch, outputs, loss, draws=generator.has_drawn)
 
@@ -150,8 +163,8 @@ def _with_any_loss(
     size = first.batch.fields[0].shape[1]
     seen = trials.telling(first, lambda t, rows: on(tasks.piece(t, rows, device)), tasks, size)
     engine = replace(engine, draws=seen.draws)
-    assert first.outputs is not None
-    warn_of_broadcasting(loss_fn, first.outputs, work.examples)
+    if isinstance(first.outputs, Tensor):
+        warn_of_broadcasting(loss_fn, first.outputs, work.examples)
     batching = replace(engine, batches_loss=True)
     return engine if _failure(batching, engine, seen.batch, work.examples) else batching
 

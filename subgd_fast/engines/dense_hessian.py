@@ -7,14 +7,16 @@ MAML. Here each value x of backpropagation comes with dx, its derivative along t
 import torch
 from torch import Tensor
 
-from ..reference.networks import Activation, Layer, Linear, Loss, Network
-from ..tasks.batch import Batch
+from ..reference.losses import Loss
+from ..reference.networks import Activation, Layer, Linear, Network
 
 
 def has_dense_hessian(network: Network, loss: Loss) -> bool:
     """Linear layers, ReLU and tanh under a squared loss, with no weight frozen."""
     return (
         loss.kind == "squared"
+        and not loss.weighted
+        and network.is_chain
         and not network.frozen.numel()
         and isinstance(network.layers[0], Linear)
         and all(map(_is_known, network.layers))
@@ -22,9 +24,9 @@ def has_dense_hessian(network: Network, loss: Loss) -> bool:
 
 
 def _is_known(layer: Layer) -> bool:
-    return (
-        layer.name in ("relu", "tanh") if isinstance(layer, Activation) else type(layer) is Linear
-    )
+    if isinstance(layer, Activation):
+        return layer.name in ("relu", "tanh")
+    return isinstance(layer, Linear) and layer.groups == 1
 
 
 def _weight(flat: Tensor, layer: Linear) -> Tensor:
@@ -41,11 +43,11 @@ def _affine(x: Tensor, W: Tensor, flat: Tensor, layer: Linear) -> Tensor:
 
 @torch.no_grad()
 def dense_hessian_products(
-    network: Network, loss: Loss, theta: Tensor, batch: Batch, vectors: Tensor
+    network: Network, loss: Loss, theta: Tensor, inputs: Tensor, targets: Tensor, vectors: Tensor
 ) -> Tensor:
     """Each task's Hessian times its row of `vectors`, where `has_dense_hessian`."""
     layers = network.layers
-    first, x = layers[0], batch.inputs.reshape(len(theta), -1, layers[0].inputs)
+    first, x = layers[0], inputs.reshape(len(theta), -1, layers[0].inputs)
     dx = x  # it stands for zeros, which the first layer skips
     kept: list[tuple[Tensor, ...]] = []
     for layer in layers:
@@ -64,7 +66,7 @@ def dense_hessian_products(
             kept.append((slope, -2 * x * dx))
 
     scale = 2 * loss.scale / x[0].numel()
-    g, dg = (x - batch.targets.reshape(x.shape)) * scale, dx * scale
+    g, dg = (x - targets.reshape(x.shape)) * scale, dx * scale
     products = torch.zeros_like(theta)
     for layer, values in zip(reversed(layers), reversed(kept), strict=True):
         if isinstance(layer, Linear):  # it adds to `products`, because layers may share weights

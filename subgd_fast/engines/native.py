@@ -9,11 +9,10 @@ import torch
 from torch import Tensor
 from torch.func import vmap
 
-from ..backends.networks import NetworkPlan, Unsupported
-from ..errors import InputError
-from ..reference.networks import Dropout, Loss, Network
+from ..backends.networks import NetworkPlan
+from ..reference.losses import Loss
+from ..reference.networks import Dropout, Network
 from ..tasks.batch import Batch
-from ..tasks.stacks import copied_together
 from ..tasks.task_set import TaskSet
 from .compiled import traced
 from .dense_hessian import dense_hessian_products, has_dense_hessian
@@ -22,7 +21,8 @@ from .loop import LoopEngine
 from .losses import LossFn, loss_of_outputs
 from .process_state import quiet_vmap
 from .randomness import seeding
-from .recognition.recognizer import RecognizedModel, plain_inputs
+from .recognition.loss_recognizer import native_targets
+from .recognition.recognizer import RecognizedModel
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -51,72 +51,74 @@ class NativeEngine(Engine):
 
     def working_bytes(self, batch: Batch) -> tuple[int, int | None]:
         samples = batch.fields[0].shape[1]
-        steps = batch.input_entries // max(samples * self.network.layers[0].inputs, 1)
+        steps = -(-batch.input_entries // max(samples * self.network.layers[0].inputs, 1))
+        if len(batch.input_fields) > 1 and self.recognized.is_native_on(batch):
+            steps = max(self.recognized.trace(batch.input_fields).steps)
         return self.plan.working_bytes(samples, steps)
 
     def sequences(self, batch: Batch) -> Tensor | None:
         """The inputs as [B, samples, steps, features], if the model is native on them."""
-        with suppress(Unsupported):
-            self.recognized.output_shape(tuple((x := plain_inputs(batch)).shape[1:]))
-            return self._as_sequences(x)
+        with suppress(IndexError):
+            if self.recognized.is_native_on(batch):
+                return self.recognized.sequences(batch.input_fields)
         return None
 
     def outputs(self, theta: Tensor, batch: Batch) -> list[Any]:
-        if not torch.is_autocast_enabled(theta.device.type):
-            with suppress(Unsupported):
-                return list(self._outputs(theta, plain_inputs(batch), None))
-        return self.as_loop().outputs(theta, batch)  # inputs unlike those of training
+        if torch.is_autocast_enabled(theta.device.type) or (x := self.sequences(batch)) is None:
+            return self.as_loop().outputs(theta, batch)  # inputs unlike those of training
+        outputs = self.plan.fleet_forward(theta.contiguous(), x, None)
+        shaped = self.recognized.as_returned(outputs, batch.input_fields)
+        return list(shaped if isinstance(shaped, Tensor) else zip(*shaped, strict=True))
 
     @torch.enable_grad()  # for a loss that differentiates, or hooks into the outputs
     def losses(self, theta: Tensor, batch: Batch) -> Tensor:
+        theta = theta.contiguous()
         if self.loss is not None:
-            data = self._block(*batch.fields)
-            return self.plan.fleet_loss(self.loss, theta.contiguous(), *data, None)[0]
-        outputs = self._outputs(theta, batch.inputs, None).requires_grad_()
-        return self._losses(outputs.clone(), batch).detach()
+            return self.plan.fleet_loss(self.loss, theta, *self._block(batch), None)[0]
+        outputs = self.plan.fleet_forward(
+            theta, self.recognized.sequences(batch.input_fields), None
+        )
+        return self._losses(outputs.requires_grad_().clone(), batch).detach()
 
     @torch.enable_grad()
     def gradients(self, theta: Tensor, batch: Batch, step: Step) -> tuple[Tensor, Tensor]:
         batch = self._at_step(batch, step)
         theta, keys = theta.contiguous(), keys_of(batch)
         if self.loss is not None:
-            losses, grads = self.plan.fleet_loss(
-                self.loss, theta, *self._block(*batch.fields), keys
-            )
+            losses, grads = self.plan.fleet_loss(self.loss, theta, *self._block(batch), keys)
             assert grads is not None
             return grads, losses
-        outputs = self._outputs(theta, batch.inputs, keys).requires_grad_()
+        inputs = self.recognized.sequences(batch.input_fields)
+        outputs = self.plan.fleet_forward(theta, inputs, keys).requires_grad_()
         losses = self._losses(outputs.clone(), batch)
         if not losses.requires_grad:  # on a blank batch, a loss may return a constant
             return torch.zeros_like(theta), losses
         (deltas,) = torch.autograd.grad(losses.sum(), outputs)
-        inputs = self._as_sequences(batch.inputs)
-        deltas = deltas.reshape(len(theta), *self.network.output_shape(*inputs.shape[1:3]))
         return self.plan.fleet_backward(theta, inputs, deltas, keys), losses.detach()
 
     def hessian_products(self, theta: Tensor, batch: Batch, step: int, vectors: Tensor) -> Tensor:
         """In torch, from the network's description."""
         if self.loss is not None and has_dense_hessian(self.network, self.loss):
-            return dense_hessian_products(self.network, self.loss, theta, batch, vectors)
-        shape = self.recognized.output_shape(tuple(batch.inputs.shape[1:]))
+            return dense_hessian_products(
+                self.network, self.loss, theta, *self._block(batch), vectors
+            )
 
         @torch.enable_grad()
-        def products(theta: Tensor, vectors: Tensor, keys: Tensor, *fields: Tensor) -> Tensor:
+        def products(theta: Tensor, vectors: Tensor, keys: Tensor, x: Tensor, *y: Tensor) -> Tensor:
             theta = theta.detach().requires_grad_()
-            outputs = vmap(self.network)(theta, self._as_sequences(fields[0]), keys)
+            outputs = vmap(self.network)(theta, x, keys)
             if self.loss is None:
-                outputs = outputs.reshape(len(theta), *shape)
-                losses = self._losses(outputs, Batch(batch.form, fields, keys))
-            else:
-                losses = vmap(self.loss)(outputs, self._block(*fields)[1])
-            return hessian_times(losses, theta, vectors)
+                return hessian_times(self._losses(outputs, batch.with_keys(keys)), theta, vectors)
+            return hessian_times(vmap(self.loss)(outputs, *y), theta, vectors)
 
         keys = keys_of(self._at_step(batch, step))
-        arguments = [t.contiguous() for t in (theta, vectors, keys, *batch.fields)]
-        if self.loss is None or self.network.recurrent:
+        if self.loss is None:
+            return products(theta, vectors, keys, self.recognized.sequences(batch.input_fields))
+        arguments = [t.contiguous() for t in (theta, vectors, keys, *self._block(batch))]
+        if self.network.recurrent:
             return products(*arguments)
         # None of the caller's code is in it, so a recording can stand in.
-        if (kind := batch.inputs.shape) not in self._hessians:
+        if (kind := arguments[3].shape) not in self._hessians:
             self._hessians[kind] = recording = traced(products, arguments)
             recording.graph.eliminate_dead_code()
             recording.recompile()
@@ -125,54 +127,26 @@ class NativeEngine(Engine):
 
     def blocks_of(self, tasks: TaskSet | None) -> tuple[list[Tensor], list[Tensor]]:
         """The inputs and the targets for a whole loop, each [tasks, samples, steps, features]."""
-        blocks = tasks.to(self.model.device).blocks() if tasks else ()
-        ready = [self._block(*fields) for fields in blocks]
+        if not tasks:
+            return [], []
+        ready = [self._block(Batch(tasks.form, x)) for x in tasks.to(self.model.device).blocks()]
         return [x for x, _ in ready], [y for _, y in ready]
-
-    def check_labels(self, tasks: TaskSet) -> None:
-        if self.loss is None or self.loss.kind != "cross_entropy":
-            return
-        classes, ignored, first = self.network.layers[-1].outputs, self.loss.ignored, 0
-
-        def out_of_bounds(labels: Tensor) -> Tensor:
-            return ((labels < 0) | (labels >= classes)) & (labels != ignored)
-
-        flags = [(out_of_bounds(labels).any(),) for _, labels in tasks.blocks()]
-        if not any(flag for (flag,) in copied_together(flags, torch.device("cpu"))):
-            return
-        for _, labels in tasks.blocks():
-            if (wrong := out_of_bounds(labels)).any():
-                task, row, *_ = wrong.nonzero()[0].tolist()
-                raise InputError(
-                    f"The model or loss_fn failed on the data of {tasks.label(first + task)}: the "
-                    f"label {int(labels[wrong][0])} is out of bounds, in row "
-                    f"{tasks.origin(first + task, row)} of the targets. Number the classes from 0 "
-                    f"to {classes - 1}."
-                )
-            first += len(labels)
 
     def _at_step(self, batch: Batch, step: Step) -> Batch:
         has_dropout = any(isinstance(layer, Dropout) for layer in self.network.layers)
         return at_step(batch, step) if has_dropout or self.loss is None else batch
 
-    def _as_sequences(self, inputs: Tensor) -> Tensor:
-        return inputs.resolve_neg().reshape(*inputs.shape[:2], -1, self.network.layers[0].inputs)
-
-    def _block(self, *fields: Tensor) -> tuple[Tensor, Tensor]:
-        inputs, targets = fields
-        x = self._as_sequences(inputs.to(self.model.device))
-        samples, steps, _ = self.network.output_shape(*x.shape[1:3])
-        return x, targets.to(x.device).resolve_neg().reshape(len(x), samples, steps, -1)
-
-    def _outputs(self, theta: Tensor, inputs: Tensor, keys: Tensor | None) -> Tensor:
-        shape = self.recognized.output_shape(tuple(inputs.shape[1:]))
-        outputs = self.plan.fleet_forward(theta.contiguous(), self._as_sequences(inputs), keys)
-        return outputs.view(len(theta), *shape)
+    def _block(self, batch: Batch) -> tuple[Tensor, Tensor]:
+        assert self.loss is not None
+        x = self.recognized.sequences(batch.input_fields).to(self.model.device)
+        steps = self.network.output_shape(*x.shape[1:3])[1]
+        return x, native_targets(self.loss, batch, steps).to(x.device)
 
     def _losses(self, outputs: Tensor, batch: Batch) -> Tensor:
         def of_one_task(y: Tensor, *fields: Tensor) -> Tensor:
             assert self.loss_fn is not None
-            return loss_of_outputs(self.loss_fn, y, Batch(batch.form, fields))
+            returned = self.recognized.as_returned(y, batch.input_fields)
+            return loss_of_outputs(self.loss_fn, returned, Batch(batch.form, fields))
 
         if self.batches_loss:
             with quiet_vmap():

@@ -23,9 +23,6 @@ _EASED_STEPS, _EASING = 4, 0.05
 _DOUBTFUL_NOISE, _DOUBTFUL_SHARE = 1.5, 0.1
 _SCALE_DRIFT = 0.1  # of the outputs' noise against each other, which settles over several steps
 
-# A recurrent network's Jacobian is dear, so it starts on the strongest quarter of the directions.
-_LEAST_ROUGH_RANK, _ROUGH_STEPS = 32, 3
-
 _HUGE = 1e36  # a Jacobian or residuals whose squares add up to more have diverged
 
 
@@ -70,9 +67,6 @@ class GaussNewton:
             self._outputs[self._places(batch)] = f
 
     def run(self, max_steps: int, tolerance: float, report: Callable[[int], object]) -> None:
-        if self.model.recurrent and self.model.rank >= _LEAST_ROUGH_RANK and not self.z.any():
-            self._start_roughly(rough_steps := min(_ROUGH_STEPS, max_steps // 2), tolerance)
-            max_steps -= rough_steps
         eased = min(_EASED_STEPS, max_steps - 1)
         for step in range(max_steps):
             for batch in self.chunks(self.moving):
@@ -102,19 +96,6 @@ class GaussNewton:
         least = (_DOUBTFUL_SHARE * self.spreads).clamp_min(_DOUBTFUL_NOISE * noise.typical)
         self.moving |= (noise.levels > least) & (self._gains > tolerance / 100)
         self.moving &= ~self.diverged
-
-    def _start_roughly(self, steps: int, tolerance: float) -> None:
-        model = self.model.truncated(rank := self.model.rank // 4)
-        rough = GaussNewton(
-            self._ops, model, self.likelihood, self.batches, self.noise, self.z[:, :rank]
-        )
-        for _ in range(steps):
-            for batch in rough.chunks(rough.moving & ~rough.diverged):
-                rough._step(batch, tolerance, self._easing)
-            self.noise.pool()
-        self.z[:, :rank], self.steps = rough.z, rough.steps
-        for batch in rough.chunks(~rough.diverged):
-            self._outputs[self._places(batch)] = rough.outputs(batch)
 
     def chunks(self, chosen: Tensor) -> Iterator[Observations]:
         for batch, most in zip(self.batches, self._chunk_sizes, strict=True):

@@ -8,6 +8,7 @@ where it hardly moves the others.
 
 import math
 from collections.abc import Sequence
+from functools import cache
 from typing import Any, NamedTuple
 
 import torch
@@ -83,10 +84,16 @@ class GivenNoise:
         self.lengths = torch.ones_like(self.levels) if lengths is None else lengths
         self.raised = torch.zeros_like(self.levels, dtype=torch.bool)
         self.log_priors = scales.new_zeros((len(scales), 0), dtype=torch.float32)
+        self.given_typical: float | None = None
 
     @property
     def typical(self) -> Tensor | float:
-        return self.levels.median()
+        return self.levels.median() if self.given_typical is None else self.given_typical
+
+    def arrays(self) -> dict[str, Tensor]:
+        """For the native loop, which changes them in place as `observe` and `pool` would."""
+        self.scales, self.lengths = self.scales.contiguous().clone(), self.lengths.clone()
+        return {"scales": self.scales, "levels": self.levels, "lengths": self.lengths}
 
     @property
     def deviations(self) -> Tensor:
@@ -174,6 +181,16 @@ def _grid(device: torch.device) -> tuple[Tensor, Tensor]:
     return grid, torch.linalg.vander(grid, N=3)
 
 
+@cache
+def _families() -> tuple[Tensor, Tensor]:
+    """Each possible family's distribution over the grid, and its prior log probability."""
+    centers = torch.arange(_LOWEST, _HIGHEST, _SPACING / 2, dtype=torch.float64, device="cpu")
+    centers, widths = torch.cartesian_prod(centers, centers.new_tensor(_WIDTHS)).T
+    distances = (_grid(centers.device)[0] - centers[:, None]) / widths[:, None]
+    densities = -(_FREEDOM + 1) / 2 * (distances**2 / _FREEDOM).log1p()
+    return densities.softmax(dim=1).float(), -(((centers - _PRIOR_CENTER) / _PRIOR_WIDTH) ** 2) / 2
+
+
 def _errors_of_the_base(batches: Sequence[Observations], channels: int) -> Tensor:
     """[channels, or 1 if some have too few observations]: the median task's root mean square."""
     squares, counts = (
@@ -197,14 +214,14 @@ class EstimatedNoise(GivenNoise):
 
     def __init__(self, scales: Tensor, log_priors: Tensor, typical: float | None = None) -> None:
         super().__init__(scales.expand(len(log_priors), -1))
-        self.log_priors, self._typical = log_priors, typical
+        self.log_priors, self.given_typical = log_priors, typical
         self.grid, self._powers = _grid(scales.device)
         self._evidence = torch.zeros_like(log_priors)  # of each task's data
         self._floors, self.doubts = torch.zeros_like(self.levels), torch.ones_like(self.levels)
 
-    @property
-    def typical(self) -> Tensor | float:
-        return super().typical if self._typical is None else self._typical
+    def arrays(self) -> dict[str, Tensor]:
+        of_levels = {"grid": self.grid, "log_priors": self.log_priors, "evidence": self._evidence}
+        return {**super().arrays(), **of_levels, "doubts": self.doubts}
 
     @property
     def predictive(self) -> Tensor:
@@ -240,18 +257,16 @@ class PooledNoise(EstimatedNoise):
     """Each task's prior is what all the others show, and they share the channels' scales."""
 
     def __init__(self, batches: Sequence[Observations]) -> None:
-        self._guess = self._channel_scales = _errors_of_the_base(batches, channels_of(batches))
-        centers = torch.arange(_LOWEST, _HIGHEST, _SPACING / 2, device="cpu").to(self._guess)
-        centers, widths = torch.cartesian_prod(centers, centers.new_tensor(_WIDTHS)).T
-        distances = (_grid(centers.device)[0] - centers[:, None]) / widths[:, None]
-        # Each row is one possible family: its distribution over the grid.
-        densities = -(_FREEDOM + 1) / 2 * (distances**2 / _FREEDOM).log1p()
-        self._families = densities.softmax(dim=1).float()
-        self._belief = -(((centers - _PRIOR_CENTER) / _PRIOR_WIDTH) ** 2) / 2
+        self._guess = _errors_of_the_base(batches, channels_of(batches))
+        self._families, self._belief = (part.to(self._guess.device) for part in _families())
         count = sum(len(batch.tasks) for batch in batches)
         super().__init__(self._guess, self._log_prior(self._belief).repeat(count, 1))
         self._chunks = [slice(start, start + _CHUNK) for start in range(0, count, _CHUNK)]
         self._squares, self._freedom = self.scales.new_zeros((2, *self.scales.shape))
+
+    def arrays(self) -> dict[str, Tensor]:
+        shared = {"families": self._families, "belief": self._belief, "guess": self._guess}
+        return super().arrays() | shared
 
     def observe(self, batch: Observations, system: LinearSystem) -> None:
         super().observe(batch, system)
@@ -294,10 +309,10 @@ class PooledNoise(EstimatedNoise):
         """MacKay's rule: a channel's squared residuals over the freedom that the fit left it."""
         squares, freedom = self._squares.sum(dim=0), self._freedom.sum(dim=0)
         by_data = (squares / freedom).nan_to_num(1).clamp(1e-4, 1e4).log() / 2
-        by_guess = (self._guess / self._channel_scales).log()
+        by_guess = (self._guess / self.scales[0]).log()
         change = (freedom * by_data + _GUESS_COUNT * by_guess) / (freedom + _GUESS_COUNT)
         # The levels carry the common factor. No channel may leave the others far behind.
         from_guess = (change - by_guess).clamp(_LOWEST / 2, -_LOWEST / 2)
         scales = self._guess * (from_guess - from_guess.mean()).exp()
-        self._squares = self._squares * (self._channel_scales / scales) ** 2
-        self._channel_scales, self.scales = scales, scales.expand_as(self.scales)
+        self._squares = self._squares * (self.scales[0] / scales) ** 2
+        self.scales = scales.expand_as(self.scales)

@@ -8,13 +8,13 @@ import torch
 from torch import Tensor
 
 from ..backends.networks import IndexedOutputsPlan
-from ..engines.autograd_jacobians import AutogradJacobians, indexed_rows
+from ..engines.autograd_jacobians import AutogradJacobians
 from ..engines.blame import checked_outputs
 from ..engines.budget import Budget
 from ..engines.calling import prediction_of
 from ..engines.engine import bytes_in
 from ..engines.native import NativeEngine
-from ..engines.tangents import Tangents
+from ..engines.vmap import VmapEngine
 from ..errors import MODEL_ERRORS, BackendError
 from ..precision import exactly
 from ..subspace.bases import MatrixBasis
@@ -23,9 +23,9 @@ from ..tasks.task_set import TaskSet
 from .linear_system import variances_along
 from .links import Link
 
-_KERNELS_ADVANTAGE = 4.0  # over torch, for the same arithmetic. Measured: 2 to 7
+_TASKS_PER_THREAD = 16
 _VECTORS_PER_THREAD = 50  # of the weights' size, in the kernels: tasks' weights, lanes' gradients
-_MOST_SWEPT_VALUES, _MOST_JACOBIAN_VALUES = 1 << 25, 1 << 22
+_MOST_JACOBIAN_VALUES = 1 << 22
 
 
 @contextmanager
@@ -47,31 +47,29 @@ class SubspaceModel:
     ) -> None:
         self.budget, self.engine, self._key, self._link = budget, budget.engine, key, link
         self.directions, self.rank = directions, directions.shape[1]
-        self._bytes, self._base = bytes_in(budget.memory), budget.engine.model.base
+        self._bytes, self.base = bytes_in(budget.memory), budget.engine.model.base
         # The samples of a recognized network never interact, so they can be split and padded.
         self.separable = isinstance(self.engine, NativeEngine)
-        self.recurrent = False
-        self.kernels: IndexedOutputsPlan | None = None
-        if isinstance(engine := self.engine, NativeEngine):
-            self.recurrent = engine.network.recurrent
-            self._tangents = Tangents(engine.network, directions)
-            self.kernels = engine.plan if isinstance(engine.plan, IndexedOutputsPlan) else None
+        plan = self.engine.plan if isinstance(self.engine, NativeEngine) else None
+        self.kernels = plan if isinstance(plan, IndexedOutputsPlan) else None
 
-    def truncated(self, rank: int) -> "SubspaceModel":
-        directions = self.directions[:, :rank].contiguous()
-        return SubspaceModel(self.budget, directions, self._key, self._link)
+    def fits_on_all_threads(self, outputs: int) -> bool:
+        """The native loop, where each thread holds the Jacobians of a group of tasks."""
+        jacobians = _TASKS_PER_THREAD * 4 * (outputs + 2 * min(outputs, self.rank)) * self.rank
+        each = jacobians + _VECTORS_PER_THREAD * self.base.nbytes
+        return torch.get_num_threads() * each <= self._bytes
 
     def tasks_at_a_time(self, inputs: Batch, outputs: int) -> int:
         """With Jacobians of so many outputs each: one as it comes, and three in float64."""
         each = 28 * (outputs + min(outputs, self.rank)) * self.rank
         most = min(self._bytes // 2 // each, self.budget.tasks_in_prediction(inputs) // 2)
-        threads = self._bytes // 2 // (_VECTORS_PER_THREAD * self._base.nbytes)
+        threads = self._bytes // 2 // (_VECTORS_PER_THREAD * self.base.nbytes)
         if self.kernels and threads < torch.get_num_threads():
             most = min(most, threads)  # a task occupies one thread at most
         return max(1, most)
 
     def theta(self, z: Tensor) -> Tensor:
-        return torch.addmm(self._base, z.to(self._base), self.directions.T)
+        return torch.addmm(self.base, z.to(self.base), self.directions.T)
 
     def outputs(
         self, z: Tensor, inputs: Batch, blamed: tuple[TaskSet, list[int]] | None = None
@@ -88,8 +86,8 @@ class SubspaceModel:
 
     def trial_outputs(self, z: Tensor, inputs: Batch, indices: Tensor) -> Tensor:
         """[B, m] in float64. NaN for a task whose weights make the model raise."""
-        if self.kernels and (x := self._sequences(inputs)) is not None:
-            outputs = self.kernels.fleet_indexed_outputs(*self.operands(z, x, indices))
+        if self.kernels and (x := self.sequences(inputs)) is not None:
+            outputs = self.kernels.fleet_indexed_outputs(*self._operands(z, x, indices))
             return self._linked(outputs).double()
         try:
             return self.outputs(z, inputs).flatten(1).gather(1, indices).double()
@@ -109,7 +107,7 @@ class SubspaceModel:
     ) -> Tensor:
         """The posterior variances of outputs of this shape; if `centered`, those of their
         differences from the mean along the last axis."""
-        if not (variances := self._base.new_empty(shape)).numel():
+        if not (variances := self.base.new_empty(shape)).numel():
             return variances
         samples = max(1, _MOST_JACOBIAN_VALUES // (shape[2:].numel() * self.rank))
         for some in _slices(shape[1], samples) if self.separable else [slice(None)]:
@@ -123,15 +121,6 @@ class SubspaceModel:
                 part[tasks] = variances_along(J, contractions[tasks]).view_as(part[tasks])
         return variances.nan_to_num_(torch.inf, torch.inf)
 
-    def for_kernels(self, inputs: Batch, indices: Tensor) -> Tensor | None:
-        """The inputs as the kernels take them, if theirs is the quickest way to these rows."""
-        if not self.kernels or (x := self._sequences(inputs)) is None:
-            return None
-        # In passes through the weights: a backward one and a projection for each index, or a
-        # forward one for each direction.
-        by_rows = indices.shape[1] * ((x.shape[2] if self.recurrent else 1) + self.rank / 2)
-        return x if by_rows <= _KERNELS_ADVANTAGE * self.rank * x.shape[1] * x.shape[2] else None
-
     def jacobians(self, z: Tensor, inputs: Batch, indices: Tensor, outputs: int) -> Tensor:
         """As `_own_jacobians`, through any link."""
         J = self._own_jacobians(z, inputs, indices, outputs)
@@ -141,38 +130,20 @@ class SubspaceModel:
 
     def _own_jacobians(self, z: Tensor, inputs: Batch, indices: Tensor, outputs: int) -> Tensor:
         """[B, m, r]: the rows `indices` [B, m], out of a task's flattened `outputs`."""
-        if not self.kernels or (x := self.for_kernels(inputs, indices)) is None:
-            if (x := self._sequences(inputs)) is None:
-                return self._by_autograd(self.theta(z), inputs, indices, outputs)
-            return indexed_rows(self._by_tangents(self.theta(z), x), indices)
-        J = self.kernels.fleet_jacobians(*self.operands(z, x, indices))
-        # Backward passes start together at the latest index. A sequence that overflows before it
-        # spoils its earlier outputs too, which a forward sweep does not.
-        if self.recurrent and len(rows := (~J.sum(dim=(1, 2)).isfinite()).nonzero()[:, 0]):
-            J[rows] = indexed_rows(self._by_tangents(self.theta(z[rows]), x[rows]), indices[rows])
-        return J
+        if self.kernels and (x := self.sequences(inputs)) is not None:
+            return self.kernels.fleet_jacobians(*self._operands(z, x, indices))
+        return self._by_autograd(self.theta(z), inputs, indices, outputs)
 
-    def _sequences(self, inputs: Batch) -> Tensor | None:
+    def sequences(self, inputs: Batch) -> Tensor | None:
         return self.engine.sequences(inputs) if isinstance(self.engine, NativeEngine) else None
 
-    def operands(self, z: Tensor, x: Tensor, indices: Tensor) -> tuple[Tensor, ...]:
-        return self._base, self.directions, z.float().contiguous(), x, indices.contiguous()
+    def _operands(self, z: Tensor, x: Tensor, indices: Tensor) -> tuple[Tensor, ...]:
+        return self.base, self.directions, z.float().contiguous(), x, indices.contiguous()
 
     @cached_property
     def _by_autograd(self) -> AutogradJacobians:
-        # A recognized network needs it for inputs unlike those that it was recognized on.
-        engine = self.engine.as_loop() if isinstance(self.engine, NativeEngine) else self.engine
+        engine = self.engine
+        if isinstance(engine, NativeEngine):  # on a GPU, or on inputs unlike those that it knows
+            engine = engine.as_loop() if self.kernels else VmapEngine(**vars(engine.as_loop()))
         budget = Budget(engine, self.budget.memory)
         return AutogradJacobians(budget, MatrixBasis(self.directions), self._key)
-
-    def _by_tangents(self, theta: Tensor, x: Tensor) -> Tensor:
-        values = min(_MOST_SWEPT_VALUES, self._bytes // 16)
-        samples = max(1, values // (x.shape[2] * self._tangents.values_per_step))
-        return torch.cat(
-            [
-                torch.cat(
-                    [self._tangents(theta[tasks], some) for some in x[tasks].split(samples, 1)], 1
-                )
-                for tasks in _slices(len(x), samples // x.shape[1])
-            ]
-        ).flatten(1, -2)

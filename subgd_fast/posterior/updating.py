@@ -1,6 +1,7 @@
 """Solving some tasks of a fleet again with more samples, or new ones, and no others."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -12,7 +13,6 @@ from ..tasks.form import Form, Task, Tasks
 from ..tasks.names import Name, listed, one_each
 from ..tasks.reading import read_tasks
 from .fit_checks import unexplained
-from .native_loop import ran_natively
 from .noise import EstimatedNoise, GivenNoise, checked_noise, given_noise
 from .problem import solvable
 from .records import joined
@@ -78,11 +78,7 @@ def solved_again(
     else:
         own = given_noise(mixed(prior.scales, old["noise"]), batches, len(prior.scales))
     z = mixed(torch.zeros_like(problem.scales).double(), solver.z_of(old["coefficients"]))
-    if not ran_natively(
-        fit := solver.start(tasks, batches, own, z), problem.max_steps, problem.tolerance
-    ):
-        fit.run(problem.max_steps, problem.tolerance, lambda _: None)
-    columns = solver.columns(tasks, fit)
+    columns = solver.columns(tasks, replace(solver, progress=False).fit(tasks, batches, own, z))
     return names, {**columns, "unexplained": unexplained(columns["misfit"], prior)}
 
 

@@ -1,12 +1,12 @@
-"""The networks and losses that native engines run, as descriptions that also evaluate themselves.
+"""The networks that native engines run, as descriptions that also evaluate themselves.
 
 Values are [samples, steps, features]. A layer names its weights by where they start in w, which is
 θ followed by the network's frozen values.
 """
 
-from collections.abc import Callable
-from dataclasses import dataclass
-from functools import partial
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import ClassVar
 
 import torch
 from torch import Tensor
@@ -14,13 +14,19 @@ from torch.nn import functional
 
 from .randomness import dropout_factors
 
-ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
-    "relu": torch.relu,
-    "tanh": torch.tanh,
-    "sigmoid": torch.sigmoid,
-    "gelu": functional.gelu,
-    "gelu_tanh": partial(functional.gelu, approximate="tanh"),
-    "silu": functional.silu,
+ABSENT = -1
+
+ACTIVATIONS: dict[str, Callable[[Tensor, float], Tensor]] = {
+    "relu": lambda x, _: x.relu(),
+    "tanh": lambda x, _: x.tanh(),
+    "sigmoid": lambda x, _: x.sigmoid(),
+    "gelu": lambda x, _: functional.gelu(x),
+    "gelu_tanh": lambda x, _: functional.gelu(x, approximate="tanh"),
+    "silu": lambda x, _: functional.silu(x),
+    "elu": functional.elu,
+    "leaky_relu": functional.leaky_relu,
+    "softplus": functional.softplus,
+    "exp": lambda x, _: x.exp(),
 }
 
 
@@ -33,9 +39,16 @@ def _affine(x: Tensor, w: Tensor, weight: int, bias: int | None, outputs: int) -
 class Layer:
     inputs: int
     outputs: int
+    # How many layers back its operands are. Before the first layer is the network's input.
+    source: int = field(default=1, kw_only=True)
+    other: int = field(default=0, kw_only=True)
+    other_inputs: int = field(default=0, kw_only=True)
+
+    kept: ClassVar[int] = 1  # values for each output, at most, until the backward pass
 
     def __call__(self, x: Tensor, w: Tensor, key: Tensor | None, length: int) -> Tensor:
-        """`key` is None in eval mode. `length` counts the steps of the network's input."""
+        """The features of any other operand follow those of `x`. `key` is None in eval mode.
+        `length` counts the steps of the network's input."""
         raise NotImplementedError
 
 
@@ -43,17 +56,22 @@ class Layer:
 class Linear(Layer):
     weight: int
     bias: int | None
+    groups: int = 1  # runs of the features that get the same weights: a convolution's positions
 
     def __call__(self, x: Tensor, w: Tensor, key: Tensor | None, length: int) -> Tensor:
-        return _affine(x, w, self.weight, self.bias, self.outputs)
+        x = x.unflatten(-1, (self.groups, -1))
+        return _affine(x, w, self.weight, self.bias, self.outputs // self.groups).flatten(-2)
 
 
 @dataclass(frozen=True)
 class Activation(Layer):
     name: str
+    parameter: float = 1.0  # ELU's α, LeakyReLU's slope or Softplus's β
+
+    kept = 2
 
     def __call__(self, x: Tensor, w: Tensor, key: Tensor | None, length: int) -> Tensor:
-        return ACTIVATIONS[self.name](x)
+        return ACTIVATIONS[self.name](x, self.parameter)
 
 
 @dataclass(frozen=True)
@@ -61,6 +79,8 @@ class Dropout(Layer):
     rate: float
     draw: int  # counts the network's dropouts from 1
     every_step: bool = True  # the mask is drawn for all steps, even if only the last is left
+
+    kept = 2
 
     def __call__(self, x: Tensor, w: Tensor, key: Tensor | None, length: int) -> Tensor:
         if key is None:
@@ -71,11 +91,84 @@ class Dropout(Layer):
 
 
 @dataclass(frozen=True)
-class Lstm(Layer):
+class Mix(Layer):
+    """Sums, slices, concatenations, means, padding and a convolution's patches.
+
+    Each four numbers of `table` are (to, from, count, is_other): y[to + i] gains the operand's
+    entry [from + i] times its scale, for i < count.
+    """
+
+    table: tuple[int, ...]
+    scale: float = 1.0
+    other_scale: float = 1.0
+
+    def __call__(self, x: Tensor, w: Tensor, key: Tensor | None, length: int) -> Tensor:
+        runs = [self.table[i : i + 4] for i in range(0, len(self.table), 4)]
+        pairs = [(a + i, b + i + self.inputs * o) for a, b, count, o in runs for i in range(count)]
+        to, sources = torch.tensor(pairs, dtype=torch.int64, device=x.device).view(-1, 2).T
+        scales = x.new_tensor([self.scale] * self.inputs + [self.other_scale] * self.other_inputs)
+        zeros = x.new_zeros((*x.shape[:-1], self.outputs))
+        return zeros.index_add(-1, to, (scales * x).index_select(-1, sources))
+
+
+@dataclass(frozen=True)
+class Multiply(Layer):
+    def __call__(self, x: Tensor, w: Tensor, key: Tensor | None, length: int) -> Tensor:
+        return x[..., : self.inputs] * x[..., self.inputs :]
+
+
+@dataclass(frozen=True)
+class Affine(Layer):
+    table: tuple[int, ...]  # the places of each feature's factor and shift, or ABSENT
+
+    def __call__(self, x: Tensor, w: Tensor, key: Tensor | None, length: int) -> Tensor:
+        factors, shifts = torch.tensor(self.table, device=x.device).view(-1, 2).T
+        return x * w[factors].where(factors != ABSENT, 1) + w[shifts].where(shifts != ABSENT, 0)
+
+
+@dataclass(frozen=True)
+class Normalize(Layer):
+    groups: int
+    parameter: float  # ε
+    centered: bool  # as LayerNorm is, and RMSNorm is not
+
+    kept = 2
+
+    def __call__(self, x: Tensor, w: Tensor, key: Tensor | None, length: int) -> Tensor:
+        x = x.unflatten(-1, (self.groups, -1))
+        x = x - x.mean(-1, keepdim=True) if self.centered else x
+        return (x * (x.square().mean(-1, keepdim=True) + self.parameter).rsqrt()).flatten(-2)
+
+
+@dataclass(frozen=True)
+class Embedding(Layer):
+    """Each feature numbers a row of the weights."""
+
+    weight: int
+    rows: int
+    padding: int | None  # a row that gets no gradient
+
+    def __call__(self, x: Tensor, w: Tensor, key: Tensor | None, length: int) -> Tensor:
+        size, rows = self.outputs // self.inputs, x.long()[..., None]
+        y = w[self.weight + size * rows + torch.arange(size, device=x.device)]
+        return (y if self.padding is None else y.where(rows != self.padding, y.detach())).flatten(
+            -2
+        )
+
+
+@dataclass(frozen=True)
+class Recurrent(Layer):
+    """Its output at a step depends on the steps before."""
+
+
+@dataclass(frozen=True)
+class Lstm(Recurrent):
     weight: int
     hidden_weight: int
     bias: int | None
     hidden_bias: int | None
+
+    kept = 7
 
     def __call__(self, x: Tensor, w: Tensor, key: Tensor | None, length: int) -> Tensor:
         h = c = x.new_zeros((len(x), self.outputs))
@@ -89,84 +182,113 @@ class Lstm(Layer):
         return torch.stack(hs, dim=1)
 
 
-def euler_states(
-    f: Callable[[Tensor], Tensor], inputs: Tensor, states: int, dt: float, initial_state: bool
+@dataclass(frozen=True)
+class Gru(Recurrent):
+    """x is the inputs' share of the three gates."""
+
+    hidden_weight: int
+    hidden_bias: int | None
+
+    kept = 2
+
+    def __call__(self, x: Tensor, w: Tensor, key: Tensor | None, length: int) -> Tensor:
+        h, hs = x.new_zeros((len(x), self.outputs)), []
+        for driven in x.unbind(1):
+            recurrent = _affine(h, w, self.hidden_weight, self.hidden_bias, self.inputs)
+            (x_r, x_z, x_n), (h_r, h_z, h_n) = driven.chunk(3, dim=1), recurrent.chunk(3, dim=1)
+            r, z = (x_r + h_r).sigmoid(), (x_z + h_z).sigmoid()
+            h = (1 - z) * (x_n + r * h_n).tanh() + z * h
+            hs.append(h)
+        return torch.stack(hs, dim=1)
+
+
+def integrated_states(
+    f: Callable[[Tensor], Tensor],
+    inputs: Tensor,
+    states: int,
+    dt: float,
+    initial_state: bool,
+    stages: int,
 ) -> Tensor:
-    """x₁ … x_L of xₜ₊₁ = xₜ + dt · f([xₜ, uₜ]). x₀ is zero, or the last features of step 0."""
+    """x₁ … x_L of dx/dt = f([x, uₜ]), by Euler's one stage or Runge and Kutta's four. x₀ is zero,
+    or the last features of step 0."""
     if initial_state:
         controls, x = inputs[..., :-states], inputs[:, 0, -states:]
     else:
         controls, x = inputs, inputs.new_zeros((len(inputs), states))
     xs = []
     for u in controls.unbind(1):
-        x = x.add(f(torch.cat([x, u], dim=1)), alpha=dt)
+        slope = f(torch.cat([x, u], dim=1))
+        if stages == 4:
+            k2 = f(torch.cat([x.add(slope, alpha=dt / 2), u], dim=1))
+            k3 = f(torch.cat([x.add(k2, alpha=dt / 2), u], dim=1))
+            k4 = f(torch.cat([x.add(k3, alpha=dt), u], dim=1))
+            slope = (slope + k4).add(k2 + k3, alpha=2) / 6
+        x = x.add(slope, alpha=dt)
         xs.append(x)
     return torch.stack(xs, dim=1)
 
 
 @dataclass(frozen=True)
-class Euler(Layer):
+class Euler(Recurrent):
     states: int
     dt: float
     initial_state: bool
     dynamics: tuple[Layer, ...]
+    stages: int = 1
 
     def __call__(self, x: Tensor, w: Tensor, key: Tensor | None, length: int) -> Tensor:
         def f(joined: Tensor) -> Tensor:
-            for layer in self.dynamics:
-                joined = layer(joined, w, None, 1)
-            return joined
+            return _evaluate(self.dynamics, joined, w, None)
 
-        return euler_states(f, x, self.states, self.dt, self.initial_state)[..., : self.outputs]
+        states = integrated_states(f, x, self.states, self.dt, self.initial_state, self.stages)
+        return states[..., : self.outputs]
 
 
 @dataclass(frozen=True)
-class LastStep(Layer):
+class EndOfSteps(Layer):
+    """It leaves one step."""
+
+
+@dataclass(frozen=True)
+class LastStep(EndOfSteps):
     def __call__(self, x: Tensor, w: Tensor, key: Tensor | None, length: int) -> Tensor:
         return x[:, -1:]
 
 
+@dataclass(frozen=True)
+class MeanStep(EndOfSteps):
+    def __call__(self, x: Tensor, w: Tensor, key: Tensor | None, length: int) -> Tensor:
+        return x.mean(dim=1, keepdim=True)
+
+
+def _evaluate(layers: Sequence[Layer], x: Tensor, w: Tensor, key: Tensor | None) -> Tensor:
+    values = [x]
+    for layer in layers:
+        operands = values[-layer.source]
+        if layer.other:
+            operands = torch.cat([operands, values[-layer.other]], dim=-1)
+        values.append(layer(operands, w, key, x.shape[1]))
+    return values[-1]
+
+
 @dataclass(frozen=True, eq=False)
 class Network:
-    layers: tuple[Layer, ...]
+    layers: tuple[Layer, ...]  # each after its operands. The last gives the output
     size: int  # the length of θ
     frozen: Tensor
 
     def __call__(self, theta: Tensor, x: Tensor, key: Tensor | None = None) -> Tensor:
-        w, length = torch.cat([theta, self.frozen.to(theta)]), x.shape[1]
-        for layer in self.layers:
-            x = layer(x, w, key, length)
-        return x
+        return _evaluate(self.layers, x, torch.cat([theta, self.frozen.to(theta)]), key)
 
     @property
     def recurrent(self) -> bool:
-        return any(isinstance(layer, Lstm | Euler) for layer in self.layers)
+        return any(isinstance(layer, Recurrent) for layer in self.layers)
+
+    @property
+    def is_chain(self) -> bool:
+        return all(layer.source == 1 and not layer.other for layer in self.layers)
 
     def output_shape(self, samples: int, steps: int) -> tuple[int, int, int]:
-        last_only = any(isinstance(layer, LastStep) for layer in self.layers)
-        return samples, 1 if last_only else steps, self.layers[-1].outputs
-
-
-@dataclass(frozen=True)
-class Loss:
-    kind: str  # "squared", "absolute", "huber" or "cross_entropy"
-    scale: float = 1.0
-    delta: float = 1.0  # Huber
-    ignored: int = -100  # a label that cross-entropy leaves out
-
-    def __call__(self, outputs: Tensor, targets: Tensor) -> Tensor:
-        """Labels are int64 [samples, steps, 1]. If all are ignored, the loss is 0."""
-        if self.kind == "cross_entropy":
-            logits, labels = outputs.flatten(0, 1), targets.flatten()
-            total = functional.cross_entropy(
-                logits, labels, ignore_index=self.ignored, reduction="sum"
-            )
-            return self.scale * total / (labels != self.ignored).sum().clamp_min(1)
-        r = outputs - targets
-        if self.kind == "huber":
-            terms = torch.where(
-                r.abs() < self.delta, r**2 / 2, self.delta * (r.abs() - self.delta / 2)
-            )
-        else:
-            terms = r**2 if self.kind == "squared" else r.abs()
-        return self.scale * terms.mean()
+        has_ended = any(isinstance(layer, EndOfSteps) for layer in self.layers)
+        return samples, 1 if has_ended else steps, self.layers[-1].outputs

@@ -10,7 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .networks import Loss, Network
+from .losses import Loss
+from .networks import Network
 from .spectra import Spectra
 
 Rate = float | Tensor

@@ -12,6 +12,7 @@ from subgd_fast.backends.basis import Tiles
 from subgd_fast.backends.interface import Differences, Slot
 from subgd_fast.backends.networks import Job, LoopSettings
 from subgd_fast.reference import networks as nets
+from subgd_fast.reference.losses import Loss
 
 from ..helpers import (
     GPU,
@@ -71,7 +72,7 @@ def whole_loop(name, x):
     data, rates = [x.view(4, -1, 1, 3)], torch.rand(4, device=GPU)
     settings = LoopSettings(5, 0, 0, 0, 0, 1e6, 0.9, 0.99, 1e-3)
     job = Job(
-        nets.Loss("squared"),
+        Loss("squared"),
         x.new_zeros(12),
         "adam",
         settings,

@@ -9,9 +9,10 @@ import torch
 import subgd_fast as sg
 from subgd_fast.reference import networks as nets
 from subgd_fast.reference import ops
+from subgd_fast.reference.losses import Loss
 
 from ..helpers import INSTRUCTION_SETS, assert_near, backend_for
-from ..random_networks import FAMILIES, RandomNetwork
+from ..random_networks import FAMILIES, OPS, AroundAnOp, RandomNetwork
 
 every_variant = pytest.mark.parametrize("variant", INSTRUCTION_SETS)
 
@@ -29,7 +30,7 @@ def check_fleet_backward(case, plan):
 
 
 def check_fleet_loss(case, plan):
-    loss = nets.Loss(case.random.choice(["squared", "absolute", "huber", "cross_entropy"]), 2, 0.7)
+    loss = Loss(case.random.choice(["squared", "absolute", "huber", "cross_entropy"]), 2, 0.7)
     *shape, width = len(case.theta), *case.network.output_shape(*case.inputs.shape[1:3])
     labelled = loss.kind == "cross_entropy"
     targets = torch.randint(width, (*shape, 1)) if labelled else torch.randn(*shape, width)
@@ -58,7 +59,8 @@ class RandomOutputIndices:
     """Outputs in any order, some of them twice, of tasks that lie near one base."""
 
     def __init__(self, family, seed, tasks=3):
-        case = RandomNetwork(family, seed, tasks, samples=1 + seed * 5 % 19)
+        make = RandomNetwork if family in FAMILIES else AroundAnOp
+        case = make(family, seed, tasks, samples=1 + seed * 5 % 19)
         rank, count = (1, 3, 16, 19)[seed % 4], (1, 5, 70)[seed % 3]
         outputs = torch.Size(case.network.output_shape(*case.inputs.shape[1:3])).numel()
         directions, z = torch.randn(case.network.size, rank), 0.02 * torch.randn(tasks, rank)
@@ -93,7 +95,50 @@ def test_op_on_random_output_indices(check, family, seeds):
             check(case, backend_for(variant).network(case.network))
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("op", OPS)
+@pytest.mark.parametrize("seeds", [range(4), pytest.param(range(4, 40), marks=pytest.mark.slow)])
+def test_each_op_of_a_graph(op, seeds):
+    for seed in seeds:
+        case, indexed = AroundAnOp(op, seed, tasks=2), RandomOutputIndices(op, seed)
+        base, directions, z, inputs, _ = indexed.operands
+        # Few outputs of many rows take backward passes, and all outputs of one take tangents.
+        every = torch.arange(torch.Size(indexed.network.output_shape(1, inputs.shape[2])).numel())
+        whole = base, directions, z, inputs[:, :1], every.repeat(len(z), 9)
+        wide = [part.double() for part in whole[:-1]]
+        expected = ops.fleet_jacobians(indexed.network, *wide, whole[-1])
+        for variant in INSTRUCTION_SETS:
+            backend = backend_for(variant)
+            check_fleet_forward(case, backend.network(case.network))
+            check_fleet_backward(case, backend.network(case.network))
+            check_fleet_jacobians(indexed, plan := backend.network(indexed.network))
+            assert_near(plan.fleet_jacobians(*whole), expected)
+
+
+LOSSES = [
+    *(Loss(kind, 2, 0.7) for kind in ("squared", "absolute", "huber", "cross_entropy")),
+    *(Loss(kind, 2, 0.01) for kind in ("logistic", "binary", "poisson", "poisson_rate")),
+    *(Loss("gaussian", 2, 0.6, link=link, offset=0.1) for link in ("none", "exp", "softplus")),
+]
+
+
+@pytest.mark.parametrize("weighted", [False, True])
+@pytest.mark.parametrize("loss", LOSSES, ids=lambda loss: f"{loss.kind}-{loss.link}")
+def test_each_loss(loss, weighted):
+    layers = nets.Linear(3, 4, 0, 12), nets.Activation(4, 4, "sigmoid")
+    network, loss = nets.Network(layers, 16, torch.zeros(0)), replace(loss, weighted=weighted)
+    theta, inputs, keys = torch.randn(2, 16), torch.randn(2, 37, 3, 3), torch.arange(2)
+    targets = torch.rand(2, 37, 3, {"cross_entropy": 1, "gaussian": 2}.get(loss.kind, 4))
+    targets = (4 * targets).long() if loss.kind == "cross_entropy" else targets
+    if weighted:
+        targets = torch.cat([targets, torch.randn(targets.shape).relu()], dim=3)
+    wide = theta.double(), inputs.double(), targets if loss.takes_labels else targets.double()
+    plan = backend_for(INSTRUCTION_SETS[0]).network(network)
+    found = plan.fleet_loss(loss, theta, inputs, targets, keys)
+    for ours, expected in zip(found, ops.fleet_loss(network, loss, *wide, keys), strict=True):
+        assert_near(ours, expected)
+
+
+@pytest.mark.parametrize("family", [*FAMILIES, "gru", "linear"])
 @pytest.mark.parametrize("name", ["fleet_indexed_outputs", "fleet_jacobians"])
 @every_variant
 def test_neither_threads_nor_other_tasks_change_an_output(variant, name, family, set_threads):
@@ -157,6 +202,9 @@ def value_and_slope(variant, name, x):
         ("silu", True, (4e-7, 4e-7)),
         ("gelu", False, (3e-7, 4e-7)),
         ("gelu_tanh", False, (3e-7, 4e-7)),
+        ("elu", True, (4e-7, 4e-7)),
+        ("leaky_relu", True, (0, 0)),
+        ("softplus", True, (4e-7, 2e-7)),
     ],
 )
 @every_variant
@@ -164,7 +212,7 @@ def test_the_error_of_each_activation(variant, name, relative, bounds):
     tiny = torch.logspace(-30, 0, 3001)
     x = torch.cat([torch.linspace(-12, 12, 100_001), torch.linspace(-80, 80, 3001), tiny, -tiny])
     wide = x.double().requires_grad_()
-    exact = nets.ACTIVATIONS[name](wide)
+    exact = nets.ACTIVATIONS[name](wide, 1.0)
     (exact_slopes,) = torch.autograd.grad(exact.sum(), wide)
     values, slopes = value_and_slope(variant, name, x)
     assert ((values - exact).abs() <= bounds[0] * (exact if relative else wide).abs()).all()
@@ -176,9 +224,11 @@ def test_the_error_of_each_activation(variant, name, relative, bounds):
 def test_activations_saturate_exactly_and_pass_nan_on(variant, name):
     x = torch.tensor([-3e38, -1e10, -200, 0, 200, 1e10, 3e38, torch.nan])
     values, slopes = value_and_slope(variant, name, x)
-    exact = nets.ACTIVATIONS[name](x.double()).float()
+    exact = nets.ACTIVATIONS[name](x.double(), 1.0).float()
     torch.testing.assert_close(values, exact, rtol=0, atol=0, equal_nan=True)
-    assert slopes[[0, 1, 2, 4, 5, 6]].tolist() == [0] * 3 + [name not in ("tanh", "sigmoid")] * 3
+    assert slopes[:3].tolist() == [name == "leaky_relu"] * 3
+    if name != "exp":
+        assert slopes[4:7].tolist() == [name not in ("tanh", "sigmoid")] * 3
 
 
 LINEAR = nets.Linear(2, 3, 0, 6)
@@ -193,7 +243,15 @@ LINEAR = nets.Linear(2, 3, 0, 6)
         ("impossible width", [replace(LINEAR, inputs=0)]),
         ("does not fit", [LINEAR, LINEAR]),
         ("keep the width", [LINEAR, nets.Activation(3, 4, "relu")]),
-        ("do not know 'elu'", [LINEAR, nets.Activation(3, 3, "elu")]),
+        ("do not know 'mish'", [LINEAR, nets.Activation(3, 3, "mish")]),
+        ("does not fit", [LINEAR, nets.Activation(3, 3, "relu", source=3)]),
+        ("is not used", [LINEAR, replace(LINEAR, source=2)]),
+        ("number of operands", [LINEAR, nets.Multiply(3, 3)]),
+        ("do not divide", [replace(LINEAR, groups=2)]),
+        ("outside its values", [LINEAR, nets.Mix(3, 3, (0, 1, 3, 0))]),
+        ("lie outside", [LINEAR, nets.Affine(3, 3, (0, 1, 2, 3, 4, 9))]),
+        ("lie outside", [nets.Embedding(1, 2, 0, 5, None)]),
+        ("three gates", [LINEAR, nets.Gru(3, 2, 0, None)]),
         ("Only a sequence", [LINEAR, nets.LastStep(3, 3)]),
         ("wrong width", [nets.Euler(1, 1, 1, 1.0, False, (LINEAR,))]),
     ],

@@ -95,7 +95,7 @@ def test_checkpointed_dropout_has_the_same_masks_in_both_passes():
     def deltas(forward):
         torch.manual_seed(0)
         model = TwoLayers(forward)
-        model.b.insert(0, nn.Sequential(nn.Dropout(0.5), nn.ELU()))
+        model.b.insert(0, nn.Sequential(nn.Dropout(0.5), nn.Mish()))
         return sg.finetune(
             model, regression_tasks([6, 6]), mse_loss, 3, 0.1, optimizer="sgd"
         ).deltas
@@ -114,8 +114,10 @@ def test_checkpointed_dropout_has_the_same_masks_in_both_passes():
         ({"scale_grad_by_freq": True}, "loop"),
     ],
 )
-def test_embeddings(options, engine):
-    model = nn.Sequential(nn.Embedding(5, 4, **options), nn.Linear(4, 1))
+@pytest.mark.parametrize("after", [nn.Tanh, nn.Mish])
+def test_embeddings(options, engine, after):
+    model = nn.Sequential(nn.Embedding(5, 4, **options), after(), nn.Linear(4, 1))
+    engine = "native" if (engine, after) == ("vmap", nn.Tanh) else engine
     tasks = [(torch.tensor([1] * 8 + [0, 4]), torch.randn(10, 1)) for _ in range(3)]
     assert assert_matches_sgd(model, tasks, mse_loss).engine == engine
     tasks[1][0][-1] = 5

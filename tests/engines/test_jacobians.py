@@ -9,11 +9,9 @@ from torch.func import functional_call
 
 import subgd_fast as sg
 from subgd_fast.backends.selection import select
-from subgd_fast.engines import tangents
 from subgd_fast.engines.budget import Budget
 from subgd_fast.engines.choice import evaluation_engine
 from subgd_fast.engines.flat_model import FlatModel
-from subgd_fast.posterior import subspace_model
 from subgd_fast.posterior.subspace_model import SubspaceModel
 from subgd_fast.tasks.reading import read_inputs
 
@@ -44,9 +42,9 @@ class Residual(nn.Module):
 
 
 class Gru(nn.Module):
-    def __init__(self):
+    def __init__(self, kind=nn.GRU):
         super().__init__()
-        self.gru = nn.GRU(3, 2, batch_first=True)
+        self.gru = kind(3, 2, batch_first=True)
 
     def forward(self, x):
         return self.gru(x)[0]
@@ -78,15 +76,16 @@ CASES = {
     "frozen lstm": (frozen_lstm, "native"),
     "euler within": (euler_within, "native"),
     "residual": (lambda: Residual(torch.sin), "vmap"),
-    "gru": (Gru, "loop"),
+    "native residual": (lambda: Residual(torch.tanh), "native"),
+    "gru": (Gru, "native"),
+    "rnn": (lambda: Gru(nn.RNN), "loop"),
     "no forward mode": (lambda: Residual(Cube.apply), "loop"),
 }
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_against_autograd(name, monkeypatch):
+def test_against_autograd(name):
     make, engine = CASES[name]
-    monkeypatch.setattr(tangents, "_CACHED_VALUES", 300)  # several pieces
     module, inputs, z = make().eval(), torch.randn(3, 9, 4, 3), 0.3 * torch.randn(3, 8)
     flat, space = FlatModel(module), sg.Subspace.random(module, 8)
     tasks = read_inputs(list(inputs), range(3), torch.float32)
@@ -108,8 +107,7 @@ def test_against_autograd(name, monkeypatch):
         ]
     )
     count = true.shape[1]
-    for rows, advantage in ((2, 0), (count, 0), (count, torch.inf)):  # in torch, then by kernels
-        monkeypatch.setattr(subspace_model, "_KERNELS_ADVANTAGE", advantage)
+    for rows in (2, count):  # backward, then forward
         picks = torch.rand(3, count).argsort(dim=1)[:, :rows]
         expected = true[torch.arange(3)[:, None], picks]
         assert_near(model.jacobians(z, batch, picks, count), expected, 2e-5)

@@ -40,7 +40,7 @@ CALLS = {
 @pytest.mark.usefixtures("other_thread")
 @pytest.mark.parametrize("call", CALLS.values(), ids=CALLS)
 def test_no_switch_of_the_process_is_touched(call, monkeypatch):
-    model, tasks = mlp().insert(2, nn.Dropout()).append(nn.ELU()), regression_tasks([6, 6])
+    model, tasks = mlp().insert(2, nn.Dropout()).append(nn.Mish()), regression_tasks([6, 6])
     native, state = mlp(), torch.get_rng_state()
     monkeypatch.setitem(globals(), "mlp", lambda: native)
     monkeypatch.setattr(torch.random, "fork_rng", pytest.fail)

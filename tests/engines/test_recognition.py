@@ -93,6 +93,8 @@ NATIVE = {
     "steps first, all": lambda: Own(
         lambda m, x: m.b(m.lstm(x.permute(1, 0, 2))[0]).transpose(0, 1), batch_first=False
     ),
+    "a lower layer's last state": lambda: Own(lambda m, x: m.b(m.lstm(x)[1][0][0]), num_layers=2),
+    "unused values": lambda: Own(lambda m, x: m.b(((h := m.a(x)), h.relu())[0])),
     "explicit zeros": lambda: Own(from_zeros),
     "euler with a head": lambda: nn.Sequential(
         nn.Linear(3, 3),
@@ -109,10 +111,9 @@ GENERAL = {
     "Doubled is a subclass with its own forward": lambda: Doubled(3, 1),
     "Restated is a subclass with its own forward": lambda: Restated(nn.Linear(3, 1)),
     "has a method replaced": lambda: changed(mlp(), lambda m: setattr(m[1], "forward", torch.sin)),
-    "ELU '7' is not a native layer": lambda: mlp().append(nn.ELU()),
-    "calls add": lambda: Own(lambda m, x: m.b((h := m.a(x)) + h)),
-    "calls t,": lambda: Own(lambda m, x: m.b(F.linear(m.a(x), m.same.weight.t()))),
-    "not one chain": lambda: Own(lambda m, x: m.b(((h := m.a(x)), h.relu())[0])),
+    "Mish '7' is not a native layer": lambda: mlp().append(nn.Mish()),
+    "calls sin": lambda: Own(lambda m, x: m.b(m.a(x).sin())),
+    "weights that are computed": lambda: Own(lambda m, x: m.b(F.linear(m.a(x), m.same.weight.t()))),
     "_set_grad_enabled": lambda: Own(partly_without_gradients),
     "without gradients": lambda: Own(lambda m, x: m.b(Reversal.apply(m.a(x)))),
     "which values get gradients": lambda: Own(lambda m, x: m.b(m.a(x).detach())),
@@ -121,7 +122,6 @@ GENERAL = {
         lambda m, x: m.b(m.a(x) if m.training else m.a(x).tanh())
     ),
     "picks or reorders": lambda: Own(lambda m, x: m.b(m.lstm(x)[0][:, -2])),
-    "picks or reorders values": lambda: Own(lambda m, x: m.b(m.lstm(x)[1][0][0]), num_layers=2),
     "calls __getitem__": lambda: Own(lambda m, x: m.b(m.lstm(x)[1][1][0])),
     "another axis": lambda: Own(lambda m, x: m.b(m.lstm(x)[0]), batch_first=False),
     "bidirectional": lambda: Own(lambda m, x: m.lstm(x)[0], bidirectional=True),
@@ -220,8 +220,8 @@ def test_settings_that_rule_the_native_engine_out():
     with torch.autocast("cpu"):
         assert "autocast" in engine_of(mlp())
     assert "reference back end" in engine_of(mlp(), backend="reference")
-    with pytest.raises(sg.BackendError, match="engine='native' cannot run: ELU"):
-        engine_of(mlp().append(nn.ELU()), engine="native")
+    with pytest.raises(sg.BackendError, match="engine='native' cannot run: Mish"):
+        engine_of(mlp().append(nn.Mish()), engine="native")
 
 
 @pytest.mark.parametrize(("size", "engine"), [(6, "vmap"), (64, "loop")])
@@ -236,7 +236,7 @@ def test_convolutions_get_vmap_only_while_they_are_small(size, engine):
 )
 def test_torch_compile(compiler, monkeypatch):
     monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=compiler))
-    model, tasks = stack().append(nn.Dropout(0.2)).append(nn.ELU()), regression_tasks([5, 6, 7])
+    model, tasks = stack().append(nn.Dropout(0.2)).append(nn.Mish()), regression_tasks([5, 6, 7])
     compiled, eager = (
         sg.finetune(model, tasks, F.mse_loss, 4, 0.1, optimizer="sgd", engine=engine)
         for engine in ("compile", "vmap")

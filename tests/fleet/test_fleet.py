@@ -137,7 +137,8 @@ def test_recurrent_models_on_sequences_of_any_length(kind):
         (torch.randn(n, length, 2), torch.randn(n, 1)) for n, length in [(3, 5), (4, 9), (3, 5)]
     ]
     tuned = assert_matches_sgd(Recurrent(kind), tasks, mse_loss)
-    assert (tuned.engine, "recurrent" in tuned.engine_reason) == ("loop", True)
+    expected = ("native", False) if kind is nn.GRU else ("loop", True)
+    assert (tuned.engine, "recurrent" in tuned.engine_reason) == expected
 
 
 def test_what_vmap_cannot_trace_runs_in_a_loop():
@@ -214,7 +215,7 @@ class Noisy(nn.Module):
     ("layer", "engine"),
     [
         (nn.Dropout(0.3), "native"),
-        (nn.Sequential(nn.ELU(), nn.Dropout(0.3)), "vmap"),
+        (nn.Sequential(nn.Mish(), nn.Dropout(0.3)), "vmap"),
         (Noisy(), "loop"),
     ],
 )
@@ -243,7 +244,7 @@ def test_keyed_dropout_has_the_right_rate_and_independent_masks():
 
 
 def test_a_memory_budget_changes_the_chunks_and_not_the_result(monkeypatch):
-    model, tasks = mlp().append(nn.ELU()), regression_tasks([30] * 12)
+    model, tasks = mlp().append(nn.Mish()), regression_tasks([30] * 12)
     whole = sg.finetune(model, tasks, mse_loss, 5, batch_size=8)
     least = least_memory(lambda m: sg.finetune(model, tasks, mse_loss, 5, batch_size=8, memory=m))
     sizes = batch_sizes(monkeypatch)

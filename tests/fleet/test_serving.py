@@ -141,9 +141,9 @@ def in_threads():
 
 
 THREADED = {
-    "loop": lambda: (Recurrent(nn.GRU), torch.randn(6, 3, 2)),
+    "loop": lambda: (Recurrent(nn.RNN), torch.randn(6, 3, 2)),
     "vmap": lambda: (
-        nn.Sequential(nn.Linear(2, 8), nn.ELU(), nn.Dropout(), nn.Linear(8, 1)),
+        nn.Sequential(nn.Linear(2, 8), nn.Mish(), nn.Dropout(), nn.Linear(8, 1)),
         torch.randn(6, 2),
     ),
     "native": lambda: (mlp(inputs=2), torch.randn(6, 2)),
@@ -167,11 +167,11 @@ def test_threads_predict_from_one_result(engine, in_threads, tmp_path):
 @pytest.mark.filterwarnings("ignore:The model changes the buffers")
 def test_threads_make_independent_calls(in_threads):
     model = nn.Sequential(nn.Linear(3, 4), nn.BatchNorm1d(4), Noisy(), nn.Linear(4, 1))
-    tasks, elu = regression_tasks([5, 6, 7]), mlp().append(nn.ELU())
+    tasks, mish = regression_tasks([5, 6, 7]), mlp().append(nn.Mish())
     calls = [
         *(lambda s=s: sg.finetune(model, tasks, mse_loss, 10, seed=s).deltas for s in range(3)),
-        lambda: sg.finetune(elu, tasks, mse_loss, 10).deltas,
-        lambda: sg.maml(elu, tasks, mse_loss, iterations=5, shots=2, queries=2).losses,
+        lambda: sg.finetune(mish, tasks, mse_loss, 10).deltas,
+        lambda: sg.maml(mish, tasks, mse_loss, iterations=5, shots=2, queries=2).losses,
         lambda: sg.fit_heads(model, tasks, 0.1).heads,
     ]
     expected = [call() for call in calls]
@@ -207,5 +207,5 @@ def test_an_odd_first_request_does_not_choose_the_engine(tmp_path):
     assert loaded.predict_std({"a": X[:0]})["a"].shape == (0, 1)
     with torch.autocast("cpu"):
         loaded.predict({"a": X})
-    assert loaded.engine_reason == "the model is a chain of native layers"
+    assert loaded.engine_reason == "the model is made of native layers"
     assert torch.equal(loaded.predict_std({"a": X})["a"], fleet.predict_std({"a": X})["a"])

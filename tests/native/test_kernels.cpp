@@ -272,26 +272,27 @@ void test_indexed_outputs(const Kernels& kernels, const Network& network, const 
   Array directions(Dtype::kFloat32, network.size * rank);
   const Samples x = {inputs.as<float>(), samples, steps, width, steps * width, width, 1};
   std::vector<float> z(rank), all(samples * output_steps * 2), J(count * rank);
-  IndexedOutputs request = {base, directions.as<float>(), rank, z.data(), {x}, {}, count};
-  for (int64_t i = 0; i < count; ++i) request.output_indices.push_back(generator() % all.size());
+  const Subspace subspace = {base, directions.as<float>(), rank};
+  IndexedOutputs request = {x, {}};
+  for (int64_t i = 0; i < count; ++i) request.indices.push_back(generator() % all.size());
 
   Team team(1, [](int64_t) {});
   const auto outputs_at = [&](int64_t direction, float distance) {
     std::vector<float> outputs(count);
     z[direction] = distance;
-    fleet_indexed_outputs(kernels, team, network, request, outputs.data());
+    fleet_indexed_outputs(kernels, team, network, subspace, {request}, z.data(), outputs.data());
     z[direction] = 0;
     return outputs;
   };
   const Task task = {x, {all.data(), samples, output_steps, 2, output_steps * 2, 2, 1}};
   fleet_forward(kernels, team, network, {task}, base, nullptr);
-  fleet_jacobians(kernels, team, network, request, J.data());
+  fleet_jacobians(kernels, team, network, subspace, {request}, z.data(), J.data());
   const std::vector<float> middle = outputs_at(0, 0);
   for (int64_t k = 0; k < rank; ++k) {
     const float h = 1.f / 1024;
     const std::vector<float> above = outputs_at(k, h), below = outputs_at(k, -h);
     for (int64_t i = 0; i < count; ++i) {
-      expect_near(middle[i], all[request.output_indices[i]], 0, "fleet_indexed_outputs");
+      expect_near(middle[i], all[request.indices[i]], 0, "fleet_indexed_outputs");
       expect_near(J[i * rank + k], (above[i] - below[i]) / (2 * h), 1e-2, "fleet_jacobians");
     }
   }
@@ -299,22 +300,21 @@ void test_indexed_outputs(const Kernels& kernels, const Network& network, const 
   // With almost no noise, a fit must find the z that made its targets.
   const std::vector<float> made = outputs_at(1, 0.01f);
   const std::vector<double> targets(made.begin(), made.end()), precisions(count, 1e10);
-  std::vector<double> found(rank), f(middle.begin(), middle.end()), results(4);
+  std::vector<double> found(rank), f(middle.begin(), middle.end()), ones(3, 1), results(2);
   int64_t counts[3];
+  const Observations seen = {request, targets.data(), precisions.data(), f.data(), 1, count};
+  const NoiseArrays noise = {1, 1, &ones[0], &ones[1], &ones[2]};
   fleet_gauss_newton(kernels, team, network,
-                     {request,
-                      targets.data(),
-                      precisions.data(),
-                      {},
+                     {subspace,
+                      LikelihoodKind::kSquared,
+                      {seen},
+                      noise,
                       1,
                       20,
                       1e-3,
                       found.data(),
-                      f.data(),
                       &results[0],
                       &results[1],
-                      &results[2],
-                      &results[3],
                       &counts[0],
                       &counts[1],
                       &counts[2]});
@@ -335,7 +335,7 @@ void test_activations(const Kernels& kernels) {
   for (float& value : x) value = float(12 * uniform());
   x[0] = NAN;
   for (int kind = 0; kind < 6; ++kind) {
-    kernels.activate(Activation(kind), x.data(), x.size(), y.data(), slopes.data());
+    kernels.activate(Activation(kind), 0, x.data(), x.size(), y.data(), slopes.data());
     expect_near(std::isnan(y[0]), 1, 0, "an activation of NaN");
     for (size_t i = 1; i < x.size(); ++i) {
       expect_near(y[i], exact[kind](x[i]), 5e-7 * std::max(1.f, x[i]), "an activation");

@@ -101,7 +101,7 @@ def test_the_sdist_holds_the_sources_and_nothing_else(sdist):
         names = {member.name.split("/", 1)[1] for member in archive if member.isfile()}
     generated = {"PKG-INFO", "setup.cfg", *(name for name in names if ".egg-info/" in name)}
     build = "setup.py", "pyproject.toml", "MANIFEST.in", "CMakeLists.txt", "README.md"
-    assert names - generated == PYTHON_FILES | sources(*build, "csrc/*/*", "kernels/cuda/*")
+    assert names - generated == PYTHON_FILES | sources(*build, "csrc/**/*.*", "kernels/cuda/*")
 
 
 def test_the_sdists_wheel_runs_the_demo_without_nvcc_and_triton(sdist, tmp_path):

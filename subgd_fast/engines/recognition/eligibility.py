@@ -11,7 +11,9 @@ from ...models import EulerStateSpace
 _KNOWN = {
     *(nn.Module, nn.Sequential, nn.ModuleList, nn.ModuleDict, nn.ParameterList, nn.ParameterDict),
     *(nn.Linear, nn.LSTM, EulerStateSpace, nn.Dropout, nn.Identity, nn.Flatten, nn.Unflatten),
-    *(nn.ReLU, nn.Tanh, nn.Sigmoid, nn.GELU, nn.SiLU),
+    *(nn.ReLU, nn.Tanh, nn.Sigmoid, nn.GELU, nn.SiLU, nn.ELU, nn.LeakyReLU, nn.Softplus),
+    *(nn.LayerNorm, nn.RMSNorm, nn.BatchNorm1d, nn.Embedding, nn.Conv1d, nn.GRU),
+    *(nn.ConstantPad1d, nn.ZeroPad1d, nn.AvgPool1d, nn.AdaptiveAvgPool1d),
 }
 _HOOKS = "forward_hooks", "forward_pre_hooks", "backward_hooks", "backward_pre_hooks"
 _MACHINERY = "__call__", "_call_impl", "_wrapped_call_impl", "train", "eval"

@@ -10,9 +10,11 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ...reference.networks import Loss
+from ...reference.losses import Loss
 from ..losses import LossFn
-from .tracer import Function, Tracer, spellings
+from .layer_rules import is_smooth_softplus
+from .model_tracer import Trace
+from .tracer import Tracer, each, geometry
 
 _OUTPUTS, _TARGETS, _RESIDUALS = "outputs", "targets", "residuals"
 
@@ -24,18 +26,30 @@ class _Terms:
     loss: Loss
 
 
+@dataclass(frozen=True)
+class _Variances:
+    """link(the second half of the outputs) + offset"""
+
+    link: str = "none"
+    offset: float = 0.0
+
+
 class LossTracer(Tracer):
-    """Every tensor must hold one entry for each output, in their order, until the mean is taken."""
+    """Every tensor must hold one entry for each output, in their order, until the mean is taken.
+    Only a Gaussian takes the outputs in two halves."""
 
     label = "loss_fn"
 
-    def run(self, loss_fn: LossFn, output_shape: tuple[int, ...], targets: Tensor) -> Loss:
+    def run(self, loss_fn: LossFn, trace: Trace, width: int, targets: Tensor) -> Loss:
+        """`width` counts the features of the network's output."""
         # Zeros, because a loss may log what it sees.
-        self._outputs = self.mean(self.placeholder(*output_shape).zero_(), _OUTPUTS)
+        count = math.prod(trace.output_shape) * (trace.parts or 1)
+        self._outputs = self.placeholder(count // width, width).zero_()
+        parts = self._outputs.chunk(trace.parts or 1, dim=1)
+        outputs = tuple(self.mean(part.view(trace.output_shape), _OUTPUTS) for part in parts)
         self._targets = self.mean(self.placeholder(*targets.shape, dtype=targets.dtype), _TARGETS)
-        self.classes: int | None = None
-        loss = self.meaning_of(self.trace(loss_fn, self._outputs, self._targets.zero_()))
-        if not isinstance(loss, Loss):
+        given = outputs if trace.parts else outputs[0], self._targets.zero_()
+        if not isinstance(loss := self.meaning_of(self.trace(loss_fn, *given)), Loss):
             raise self.refuse("does not end in a mean")
         return loss
 
@@ -123,12 +137,54 @@ class LossTracer(Tracer):
         labels_fit = input.ndim == 2 and target.shape == input.shape[:1]
         if roles != (_OUTPUTS, _TARGETS, torch.int64) or not labels_fit:
             raise self.refuse("has other targets than one int64 label for each row of logits")
-        self.classes = input.shape[1]
+        if input.shape != self._outputs.shape:
+            raise self.refuse("takes other values than the features as its classes")
         return self._scalar(Loss("cross_entropy", ignored=ignore_index))
 
+    def _likelihood(self, input: Tensor, target: Tensor, *, loss: Loss, **options: Any) -> Tensor:
+        if self._whole(input) is not _OUTPUTS:
+            raise self.refuse("takes the targets for the outputs")
+        return self._stock(input, target, loss=loss, **options)
 
-def _each(names: str, rule: Function) -> dict[Function, Function]:
-    return dict.fromkeys(spellings(*names.split()), rule)
+    def _poisson(
+        self, input: Tensor, target: Tensor, log_input: bool, eps: float, **options: Any
+    ) -> Tensor:
+        loss = Loss("poisson") if log_input else Loss("poisson_rate", delta=float(eps))
+        return self._likelihood(input, target, loss=loss, **options)
+
+    def _is_half(self, tensor: Any, which: int) -> bool:
+        if self.meaning_of(tensor) is not _OUTPUTS or self._outputs.shape[1] % 2:
+            return False
+        return geometry(tensor) == geometry(self._outputs.chunk(2, dim=1)[which])
+
+    def _variances(self, tensor: Any) -> _Variances:
+        meaning = _Variances() if self._is_half(tensor, 1) else self.meaning_of(tensor)
+        whole = meaning == _Variances() or tensor.is_contiguous()
+        if not isinstance(meaning, _Variances) or not whole:
+            raise self.refuse("is not a function of the residuals")
+        return meaning
+
+    def _link(self, input: Tensor, beta: float = 1, threshold: float = 20, *, link: str) -> Tensor:
+        if not self._is_half(input, 1) or beta != 1 or not is_smooth_softplus(beta, threshold):
+            raise self.refuse("is not a function of the residuals")
+        return self.mean(self.placeholder(*input.shape).zero_(), _Variances(link))
+
+    def _add(self, input: Tensor, other: Any) -> Tensor:
+        if not isinstance(other, Real):
+            raise self.refuse("is not a function of the residuals")
+        variances = self._variances(input)
+        shifted = replace(variances, offset=variances.offset + float(other))
+        return self.mean(self.placeholder(*input.shape).zero_(), shifted)
+
+    def _gaussian(
+        self, input: Tensor, target: Tensor, var: Any, eps: float = 1e-6, **options: Any
+    ) -> Tensor:
+        self._check_plain(**options)
+        if not self._is_half(input, 0) or self._whole(target) is not _TARGETS:
+            raise self.refuse("has other means than the first half of the outputs")
+        if not isinstance(var, Tensor) or not input.shape == target.shape == var.shape:
+            raise self.refuse("has means, targets and variances of different shapes")
+        return self._scalar(Loss("gaussian", delta=float(eps), **vars(self._variances(var))))
 
 
 LossTracer.rules = {
@@ -137,12 +193,21 @@ LossTracer.rules = {
     functional.huber_loss: LossTracer._huber,
     functional.smooth_l1_loss: LossTracer._smooth_l1,
     functional.cross_entropy: LossTracer._cross_entropy,
-    **_each("sub __sub__", LossTracer._subtract),
-    **_each("square", partial(LossTracer._terms, loss=Loss("squared"))),
-    **_each("abs __abs__", partial(LossTracer._terms, loss=Loss("absolute"))),
-    **_each("pow __pow__", LossTracer._power),
-    **_each("mul __mul__ __rmul__", LossTracer._multiply),
-    **_each("div __truediv__", LossTracer._divide),
-    **_each("detach", LossTracer._detach),
-    **_each("mean", LossTracer._mean),
+    functional.binary_cross_entropy: partial(LossTracer._likelihood, loss=Loss("binary")),
+    functional.binary_cross_entropy_with_logits: partial(
+        LossTracer._likelihood, loss=Loss("logistic")
+    ),
+    functional.poisson_nll_loss: LossTracer._poisson,
+    functional.gaussian_nll_loss: LossTracer._gaussian,
+    functional.softplus: partial(LossTracer._link, link="softplus"),
+    **each("exp", partial(LossTracer._link, link="exp")),
+    **each("add __add__ __radd__", LossTracer._add),
+    **each("sub __sub__", LossTracer._subtract),
+    **each("square", partial(LossTracer._terms, loss=Loss("squared"))),
+    **each("abs __abs__", partial(LossTracer._terms, loss=Loss("absolute"))),
+    **each("pow __pow__", LossTracer._power),
+    **each("mul __mul__ __rmul__", LossTracer._multiply),
+    **each("div __truediv__", LossTracer._divide),
+    **each("detach", LossTracer._detach),
+    **each("mean", LossTracer._mean),
 }

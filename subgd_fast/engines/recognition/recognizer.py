@@ -1,155 +1,137 @@
-"""One network and one loss for all the shapes of data that a call will meet."""
+"""One network for all the shapes of data that a call will meet."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import replace
-from itertools import accumulate
+from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from ...backends.networks import Unsupported, flat_layers
-from ...errors import MODEL_ERRORS
-from ...reference.networks import Dropout, LastStep, Layer, Loss, Network
+from ...reference.networks import Dropout, Layer, Network
 from ...tasks.batch import Batch
 from ..flat_model import FlatModel, WorkingCopy
-from ..losses import LossFn
-from .eligibility import has_hooks
-from .loss_tracer import LossTracer
-from .model_tracer import ModelTracer, Shape, Trace
+from .graph import at_one_step, without
+from .model_tracer import Signature, Trace, trace_model
+from .places import Places
 from .state import stateless
 
 _PLACES = "weight", "bias", "hidden_weight", "hidden_bias"
+_WHOLE_NUMBERS = torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8, torch.bool
 
 
-def plain_inputs(batch: Batch) -> Tensor:
-    return _plain(batch.inputs, torch.float32)
-
-
-def _plain(tensor: object, dtype: torch.dtype) -> Tensor:
+def check_plain(tensor: object, *dtypes: torch.dtype) -> None:
     if type(tensor) is not Tensor or tensor.layout != torch.strided or not tensor.numel():
         raise Unsupported("some data is empty or not one plain tensor")
-    if tensor.dtype != dtype:
-        raise Unsupported(f"some data is {tensor.dtype}, not {dtype}")
-    return tensor
+    if tensor.dtype not in dtypes:
+        raise Unsupported(f"some data is {tensor.dtype}, not {dtypes[0]}")
 
 
-def _without(kind: type[Layer], layers: Iterable[Layer]) -> list[Layer]:
-    return [layer for layer in layers if not isinstance(layer, kind)]
+def _signature_of(fields: Sequence[Tensor]) -> Signature:
+    for field in fields:
+        check_plain(field, torch.float32, *_WHOLE_NUMBERS)
+    return Signature(fields[0].shape[1], tuple((tuple(x.shape[2:]), x.dtype) for x in fields))
 
 
 def _same(layers: Sequence[Layer], trace: Trace) -> bool:
-    if trace.steps == 1:  # then the last step is every step
-        layers = [
-            replace(layer, every_step=True) if isinstance(layer, Dropout) else layer
-            for layer in _without(LastStep, layers)
-        ]
-    return tuple(layers) == trace.layers
+    return trace.layers == (at_one_step(layers) if max(trace.steps) == 1 else tuple(layers))
 
 
 class RecognizedModel:
-    """Raises Unsupported unless the model is one network at all these shapes, in both modes."""
+    """Raises Unsupported unless the model is one network on all these batches, in both modes.
 
-    def __init__(self, model: FlatModel, shapes: Iterable[Shape]) -> None:
-        self._model, self.device = model, model.device
-        self._traces: dict[tuple[Shape, bool], Trace] = {}
-        self._output_shapes: dict[Shape, Shape] = {}
-        shapes = list(dict.fromkeys(shapes))
+    Inputs are the fields of a batch, each [B, samples, ...].
+    """
+
+    def __init__(self, model: FlatModel, examples: Sequence[Batch]) -> None:
+        self._model, self.device, self._template = model, model.device, examples[0].form.inputs
+        self._traces: dict[tuple[Signature, bool], Trace] = {}
+        self._checked: dict[Signature, Trace] = {}
+        if not examples[0].input_fields:
+            raise Unsupported("the model has no inputs")
+        signatures = list(dict.fromkeys(_signature_of(x.input_fields) for x in examples))
         with model.working_copy() as working:
-            frozen = _weights_of(working)[len(working.params) :]
+            self._places = Places(working)
             with stateless(working.module, "the forward pass"):
-                traces = [self._trace(shape, True, working) for shape in shapes]
-                for shape in shapes:
-                    self._trace(shape, False, working)
-        layers = max(traces, key=lambda trace: trace.steps).layers
-        values = torch.cat([model.base[:0], *(t.detach().flatten() for t in frozen)])
-        self.network = Network(layers, len(model.base), values)
-        if not all(_same(layers, trace) for trace in traces):
+                traces = [self._trace(signature, True, working) for signature in signatures]
+                for signature in signatures:
+                    self._trace(signature, False, working)
+        longest = max(traces, key=lambda trace: max(trace.steps))
+        self.network = Network(longest.layers, len(model.base), self._places.frozen(model.base))
+        self.parts = longest.parts
+        if not all(_same(longest.layers, trace) for trace in traces):
             raise Unsupported("the forward pass depends on the shape of its input")
-        for shape, trace in zip(shapes, traces, strict=True):
-            if self.output_shape(shape) != trace.output_shape:
+        for signature, trace in zip(signatures, traces, strict=True):
+            if self._in_eval(signature).output_shape != trace.output_shape:
                 raise Unsupported("the forward pass differs between training and evaluation")
-        places = [layer.get(name) for layer in flat_layers(layers) for name in _PLACES]
-        if not any(place is not None and place < len(model.base) for place in places):
+        places = [
+            place
+            for layer in flat_layers(longest.layers)
+            for place in (layer["table"] if layer["kind"] == "Affine" else map(layer.get, _PLACES))
+        ]
+        if not any(place is not None and 0 <= place < len(model.base) for place in places):
             raise Unsupported("the forward pass uses no trainable weights")
 
-    @property
-    def saw_shapes(self) -> bool:
-        return any(trace.saw_shapes for trace in self._traces.values())
+    def is_native_on(self, batch: Batch) -> bool:
+        """It may not be, on inputs unlike those of training."""
+        try:
+            self.trace(batch.input_fields)
+        except Unsupported:
+            return False
+        return batch.form.inputs == self._template
 
-    def output_shape(self, shape: Shape) -> Shape:
+    def trace(self, inputs: Sequence[Tensor]) -> Trace:
         """In eval mode. Raises Unsupported if the model is another network there."""
-        if shape not in self._output_shapes:
-            trace = self._trace(shape, training=False)
-            if not _same(_without(Dropout, self.network.layers), trace):
-                raise Unsupported("the forward pass differs between training and evaluation")
-            self._output_shapes[shape] = trace.output_shape
-        return self._output_shapes[shape]
+        return self._in_eval(_signature_of(inputs))
 
-    def _trace(self, shape: Shape, training: bool, working: WorkingCopy | None = None) -> Trace:
-        if trace := self._traces.get((shape, training)):
+    def sequences(self, inputs: Sequence[Tensor]) -> Tensor:
+        """The network's input [B, samples, steps, features]. One field of floats is not copied.
+
+        Raises IndexError, as torch would, for a row that an embedding does not have.
+        """
+        trace, leading = self.trace(inputs), inputs[0].shape[:2]
+        parts = [
+            x.resolve_neg().reshape(*leading, steps, -1).float()
+            for x, steps in zip(inputs, trace.steps, strict=True)
+        ]
+        x = parts[0]
+        if len(parts) > 1:
+            x = torch.cat([part.expand(-1, -1, max(trace.steps), -1) for part in parts], dim=3)
+        for columns, rows in trace.lookups:
+            low, high = torch.aminmax(x[..., list(columns)])
+            if not -1 < float(low) <= float(high) < rows:
+                raise IndexError(f"index out of range in an embedding of {rows} rows")
+        return x
+
+    def as_returned(self, outputs: Tensor, inputs: Sequence[Tensor]) -> Any:
+        """From the network's outputs [..., samples, steps, features] to the model's."""
+        shape = *outputs.shape[:-3], *self.trace(inputs).output_shape
+        if self.parts is None:
+            return outputs.reshape(shape)
+        return tuple(part.reshape(shape) for part in outputs.chunk(self.parts, dim=-1))
+
+    def _in_eval(self, signature: Signature) -> Trace:
+        if signature not in self._checked:
+            trace = self._trace(signature, training=False)
+            if not _same(without(Dropout, self.network.layers), trace) or trace.parts != self.parts:
+                raise Unsupported("the forward pass differs between training and evaluation")
+            self._checked[signature] = trace
+        return self._checked[signature]
+
+    def _trace(
+        self, signature: Signature, training: bool, working: WorkingCopy | None = None
+    ) -> Trace:
+        any_samples = signature._replace(samples=-1)
+        if trace := self._traces.get((signature, training)):
             return trace
-        if trace := self._traces.get(((-1, *shape[1:]), training)):
-            return replace(trace, output_shape=(shape[0], *trace.output_shape[1:]))
+        if trace := self._traces.get((any_samples, training)):
+            return replace(trace, output_shape=(signature.samples, *trace.output_shape[1:]))
         if working is None:
             with self._model.working_copy() as working:
-                return self._trace(shape, training, working)
-        weights = _weights_of(working)
-        starts = accumulate((tensor.numel() for tensor in weights), initial=0)
-        places = dict(zip(map(id, weights), starts, strict=False))
+                return self._trace(signature, training, working)
+        weights = self._places, self._places.starts_in(working)
         with nullcontext() if training else working.evaluating():
-            trace = ModelTracer(places, shape, self.device).run(working.module)
-        self._traces[shape if trace.saw_shapes else (-1, *shape[1:]), training] = trace
+            trace = trace_model(working.module, self._template, signature, *weights, self.device)
+        self._traces[any_samples if trace.holds_for_any_samples else signature, training] = trace
         return trace
-
-
-def _weights_of(working: WorkingCopy) -> list[Tensor]:
-    """The trainable ones, and then the frozen ones."""
-    frozen = [p for p in working.module.parameters() if not p.requires_grad]
-    buffers = [b for b in working.module.buffers() if b.dtype == torch.float32]
-    return [*working.params.values(), *frozen, *buffers]
-
-
-def recognize_loss(loss_fn: LossFn, model: RecognizedModel, examples: Sequence[Batch]) -> Loss:
-    """Raises Unsupported unless `loss_fn` is one native loss on all these batches."""
-    if isinstance(loss_fn, nn.Module) and any(map(has_hooks, loss_fn.modules())):
-        raise Unsupported("loss_fn has a hook")
-    if not all(isinstance(example.targets, Tensor) for example in examples):
-        raise Unsupported("the targets are not one tensor")
-    batches = [(example.inputs[0], example.targets[0]) for example in examples]
-    losses, seen = set(), set()
-    with stateless(loss_fn, "loss_fn"):
-        for inputs, targets in batches:
-            kind = inputs.shape[1:], targets.shape[1:], targets.dtype
-            if kind in seen or (len(inputs), kind) in seen:
-                continue
-            shape, tracer = model.output_shape(tuple(inputs.shape)), LossTracer(model.device)
-            losses.add(tracer.run(loss_fn, shape, targets))
-            if tracer.classes not in (None, model.network.layers[-1].outputs):
-                raise Unsupported("loss_fn takes other values than the features as its classes")
-            seen.add((len(inputs), kind) if tracer.saw_shapes or model.saw_shapes else kind)
-    if len(losses) > 1:
-        raise Unsupported("loss_fn depends on the shape of its input")
-    loss = losses.pop()
-    for _, targets in batches:
-        _plain(targets, torch.int64 if loss.kind == "cross_entropy" else torch.float32)
-    _check_by_trial(loss, loss_fn, model, max(batches, key=lambda batch: len(batch[0]) > 1))
-    return loss
-
-
-def _check_by_trial(
-    loss: Loss, loss_fn: LossFn, model: RecognizedModel, batch: tuple[Tensor, Tensor]
-) -> None:
-    """Some versions of torch hide an argument, such as l1_loss's weight, from a tracer."""
-    shape, classes = model.output_shape(tuple(batch[0].shape)), model.network.layers[-1].outputs
-    generator = torch.Generator().manual_seed(0)
-    outputs = torch.randn(shape, generator=generator, dtype=torch.float32, device="cpu")
-    targets = torch.randint(classes, batch[1].shape, generator=generator, device="cpu")
-    outputs, targets = outputs.to(model.device), targets.to(model.device, batch[1].dtype)
-    ours = loss(outputs.view(-1, 1, classes), targets.view(outputs.numel() // classes, 1, -1))
-    try:
-        same = torch.allclose(loss_fn(outputs, targets), ours, rtol=1e-5, atol=0, equal_nan=True)
-    except MODEL_ERRORS:
-        same = False
-    if not same:
-        raise Unsupported("loss_fn gives other values than it traces to")

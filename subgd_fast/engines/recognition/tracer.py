@@ -24,6 +24,11 @@ def spellings(*names: str) -> list[Function]:
     return [getattr(owner, name) for name in names for owner in owners if hasattr(owner, name)]
 
 
+def each(names: str, rule: Function) -> dict[Function, Function]:
+    """One rule for all spellings of these names."""
+    return dict.fromkeys(spellings(*names.split()), rule)
+
+
 def _getters(*names: str) -> list[Function]:
     return [getattr(Tensor, name).__get__ for name in names]
 
@@ -35,10 +40,11 @@ _QUERIES = {
 _VIEWS = {
     *spellings("view", "view_as", "reshape", "reshape_as", "flatten", "unflatten", "squeeze"),
     *spellings("unsqueeze", "transpose", "swapaxes", "permute", "select", "__getitem__"),
-    *(*spellings("t", "movedim"), *_getters("T", "mT")),
+    *spellings("t", "movedim", "narrow", "chunk", "split", "unbind", "expand", "expand_as"),
+    *(Tensor.unfold, *_getters("T", "mT")),
 }
 _CONVERSIONS = set(
-    spellings("contiguous", "float", "long", "to", "cpu", "type", "type_as", "clone")
+    spellings("contiguous", "float", "long", "int", "to", "cpu", "type", "type_as", "clone")
 )
 
 
@@ -56,6 +62,15 @@ def _is_plain(argument: Any) -> bool:
     return not isinstance(argument, Tensor)
 
 
+def shares_memory(views: Any, whole: Tensor) -> bool:
+    """Whether an op gave one view or several, and copied nothing."""
+    start = whole.untyped_storage().data_ptr()
+    return all(
+        view.untyped_storage().data_ptr() == start and view.dtype == whole.dtype
+        for view in (views if isinstance(views, tuple) else [views])
+    )
+
+
 class Tracer(TorchFunctionMode):
     """Gives each tensor a meaning, which its views inherit. Any call without a rule is refused."""
 
@@ -66,10 +81,11 @@ class Tracer(TorchFunctionMode):
         super().__init__()
         self.device = device
         self.saw_shapes = False  # so it may do something else for another number of samples
+        self.calls = 0
         self._meanings: dict[int, tuple[Tensor, Any]] = {}
         self._refusal: Unsupported | None = None
 
-    def trace(self, function: Function, *args: Tensor) -> Any:
+    def trace(self, function: Function, *args: Any) -> Any:
         try:
             with torch.enable_grad(), self:
                 result = function(*args)
@@ -96,7 +112,7 @@ class Tracer(TorchFunctionMode):
     def __torch_function__(
         self, func: Function, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        kwargs = kwargs or {}
+        kwargs, self.calls = kwargs or {}, self.calls + 1
         name = (getattr(func, "__self__", func) if func.__name__ == "__get__" else func).__name__
         if not torch.is_grad_enabled() or torch.is_autocast_enabled(self.device.type):
             raise self.refuse("runs under autocast or without gradients")
@@ -108,19 +124,28 @@ class Tracer(TorchFunctionMode):
         if func in _QUERIES:
             self.saw_shapes = True
             return func(*args, **kwargs)
-        meaning = self.meaning_of(args[0]) if args else None
-        if meaning is not None and func in _CONVERSIONS:
+        result = None
+        if args and func in _CONVERSIONS and self.meaning_of(args[0]) is not None:
             # Tried on no entries, since a copy would lose the view's place in its buffer.
             converted = func(args[0].new_empty((0,) * args[0].ndim), *args[1:], **kwargs)
-            if isinstance(converted, Tensor) and (converted.dtype, converted.device) == (
-                args[0].dtype,
-                args[0].device,
-            ):
-                return args[0]
+            if isinstance(converted, Tensor) and converted.device == args[0].device:
+                result = self.converted(args[0], converted.dtype, copied=name == "clone")
         by_shape = name.endswith("_as") or _is_plain([*args[1:], *kwargs.values()])
-        if meaning is not None and func in _VIEWS and by_shape:
+        if args and func in _VIEWS and by_shape and self.meaning_of(args[0]) is not None:
             self.saw_shapes = True
-            view, whole = func(*args, **kwargs), args[0].untyped_storage().data_ptr()
-            if view.untyped_storage().data_ptr() == whole and view.dtype == args[0].dtype:
-                return self.mean(view, meaning)
-        raise self.refuse(f"calls {name}, which is not native there")
+            result = self.viewed(args[0], lambda whole: func(whole, *args[1:], **kwargs))
+        if result is None:
+            raise self.refuse(f"calls {name}, which is not native there")
+        return result
+
+    def converted(self, tensor: Tensor, dtype: torch.dtype, copied: bool) -> Tensor | None:
+        """None if that is not native."""
+        return tensor if dtype == tensor.dtype else None
+
+    def viewed(self, tensor: Tensor, take: Function) -> Any:
+        """One view or a tuple of them; None if that is not native."""
+        if not shares_memory(views := take(tensor), tensor):
+            return None
+        for view in views if isinstance(views, tuple) else [views]:
+            self.mean(view, self.meaning_of(tensor))
+        return views
