@@ -28,8 +28,8 @@ if(SUBGD_SANITIZE)
   add_link_options(-fsanitize=${SUBGD_SANITIZE})
 endif()
 
-set(cpu_sources descent dispatch evaluator fleet gauss_newton graph indexed_outputs jacobians
-                layers losses noise passes products step sweep systems team)
+set(cpu_sources descent dispatch evaluator fleet gauss_newton graph hessian indexed_outputs
+                jacobians layers losses noise passes products step sweep systems team)
 list(TRANSFORM cpu_sources REPLACE ".+" "csrc/cpu/\\0.cpp")
 add_library(subgd_cpu STATIC ${cpu_sources})
 

@@ -139,6 +139,17 @@ class NetworkPlan:
         threads: int,
         /,
     ) -> None: ...
+    def fleet_hessian_products(
+        self,
+        loss: dict,
+        theta: Tensor,
+        inputs: list[Tensor],
+        targets: list[Tensor],
+        vectors: Tensor,
+        products: Tensor,
+        threads: int,
+        /,
+    ) -> bool: ...
     def fleet_gauss_newton(
         self, job: dict, report: Callable[[int], object], threads: int, /
     ) -> None: ...

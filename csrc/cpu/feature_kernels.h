@@ -13,10 +13,16 @@ void move_features(const Move* moves, int64_t count, float scale, const float* x
   for (const Move* move = moves; move < moves + count; ++move) {
     const float* from = x + move->from * width;
     float *to = y + move->to * width, *const end = to + move->count * width;
-    const Move::Kind kind = move->kind;
-    for (; to < end; to += kLanes, from += kLanes) {
-      const Floats value = kind == Move::kClear ? Floats{} : scale * load(from);
-      store(to, kind == Move::kAdd ? load(to) + value : value);
+    const auto each = [&](auto value) {
+#pragma GCC unroll 1
+      for (; to < end; to += kLanes, from += kLanes) store(to, value());
+    };
+    if (move->kind == Move::kCopy) {
+      each([&] { return scale * load(from); });
+    } else if (move->kind == Move::kAdd) {
+      each([&] { return load(to) + scale * load(from); });
+    } else {
+      each([] { return Floats{}; });
     }
   }
 }

@@ -22,35 +22,36 @@ SubspaceStep::SubspaceStep(const Kernels& kernels, const Basis& basis, const flo
       steps_(sums_.size()) {}
 
 // The last tile may reach past the end of a task's row, so it passes through a copy.
-void SubspaceStep::project(const Mover* group, int64_t tasks, Range tiles, double* sums) const {
+void SubspaceStep::project(const Mover* group, int64_t tasks, Range tiles, double* sums,
+                           const Upcoming& upcoming) const {
   const int64_t whole = std::min(tiles.end, basis_.size / kTile);
   const float* x[kMaxGroup];
   for (int t = 0; t < kMaxGroup; ++t) x[t] = group[t < tasks ? t : 0].grad + tiles.begin * kTile;
-  kernels_.project_group(basis_, tiles.begin, whole - tiles.begin, tasks, x, sums);
+  kernels_.project_group(basis_, tiles.begin, whole - tiles.begin, tasks, x, sums, upcoming);
   if (whole == tiles.end) return;
   alignas(64) float ends[kMaxGroup][kTile] = {};
   for (int t = 0; t < kMaxGroup; ++t) {
     if (t < tasks) std::copy_n(group[t].grad + whole * kTile, basis_.size % kTile, ends[t]);
     x[t] = ends[t];
   }
-  kernels_.project_group(basis_, whole, 1, tasks, x, sums);
+  kernels_.project_group(basis_, whole, 1, tasks, x, sums, {});
 }
 
-void SubspaceStep::back_project(const Mover* group, int64_t tasks, Range tiles,
-                                const float* steps) const {
+void SubspaceStep::back_project(const Mover* group, int64_t tasks, Range tiles, const float* steps,
+                                const Upcoming& upcoming) const {
   const int64_t whole = std::min(tiles.end, basis_.size / kTile);
   float* x[kMaxGroup] = {};
   if (whole < tiles.end) {
     alignas(64) float ends[kMaxGroup][kTile] = {};
     for (int t = 0; t < tasks; ++t) x[t] = ends[t];
-    kernels_.back_project_group(basis_, whole, 1, steps, tasks, x);
+    kernels_.back_project_group(basis_, whole, 1, steps, tasks, x, {});
     for (int t = 0; t < tasks; ++t) {
       float* end = group[t].theta + whole * kTile;
       for (int64_t i = 0; i < basis_.size % kTile; ++i) end[i] += ends[t][i];
     }
   }
   for (int t = 0; t < tasks; ++t) x[t] = group[t].theta + tiles.begin * kTile;
-  kernels_.back_project_group(basis_, tiles.begin, whole - tiles.begin, steps, tasks, x);
+  kernels_.back_project_group(basis_, tiles.begin, whole - tiles.begin, steps, tasks, x, upcoming);
 }
 
 void SubspaceStep::operator()(const Mover* movers, int64_t count) {
@@ -67,10 +68,33 @@ void SubspaceStep::operator()(const Mover* movers, int64_t count) {
     }
   };
 
+  // The streams are too short for the processor to see them: the next group's rows, and this
+  // group's share of the next slab. One group alone finds all that in the cache.
+  const auto after = [&](int64_t t, int64_t begin, int64_t next_slab, auto rows) {
+    Upcoming upcoming;
+    if (count <= group) return upcoming;
+    const auto tiles_from = [&](int64_t first) {
+      return first < 0 ? 0 : std::clamp<int64_t>(tiles - first, 0, slab);
+    };
+    const int64_t next = t + group < count ? t + group : 0, first = next ? begin : next_slab;
+    for (int64_t i = next; tiles_from(first) && i < std::min(next + group, count); ++i) {
+      upcoming.parts[upcoming.count++] = {movers[i].*rows + first * kTile, tiles_from(first) * 4};
+    }
+    if (const int64_t lines = rank * element_size(basis_.dtype); tiles_from(next_slab)) {
+      const Range own =
+          share(tiles_from(next_slab) * lines, t / group, (count + group - 1) / group);
+      upcoming.parts[upcoming.count++] = {
+          static_cast<const char*>(basis_.values) + 64 * (next_slab * lines + own.begin),
+          own.end - own.begin};
+    }
+    return upcoming;
+  };
+
   std::fill(sums_.begin(), sums_.end(), 0.0);
   for (int64_t begin = 0; begin < tiles; begin += slab) {
     for_each_group(begin, [&](int64_t t, int64_t tasks, Range range) {
-      project(movers + t, tasks, range, &sums_[t * rank]);
+      project(movers + t, tasks, range, &sums_[t * rank],
+              after(t, begin, begin + slab, &Mover::grad));
     });
   }
   for (int64_t t = 0; t < count; ++t) {
@@ -82,7 +106,8 @@ void SubspaceStep::operator()(const Mover* movers, int64_t count) {
   }
   for (int64_t begin = (tiles - 1) / slab * slab; tiles && begin >= 0; begin -= slab) {
     for_each_group(begin, [&](int64_t t, int64_t tasks, Range range) {
-      back_project(movers + t, tasks, range, &steps_[t * rank]);
+      back_project(movers + t, tasks, range, &steps_[t * rank],
+                   after(t, begin, begin - slab, &Mover::theta));
     });
   }
 }

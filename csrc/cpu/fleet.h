@@ -28,8 +28,9 @@ class SubspaceStep {
   void operator()(const Mover* movers, int64_t count);
 
  private:
-  void project(const Mover* group, int64_t tasks, Range tiles, double* sums) const;
-  void back_project(const Mover* group, int64_t tasks, Range tiles, const float* steps) const;
+  void project(const Mover* group, int64_t tasks, Range tiles, double* sums, const Upcoming&) const;
+  void back_project(const Mover* group, int64_t tasks, Range tiles, const float* steps,
+                    const Upcoming&) const;
 
   const Kernels& kernels_;
   const Basis& basis_;

@@ -192,39 +192,41 @@ class Fit {
   }
 
  private:
-  // A lane that is done takes the next task, so that the lanes stay full.
+  // A task that is done makes room for the next, so that the group stays full.
   void step_all(const std::vector<int64_t>& tasks, double easing) {
-    struct Lane {
+    struct Member {
       std::unique_ptr<Step> step;
       bool is_new;
     };
-    const size_t most = GroupWeights::tasks_in_a_group(kernels_, team_, network_, tasks.size());
+    const size_t most = GroupWeights::tasks_in_a_group(team_, network_, tasks.size());
     team_.run(tasks.size(), [&] {
-      GroupWeights weights(kernels_, network_, job_.subspace);
+      GroupWeights weights(kernels_, directions_);
       Differentiator differentiator(kernels_, network_, team_, directions_);
       OutputPicker picker(kernels_, network_, team_);
-      std::vector<Lane> lanes;
+      std::vector<Member> group;
       Buffer buffer;
       while (true) {
-        for (size_t i = 0; i < lanes.size(); ++i) weights.set(i, lanes[i].step->proposal());
-        for (int64_t item; lanes.size() < most && (item = team_.next()) >= 0;) {
+        for (size_t i = 0; i < group.size(); ++i) weights.set(i, group[i].step->proposal());
+        for (int64_t item; group.size() < most && (item = team_.next()) >= 0;) {
           const int64_t task = tasks[item];
-          weights.set(lanes.size(), job_.z + task * job_.subspace.rank);
-          lanes.push_back(
+          weights.set(group.size(), job_.z + task * job_.subspace.rank);
+          group.push_back(
               {std::make_unique<Step>(kernels_, job_, noise_, task, progress_[task]), true});
         }
-        if (lanes.empty()) return;
-        const float* theta = weights.compute(lanes.size());
-        for (auto& [step, is_new] : lanes) {
+        if (group.empty()) return;
+        weights.compute(group.size());
+        for (size_t i = 0; i < group.size(); ++i) {
+          auto& [step, is_new] = group[i];
+          const float* theta = weights.theta(i);
           float* outputs = buffer.reserve(step->seen.indices.size());
           is_new ? differentiator.run(theta, step->seen, step->jacobian())
                  : picker.run(theta, step->seen, outputs);
           if (!(is_new ? step->start(easing) : step->reach(outputs))) step.reset();
-          is_new = false, theta += network_.size;
+          is_new = false;
         }
-        lanes.erase(
-            std::remove_if(lanes.begin(), lanes.end(), [](const Lane& lane) { return !lane.step; }),
-            lanes.end());
+        group.erase(std::remove_if(group.begin(), group.end(),
+                                   [](const Member& member) { return !member.step; }),
+                    group.end());
       }
     });
   }
@@ -258,7 +260,7 @@ class Fit {
   Team& team_;
   const Network& network_;
   const GaussNewton& job_;
-  const PaddedDirections directions_;
+  const Directions directions_;
   Noise noise_;
   std::vector<Progress> progress_;
 };

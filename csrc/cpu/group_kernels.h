@@ -21,10 +21,34 @@ inline Floats load_basis(const Basis& basis, int64_t row, int64_t offset) {
   return in_register(kBlockScaled<Value> ? values * basis.scales[row] : values);
 }
 
+// Each call fetches the next of so many equal shares.
+class Fetcher {
+ public:
+  Fetcher(const Upcoming& upcoming, int64_t shares) : upcoming_(upcoming) {
+    for (int i = 0; i < upcoming.count; ++i)
+      lines_[i] = (upcoming.parts[i].lines + shares - 1) / (shares ? shares : 1);
+  }
+
+  SUBGD_INLINE void operator()() {
+    for (int i = 0; i < upcoming_.count; ++i) {
+      const int64_t end = lesser((done_ + 1) * lines_[i], upcoming_.parts[i].lines);
+      for (int64_t line = done_ * lines_[i]; line < end; ++line)
+        prefetch(upcoming_.parts[i].first, 64 * line);
+    }
+    ++done_;
+  }
+
+ private:
+  const Upcoming& upcoming_;
+  int64_t lines_[kMaxGroup + 1], done_ = 0;
+};
+
 template <class Value, int kGroup>
 void project_group_as(const Basis basis, int64_t first, int64_t count, const float* const* x,
-                      double* sums) {
+                      double* sums, const Upcoming& upcoming) {
+  Fetcher fetch(upcoming, (basis.rank + 3) / 4);
   for (int64_t k = 0; k < basis.rank; k += 4) {
+    fetch();
     int64_t rows[4];  // past the rank, the last direction is repeated and its sum dropped
     for (int j = 0; j < 4; ++j) rows[j] = first * basis.rank + lesser(k + j, basis.rank - 1);
     Floats dots[kGroup][4] = {};
@@ -48,8 +72,10 @@ void project_group_as(const Basis basis, int64_t first, int64_t count, const flo
 
 template <class Value, int kGroup>
 void back_project_group_as(const Basis basis, int64_t first, int64_t count, const float* steps,
-                           int64_t tasks, float* const* x) {
+                           int64_t tasks, float* const* x, const Upcoming& upcoming) {
+  Fetcher fetch(upcoming, count);
   for (int64_t tile = count - 1; tile >= 0; --tile) {
+    fetch();
     for (int64_t offset = 0; offset < kTile; offset += 4 * kLanes) {
       Floats changes[kGroup][4] = {};
       for (int64_t k = 0; k < basis.rank; ++k) {

@@ -1,40 +1,50 @@
 #include "cpu/indexed_outputs.h"
 
 namespace subgd {
-namespace {
 
-constexpr int64_t kRows = 128;  // of the weights, which are turned around in the first cache
-
-}  // namespace
-
-GroupWeights::GroupWeights(const Kernels& kernels, const Network& network, const Subspace& subspace)
-    : kernels_(kernels),
-      subspace_(subspace),
-      size_(network.size),
-      z_(for_z_.zeros((subspace.rank + 2 * kRows) * kernels.lanes)) {}
-
-int64_t GroupWeights::tasks_in_a_group(const Kernels& kernels, const Team& team,
-                                       const Network& network, int64_t tasks) {
-  return std::clamp<int64_t>(tasks / team.threads() / (network.recurrent ? 16 : 1), 1,
-                             kernels.lanes);
+Directions::Directions(const Kernels& kernels, const Network& network, const Subspace& subspace)
+    : base(subspace.base), rank(subspace.rank), width(round_up(rank, kernels.lanes)) {
+  const int64_t size = network.size;
+  padded = width > rank ? for_padded_.padded(subspace.directions, size, rank, width)
+                        : subspace.directions;
+  float* values = for_tiles_.reserve(round_up(size, kTile) * rank + kTile * width);
+  Buffer last;
+  for (int64_t row = 0; row < size;
+       row += kTile) {  // each tile overwrites the padding of the one before
+    const float* rows = padded + row * width;
+    if (size - row < kTile) rows = last.padded(rows, 1, (size - row) * width, kTile * width);
+    kernels.turn(rows, kTile, width, values + row * rank);
+  }
+  tiles = {values, nullptr, Dtype::kFloat32, 1, size, rank};
 }
 
-const float* GroupWeights::compute(int64_t count) {
-  const int64_t lanes = kernels_.lanes, rank = subspace_.rank;
-  float *by_lane = z_ + rank * lanes, *by_task = by_lane + kRows * lanes,
-        *theta = for_theta_.reserve(count * size_);
-  for (int64_t row = 0; row < size_; row += kRows) {
-    const int64_t rows = std::min(kRows, size_ - row);
-    kernels_.matmul({subspace_.directions + row * rank, rank, 1, z_, lanes, by_lane, lanes, rows,
-                     rank, lanes, nullptr, false});
-    kernels_.turn(by_lane, kRows, lanes, by_task);
-    for (int64_t lane = 0; lane < count; ++lane) {
-      const float* change = by_task + lane * kRows;
-      std::transform(change, change + rows, subspace_.base + row, theta + lane * size_ + row,
-                     std::plus<float>());
+GroupWeights::GroupWeights(const Kernels& kernels, const Directions& directions)
+    : kernels_(kernels),
+      directions_(directions),
+      stride_(round_up(directions.tiles.size, kTile)),
+      z_(kMost * directions.rank) {}
+
+int64_t GroupWeights::tasks_in_a_group(const Team& team, const Network& network, int64_t tasks) {
+  return std::clamp<int64_t>(tasks / team.threads() / (network.recurrent ? 16 : 1), 1, kMost);
+}
+
+void GroupWeights::compute(int64_t count) {
+  constexpr int64_t kCachedRows = 64;  // of tiles, which stay in the first cache for all members
+  const int64_t size = directions_.tiles.size, tiles = stride_ / kTile, rank = directions_.rank;
+  theta_ = buffer_.reserve(count * stride_);
+  for (float* theta = theta_; theta < theta_ + count * stride_; theta += stride_) {
+    std::fill_n(std::copy_n(directions_.base, size, theta), stride_ - size, 0.f);
+  }
+  const int64_t slab = std::max<int64_t>(kCachedRows / rank, 1);
+  for (int64_t tile = 0; tile < tiles; tile += slab) {
+    for (int64_t first = 0; first < count; first += kernels_.group) {
+      const int64_t members = std::min<int64_t>(kernels_.group, count - first);
+      float* rows[kMaxGroup] = {};
+      for (int64_t i = 0; i < members; ++i) rows[i] = theta_ + (first + i) * stride_ + tile * kTile;
+      kernels_.back_project_group(directions_.tiles, tile, std::min(slab, tiles - tile),
+                                  &z_[first * rank], members, rows, {});
     }
   }
-  return theta;
 }
 
 void OutputPicker::run(const float* theta, const IndexedOutputs& task, float* outputs) {
@@ -49,12 +59,13 @@ void OutputPicker::run(const float* theta, const IndexedOutputs& task, float* ou
 void fleet_indexed_outputs(const Kernels& kernels, Team& team, const Network& network,
                            const Subspace& subspace, const std::vector<IndexedOutputs>& tasks,
                            const float* z, float* outputs) {
-  for_each_task_at(kernels, team, network, subspace, z, tasks.size(), [&] {
-    return
-        [&, picker = OutputPicker(kernels, network, team)](int64_t t, const float* theta) mutable {
-          picker.run(theta, tasks[t], outputs + t * tasks[t].indices.size());
-        };
-  });
+  for_each_task_at(kernels, team, network, Directions(kernels, network, subspace), z, tasks.size(),
+                   [&] {
+                     return [&, picker = OutputPicker(kernels, network, team)](
+                                int64_t t, const float* theta) mutable {
+                       picker.run(theta, tasks[t], outputs + t * tasks[t].indices.size());
+                     };
+                   });
 }
 
 }  // namespace subgd

@@ -17,45 +17,61 @@ struct IndexedOutputs {
   std::vector<int64_t> indices;
 };
 
-// One thread's. A few tasks at a time share each load of the directions, one in each lane, and
-// their weights are still in the cache when they are used.
-class GroupWeights {
+// The directions in the two layouts that the kernels take.
+class Directions {
  public:
-  GroupWeights(const Kernels& kernels, const Network& network, const Subspace& subspace);
+  Directions(const Kernels& kernels, const Network& network, const Subspace& subspace);
 
-  static int64_t tasks_in_a_group(const Kernels& kernels, const Team& team, const Network& network,
-                                  int64_t tasks);
-
-  template <class Number>
-  void set(int64_t lane, const Number* z) {
-    for (int64_t k = 0; k < subspace_.rank; ++k) z_[k * kernels_.lanes + lane] = float(z[k]);
-  }
-  // Returns theta [count][size] of the first lanes.
-  const float* compute(int64_t count);
+  const float* const base;
+  const int64_t rank, width;  // the rank in whole vectors
+  const float* padded;        // [size][width]
+  Basis tiles;
 
  private:
+  Buffer for_padded_, for_tiles_;
+};
+
+// One thread's. A few tasks at a time share each load of the directions, and their weights are
+// still in the cache when they are used.
+class GroupWeights {
+ public:
+  GroupWeights(const Kernels& kernels, const Directions& directions);
+
+  static int64_t tasks_in_a_group(const Team& team, const Network& network, int64_t tasks);
+
+  template <class Number>
+  void set(int64_t member, const Number* z) {
+    std::copy_n(z, directions_.rank, &z_[member * directions_.rank]);
+  }
+  // Of the first members.
+  void compute(int64_t count);
+  const float* theta(int64_t member) const { return theta_ + member * stride_; }
+
+ private:
+  static constexpr int64_t kMost = 2 * kMaxGroup;
+
   const Kernels& kernels_;
-  const Subspace& subspace_;
-  const int64_t size_;
-  Buffer for_z_, for_theta_;
-  float* const z_;
+  const Directions& directions_;
+  const int64_t stride_;
+  std::vector<float> z_;
+  Buffer buffer_;
+  float* theta_ = nullptr;
 };
 
 // Calls make_body()(task, theta), with one body on each thread. `z` is [tasks][rank].
 template <class MakeBody>
 void for_each_task_at(const Kernels& kernels, Team& team, const Network& network,
-                      const Subspace& subspace, const float* z, int64_t tasks,
+                      const Directions& directions, const float* z, int64_t tasks,
                       const MakeBody& make_body) {
-  const int64_t group = GroupWeights::tasks_in_a_group(kernels, team, network, tasks);
+  const int64_t group = GroupWeights::tasks_in_a_group(team, network, tasks);
   team.run((tasks + group - 1) / group, [&] {
-    GroupWeights weights(kernels, network, subspace);
+    GroupWeights weights(kernels, directions);
     auto body = make_body();
     for (int64_t item; (item = team.next()) >= 0;) {
       const int64_t first = item * group, count = std::min(group, tasks - first);
-      for (int64_t lane = 0; lane < count; ++lane)
-        weights.set(lane, z + (first + lane) * subspace.rank);
-      const float* theta = weights.compute(count);
-      for (int64_t lane = 0; lane < count; ++lane) body(first + lane, theta + lane * network.size);
+      for (int64_t i = 0; i < count; ++i) weights.set(i, z + (first + i) * directions.rank);
+      weights.compute(count);
+      for (int64_t i = 0; i < count; ++i) body(first + i, weights.theta(i));
     }
   });
 }

@@ -24,19 +24,12 @@ double work_of(const LayerSpec* layers, int64_t count) {
 
 }  // namespace
 
-PaddedDirections::PaddedDirections(const Kernels& kernels, const Network& network,
-                                   const Subspace& subspace)
-    : rank(subspace.rank),
-      width(round_up(rank, kernels.lanes)),
-      values(width > rank ? buffer_.padded(subspace.directions, network.size, rank, width)
-                          : subspace.directions) {}
-
 Differentiator::Differentiator(const Kernels& kernels, const Network& network, Team& team,
-                               const PaddedDirections& directions)
+                               const Directions& directions)
     : kernels_(kernels),
       network_(network),
       evaluator_(kernels, network, team),
-      directions_(directions.values),
+      directions_(directions.padded),
       rank_(directions.rank),
       padded_(directions.width),
       most_(evaluator_.chunk_rows()),
@@ -221,8 +214,8 @@ void Differentiator::project(const float* sums, int64_t place, int64_t count, in
 void fleet_jacobians(const Kernels& kernels, Team& team, const Network& network,
                      const Subspace& subspace, const std::vector<IndexedOutputs>& tasks,
                      const float* z, float* rows) {
-  const PaddedDirections directions(kernels, network, subspace);
-  for_each_task_at(kernels, team, network, subspace, z, tasks.size(), [&] {
+  const Directions directions(kernels, network, subspace);
+  for_each_task_at(kernels, team, network, directions, z, tasks.size(), [&] {
     return [&, differentiator = Differentiator(kernels, network, team, directions)](
                int64_t t, const float* theta) mutable {
       differentiator.run(theta, tasks[t], rows + t * tasks[t].indices.size() * subspace.rank);

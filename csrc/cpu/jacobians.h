@@ -5,23 +5,12 @@
 
 namespace subgd {
 
-// [size][width], with each row in whole vectors.
-class PaddedDirections {
-  Buffer buffer_;
-
- public:
-  PaddedDirections(const Kernels& kernels, const Network& network, const Subspace& subspace);
-
-  const int64_t rank, width;
-  const float* const values;
-};
-
 // One thread's. It takes a backward pass for each output, a lane to each, or carries the tangents
 // of all directions forward, whichever is less work.
 class Differentiator {
  public:
   Differentiator(const Kernels& kernels, const Network& network, Team& team,
-                 const PaddedDirections& directions);
+                 const Directions& directions);
 
   // `results` is [indices][rank].
   void run(const float* theta, const IndexedOutputs& task, float* results);

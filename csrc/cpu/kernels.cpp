@@ -155,20 +155,20 @@ void back_project(const Basis& basis, int64_t first, int64_t count, const float*
 }
 
 void project_group(const Basis& basis, int64_t first, int64_t count, int64_t tasks,
-                   const float* const* x, double* sums) {
+                   const float* const* x, double* sums, const Upcoming& upcoming) {
   with_storage(basis, [&](auto v) {
     const auto pass = tasks > kSmallGroup ? project_group_as<decltype(v), kLargeGroup>
                                           : project_group_as<decltype(v), kSmallGroup>;
-    pass(basis, first, count, x, sums);
+    pass(basis, first, count, x, sums, upcoming);
   });
 }
 
 void back_project_group(const Basis& basis, int64_t first, int64_t count, const float* steps,
-                        int64_t tasks, float* const* x) {
+                        int64_t tasks, float* const* x, const Upcoming& upcoming) {
   with_storage(basis, [&](auto v) {
     const auto pass = tasks > kSmallGroup ? back_project_group_as<decltype(v), kLargeGroup>
                                           : back_project_group_as<decltype(v), kSmallGroup>;
-    pass(basis, first, count, steps, tasks, x);
+    pass(basis, first, count, steps, tasks, x, upcoming);
   });
 }
 

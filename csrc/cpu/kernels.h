@@ -47,6 +47,15 @@ struct Fold {
   double* total;
 };
 
+// Memory that a kernel fetches into the cache, a little at a time, for the calls after it.
+struct Upcoming {
+  int count = 0;
+  struct {
+    const void* first;
+    int64_t lines;
+  } parts[kMaxGroup + 1] = {};
+};
+
 struct AdamSettings {
   double lr, beta1, beta2, eps;
 };
@@ -175,9 +184,9 @@ struct Kernels {
   // As project and back_project, for up to `group` vectors x[t]. `sums` and `steps` are
   // [group][rank]. project_group may read and sum all `group` of them.
   void (*project_group)(const Basis&, int64_t first, int64_t count, int64_t tasks,
-                        const float* const* x, double* sums);
+                        const float* const* x, double* sums, const Upcoming&);
   void (*back_project_group)(const Basis&, int64_t first, int64_t count, const float* steps,
-                             int64_t tasks, float* const* x);
+                             int64_t tasks, float* const* x, const Upcoming&);
 
   // Of a symmetric A [k][k] without negative eigenvalues, with a trace of 1 or 0. Overwrites A and
   // k values of scratch. Returns whether it converged.

@@ -429,6 +429,7 @@ PYBIND11_MODULE(_cpu, module) {
       .def("fleet_forward", &NetworkPlan::fleet_forward)
       .def("fleet_backward", &NetworkPlan::fleet_backward)
       .def("fleet_loss", &NetworkPlan::fleet_loss)
+      .def("fleet_hessian_products", &NetworkPlan::fleet_hessian_products)
       .def("fleet_gauss_newton", &NetworkPlan::fleet_gauss_newton)
       .def("fleet_indexed_outputs", &NetworkPlan::fleet_indexed_outputs)
       .def("fleet_jacobians", &NetworkPlan::fleet_jacobians)

@@ -3,6 +3,7 @@
 #include "cpu/dispatch.h"
 #include "cpu/evaluator.h"
 #include "cpu/gauss_newton.h"
+#include "cpu/hessian.h"
 #include "cpu/jacobians.h"
 #include "cpu/losses.h"
 
@@ -147,6 +148,21 @@ void NetworkPlan::fleet_loss(const py::dict& fields, py::handle theta, const py:
   o.run(threads, [&](Team& team) {
     subgd::fleet_loss(kernels_, team, o.network, loss, o.tasks, o.theta, o.keys, values, slopes);
   });
+}
+
+bool NetworkPlan::fleet_hessian_products(const py::dict& fields, py::handle theta,
+                                         const py::list& inputs, const py::list& targets,
+                                         py::handle vectors, py::handle products,
+                                         int threads) const {
+  const Loss loss = read_loss(fields);
+  if (!has_hessian_products(network_.with(nullptr), loss)) return false;
+  Operands o(*this, theta, inputs, targets, &loss, false, py::none());
+  const float* along = o.reader.floats(vectors, {o.count, size()}, {"The vectors"});
+  float* out = o.gradients(products);
+  o.run(threads, [&](Team& team) {
+    subgd::fleet_hessian_products(kernels_, team, o.network, loss, o.tasks, o.theta, along, out);
+  });
+  return true;
 }
 
 Subspace NetworkPlan::read_subspace(TensorReader& reader, py::handle base,

@@ -21,6 +21,10 @@ class NetworkPlan {
   void fleet_loss(const py::dict& loss, py::handle theta, const py::list& inputs,
                   const py::list& targets, py::handle keys, py::handle losses, py::handle gradients,
                   int threads) const;
+  // Returns false, and does nothing, unless it has them for this network and loss.
+  bool fleet_hessian_products(const py::dict& loss, py::handle theta, const py::list& inputs,
+                              const py::list& targets, py::handle vectors, py::handle products,
+                              int threads) const;
   // What it writes must be out of autograd's sight.
   void fleet_gauss_newton(const py::dict& job, py::handle report, int threads) const;
   // `operands` are the base, the directions, z, the inputs and the output indices.

@@ -117,6 +117,12 @@ class CpuNetworkPlan:
         self._native.fleet_loss(vars(loss), theta, *data, keys, losses, grads, get_num_threads())
         return losses, grads
 
+    def fleet_hessian_products(
+        self, loss: Loss, theta: Tensor, inputs: Tensor, targets: Tensor, vectors: Tensor
+    ) -> Tensor | None:
+        operands = vars(loss), theta, [inputs], [targets], vectors, (out := torch.empty_like(theta))
+        return out if self._native.fleet_hessian_products(*operands, get_num_threads()) else None
+
     def fleet_indexed_outputs(
         self, base: Tensor, directions: Tensor, z: Tensor, inputs: Tensor, output_indices: Tensor
     ) -> Tensor:

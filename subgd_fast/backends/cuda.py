@@ -121,6 +121,11 @@ class CudaNetworkPlan:
     ) -> tuple[Tensor, Tensor | None]:
         raise Unsupported("the CUDA kernel runs only whole loops")
 
+    def fleet_hessian_products(
+        self, loss: Loss, theta: Tensor, inputs: Tensor, targets: Tensor, vectors: Tensor
+    ) -> Tensor | None:
+        return None
+
     def fleet_descent(
         self, job: Job, subspace: CudaPlan | None, report: Callable[[int], object]
     ) -> Results:

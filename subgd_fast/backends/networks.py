@@ -99,6 +99,11 @@ class NetworkPlan(Protocol):
     ) -> tuple[Tensor, Tensor | None]:
         """The losses [B], and with `keys` their gradients."""
 
+    def fleet_hessian_products(
+        self, loss: Loss, theta: Tensor, inputs: Tensor, targets: Tensor, vectors: Tensor
+    ) -> Tensor | None:
+        """None unless the kernels have them for this network and loss."""
+
     def fleet_descent(self, job: Job, subspace: Any, report: Callable[[int], object]) -> Results:
         """`subspace` is this back end's Plan, or None. `report` gets the steps taken meanwhile."""
 

@@ -34,7 +34,7 @@ def mended(
 ) -> Results:
     """A blank batch gets a loss of 0. Its gradient is 0 too, unless other terms give it one."""
     *grads, losses = results
-    if not (losses.isnan() | (losses == 0)).any():
+    if float(losses.abs().min()) > 0:  # which NaN is not
         return results
     if grads:  # the root of a mean that a clamp has made 0 has no finite slope
         grads[0][losses == 0] = grads[0][losses == 0].nan_to_num(0, 0, 0)

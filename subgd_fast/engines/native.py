@@ -11,11 +11,10 @@ from torch.func import vmap
 
 from ..backends.networks import NetworkPlan
 from ..reference.losses import Loss
-from ..reference.networks import Dropout, Network
+from ..reference.networks import Network
 from ..tasks.batch import Batch
 from ..tasks.task_set import TaskSet
 from .compiled import traced
-from .dense_hessian import dense_hessian_products, has_dense_hessian
 from .engine import Engine, Step, at_step, hessian_times, keys_of
 from .loop import LoopEngine
 from .losses import LossFn, loss_of_outputs
@@ -97,11 +96,11 @@ class NativeEngine(Engine):
         return self.plan.fleet_backward(theta, inputs, deltas, keys), losses.detach()
 
     def hessian_products(self, theta: Tensor, batch: Batch, step: int, vectors: Tensor) -> Tensor:
-        """In torch, from the network's description."""
-        if self.loss is not None and has_dense_hessian(self.network, self.loss):
-            return dense_hessian_products(
-                self.network, self.loss, theta, *self._block(batch), vectors
-            )
+        """By a kernel, or else in torch, from the network's description."""
+        if self.loss is not None:
+            operands = theta.contiguous(), *self._block(batch), vectors.contiguous()
+            if (found := self.plan.fleet_hessian_products(self.loss, *operands)) is not None:
+                return found
 
         @torch.enable_grad()
         def products(theta: Tensor, vectors: Tensor, keys: Tensor, x: Tensor, *y: Tensor) -> Tensor:
@@ -129,18 +128,18 @@ class NativeEngine(Engine):
         """The inputs and the targets for a whole loop, each [tasks, samples, steps, features]."""
         if not tasks:
             return [], []
-        ready = [self._block(Batch(tasks.form, x)) for x in tasks.to(self.model.device).blocks()]
+        device = self.model.device
+        ready = [self._block(Batch(tasks.form, x).to(device)) for x in tasks.to(device).blocks()]
         return [x for x, _ in ready], [y for _, y in ready]
 
     def _at_step(self, batch: Batch, step: Step) -> Batch:
-        has_dropout = any(isinstance(layer, Dropout) for layer in self.network.layers)
-        return at_step(batch, step) if has_dropout or self.loss is None else batch
+        return at_step(batch, step) if self.network.has_dropout or self.loss is None else batch
 
     def _block(self, batch: Batch) -> tuple[Tensor, Tensor]:
         assert self.loss is not None
-        x = self.recognized.sequences(batch.input_fields).to(self.model.device)
+        x = self.recognized.sequences(batch.input_fields)
         steps = self.network.output_shape(*x.shape[1:3])[1]
-        return x, native_targets(self.loss, batch, steps).to(x.device)
+        return x, native_targets(self.loss, batch, steps)
 
     def _losses(self, outputs: Tensor, batch: Batch) -> Tensor:
         def of_one_task(y: Tensor, *fields: Tensor) -> Tensor:

@@ -64,5 +64,6 @@ def check_outputs(engine: NativeEngine, example: Batch) -> None:
     """Torch says what is wrong with a logit in place of a probability, or a negative variance."""
     assert engine.loss is not None
     is_partial = engine.loss.kind in ("binary", "gaussian")
-    if is_partial and not engine.losses(engine.origin[None], example).isfinite().all():
+    theta = engine.origin[None]
+    if is_partial and not engine.losses(theta, example.to(theta.device)).isfinite().all():
         raise Unsupported("the outputs lie outside what the loss takes")

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, fields
+from itertools import count
 from typing import Any
 
 import torch
@@ -24,6 +25,8 @@ from ..tasks.form import Tasks
 from ..tasks.reading import dtype_for, read_tasks
 from ..tasks.sampling import Episodes
 from ..tasks.task_set import TaskSet
+
+_ADAM = 0.9, 0.999, 1e-8  # β₁, β₂ and ε
 
 
 @dataclass(frozen=True)
@@ -105,22 +108,22 @@ class MetaTraining:
             else None
         )
         work = Work(loss_fn, pool, s.tasks_per_batch, s.shots, query)
-        backend = select(s.backend, device, self.model.dtype, FleetSteps())
-        self.engine = choose_engine(s.engine, model, self.model, backend, work)
+        self.backend = select(s.backend, device, self.model.dtype, FleetSteps())
+        self.engine = choose_engine(s.engine, model, self.model, self.backend, work)
         self._tasks, self.theta = pool, self.model.base.clone()
 
     def run(self, name: str, iterate: Callable[[int, Batch, Batch], Tensor]) -> Tensor:
         """`iterate` takes one outer step and returns the loss, or NaN if it took none."""
-        count, losses = self.settings.iterations, []
-        bar = progress_bar(name, count, " iterations", self.settings.progress)
+        total, losses = self.settings.iterations, []
+        bar = progress_bar(name, total, " iterations", self.settings.progress)
         with bar, blaming_a_row(self.engine, self._tasks, None, self.settings.shots):
-            for index, episode in zip(range(count), self._episodes, strict=False):
+            for index, episode in zip(range(total), self._episodes, strict=False):
                 losses.append(float(iterate(index, *episode)))
                 bar.update()
         history = torch.tensor(losses, device="cpu")
         if skipped := int(history.isnan().sum()):
             warn(
-                f"{skipped} of {count} iterations of {name} diverged and were skipped. Lower "
+                f"{skipped} of {total} iterations of {name} diverged and were skipped. Lower "
                 "inner_lr or lr, or set max_grad_norm."
             )
         return history
@@ -128,7 +131,8 @@ class MetaTraining:
     def clipped(self, changes: Iterable[Tensor]) -> list[Tensor] | None:
         """None if they are not finite."""
         parts = list(changes)
-        norm = float(torch.stack([part.norm() for part in parts]).norm())
+        norms = [torch.linalg.vector_norm(part) for part in parts]
+        norm = float(torch.linalg.vector_norm(torch.stack(norms)) if norms[1:] else norms[0])
         if not norm < torch.inf:
             return None
         most = self.settings.max_grad_norm
@@ -142,27 +146,20 @@ class MetaTraining:
         return MetaLearned(model, step, self.settings.inner_lr, losses, engine.name, engine.reason)
 
 
-class _TaskGradients(torch.autograd.Function):
-    """An engine's gradients, whose own derivative is the Hessian."""
-
-    @staticmethod
-    def forward(ctx: Any, theta: Tensor, engine: Engine, batch: Batch, step: int) -> Tensor:
-        ctx.engine, ctx.arguments = engine, (theta.detach().contiguous(), batch, step)
-        grads, losses = sound_gradients(engine, *ctx.arguments)
-        ctx.blank = (losses == 0)[:, None]
-        return grads
-
-    @staticmethod
-    def backward(ctx: Any, vectors: Tensor) -> tuple[Tensor, None, None, None]:
-        try:
-            products = ctx.engine.hessian_products(*ctx.arguments, vectors)
-        except torch.OutOfMemoryError:
-            raise
-        except RuntimeError as error:
-            raise InputError(
-                f"The model or loss_fn has no second derivative ({error}). Pass first_order=True."
-            ) from error
-        return products.masked_fill(ctx.blank & products.isnan(), 0), None, None, None
+def _hessian_products(
+    engine: Engine, theta: Tensor, batch: Batch, step: int, vectors: Tensor, losses: Tensor
+) -> Tensor:
+    try:
+        products = engine.hessian_products(theta, batch, step, vectors)
+    except torch.OutOfMemoryError:
+        raise
+    except RuntimeError as error:
+        raise InputError(
+            f"The model or loss_fn has no second derivative ({error}). Pass first_order=True."
+        ) from error
+    if losses.all():
+        return products
+    return products.masked_fill((losses == 0)[:, None] & products.isnan(), 0)  # blank batches
 
 
 @torch.inference_mode(False)
@@ -172,30 +169,47 @@ def learn_through_steps(
 ) -> MetaLearned:
     """Adam on the query loss after the inner steps θ ← θ − inner_lr · P g.
 
-    `first_order` treats each g as a constant.
+    The slope v of that loss goes back through each step as v ← v − inner_lr · H Pᵀ v. `first_order`
+    leaves that out.
     """
-    s, start = training.settings, training.theta.requires_grad_()
+    s, engine = training.settings, training.engine
     check_count("queries", s.queries, 1)
+    start = training.theta.requires_grad_(step is not None)
     learned = [start, *(() if step is None else step.to(start).parameters())]
-    adam = torch.optim.Adam(learned, s.lr, fused=True)
+    moments = [x.new_zeros((2, 1, x.numel())).unbind() for x in learned]
+    shares = start.new_full((s.tasks_per_batch,), 1 / s.tasks_per_batch)  # quicker than a mean
+    rate, counts = start.new_full((1,), s.lr), count(1)
 
     def iterate(_: int, support: Batch, query: Batch) -> Tensor:
-        theta = start[None] if step is None else step.start(start[None])
-        theta = theta.expand(s.tasks_per_batch, -1)
+        first = start[None] if step is None else step.start(start[None])
+        theta, path = first.detach().expand(s.tasks_per_batch, -1).contiguous(), []
         for inner in range(s.inner_steps):
-            g = _TaskGradients.apply(
-                theta.detach() if first_order else theta, training.engine, support, inner
-            )
-            theta = theta.add(g if step is None else step(g), alpha=-s.inner_lr)
-        slopes, losses = sound_gradients(training.engine, theta.detach(), query, s.inner_steps)
-        grads = torch.autograd.grad(
-            theta, learned, slopes / s.tasks_per_batch, materialize_grads=True
-        )
+            g, losses = sound_gradients(engine, theta, support, inner)
+            change = g if step is None else step(g.requires_grad_())
+            path.append((inner, theta, losses, g, change))
+            theta = theta.add(change.detach(), alpha=-s.inner_lr)
+        v, query_losses = sound_gradients(engine, theta, query, s.inner_steps)
+
+        for inner, theta, losses, g, change in reversed(path):
+            if step is not None:
+                change.backward(-s.inner_lr / s.tasks_per_batch * v)
+            if not first_order:
+                along = v if g.grad is None else g.grad * (s.tasks_per_batch / -s.inner_lr)
+                curved = _hessian_products(engine, theta, support, inner, along, losses)
+                v.add_(curved, alpha=-s.inner_lr)
+        grads = [shares @ v]
+        if step is not None:
+            first.backward(grads[0][None])
+            grads = [torch.zeros_like(x) if x.grad is None else x.grad for x in learned]
+            for param in learned:
+                param.grad = None
+
         if (clipped := training.clipped(grads)) is None:
             return torch.tensor(torch.nan, device="cpu")
-        for param, grad in zip(learned, clipped, strict=True):
-            param.grad = grad.contiguous()
-        adam.step()
-        return losses.mean()
+        settings = next(counts), *_ADAM
+        for param, grad, (mean, square) in zip(learned, clipped, moments, strict=True):
+            flat = grad.reshape(1, -1), param.detach().view(1, -1)
+            training.backend.fleet_adam_step(rate, *flat, mean, square, *settings)
+        return query_losses.mean()
 
     return training.result(training.run(name, iterate), step)

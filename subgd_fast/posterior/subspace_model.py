@@ -23,7 +23,7 @@ from ..tasks.task_set import TaskSet
 from .linear_system import variances_along
 from .links import Link
 
-_TASKS_PER_THREAD = 16
+_TASKS_PER_THREAD = 12
 _VECTORS_PER_THREAD = 50  # of the weights' size, in the kernels: tasks' weights, lanes' gradients
 _MOST_JACOBIAN_VALUES = 1 << 22
 
@@ -57,7 +57,7 @@ class SubspaceModel:
         """The native loop, where each thread holds the Jacobians of a group of tasks."""
         jacobians = _TASKS_PER_THREAD * 4 * (outputs + 2 * min(outputs, self.rank)) * self.rank
         each = jacobians + _VECTORS_PER_THREAD * self.base.nbytes
-        return torch.get_num_threads() * each <= self._bytes
+        return torch.get_num_threads() * each + 2 * self.directions.nbytes <= self._bytes
 
     def tasks_at_a_time(self, inputs: Batch, outputs: int) -> int:
         """With Jacobians of so many outputs each: one as it comes, and three in float64."""

@@ -6,6 +6,7 @@ Values are [samples, steps, features]. A layer names its weights by where they s
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import ClassVar
 
 import torch
@@ -281,7 +282,7 @@ class Network:
     def __call__(self, theta: Tensor, x: Tensor, key: Tensor | None = None) -> Tensor:
         return _evaluate(self.layers, x, torch.cat([theta, self.frozen.to(theta)]), key)
 
-    @property
+    @cached_property
     def recurrent(self) -> bool:
         return any(isinstance(layer, Recurrent) for layer in self.layers)
 
@@ -289,6 +290,13 @@ class Network:
     def is_chain(self) -> bool:
         return all(layer.source == 1 and not layer.other for layer in self.layers)
 
+    @cached_property
+    def has_dropout(self) -> bool:
+        return any(isinstance(layer, Dropout) for layer in self.layers)
+
+    @cached_property
+    def _leaves_one_step(self) -> bool:
+        return any(isinstance(layer, EndOfSteps) for layer in self.layers)
+
     def output_shape(self, samples: int, steps: int) -> tuple[int, int, int]:
-        has_ended = any(isinstance(layer, EndOfSteps) for layer in self.layers)
-        return samples, 1 if has_ended else steps, self.layers[-1].outputs
+        return samples, 1 if self._leaves_one_step else steps, self.layers[-1].outputs

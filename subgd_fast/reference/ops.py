@@ -125,6 +125,18 @@ def fleet_loss(
     return losses, fleet_backward(network, theta, inputs, deltas, keys)
 
 
+def fleet_hessian_products(
+    network: Network, loss: Loss, theta: Tensor, inputs: Tensor, targets: Tensor, vectors: Tensor
+) -> Tensor:
+    """The Hessian of each task's loss in eval mode, times its row of `vectors` [T, n]."""
+
+    def gradients(rows: Tensor) -> Tensor:
+        return fleet_loss(network, loss, rows, inputs, targets, None)[1]
+
+    products: Tensor = torch.func.vjp(gradients, theta)[1](vectors)[0]
+    return products
+
+
 def fleet_indexed_outputs(
     network: Network,
     base: Tensor,

@@ -9,18 +9,17 @@ from torch.func import functional_call
 from torch.nn.functional import mse_loss
 
 import subgd_fast as sg
-from subgd_fast.engines import native
-from subgd_fast.engines.dense_hessian import has_dense_hessian
 from subgd_fast.engines.process_state import differentiable_twice
 from subgd_fast.meta.meta_curvature import Curvature
 from subgd_fast.meta.mt_net import MaskedTransforms
 from subgd_fast.meta.training import MetaTraining, Settings
+from subgd_fast.reference import ops
 from subgd_fast.subspace.layout import Layout
 from subgd_fast.tasks import sampling
 from subgd_fast.tasks.reading import read_tasks
 
 from ..families import MODULES, stack
-from ..helpers import assert_near, flat, mlp, regression_tasks
+from ..helpers import INSTRUCTION_SETS, assert_near, backend_for, flat, mlp, regression_tasks
 
 CPU = torch.device("cpu")
 SETTINGS = {"tasks_per_batch": 3, "shots": 4, "queries": 2, "inner_steps": 2, "inner_lr": 0.1}
@@ -66,11 +65,7 @@ def first_episode(tasks):
 @pytest.mark.parametrize("first_order", [False, True])
 def test_the_outer_gradient_of_meta_sgd(name, engine, loss_fn, first_order, monkeypatch):
     (model, tasks), seen = pool_for(name), []
-    monkeypatch.setattr(
-        torch.optim.Adam,
-        "step",
-        lambda adam: seen.extend(p.grad for p in adam.param_groups[0]["params"]),
-    )
+    monkeypatch.setattr(MetaTraining, "clipped", lambda _, grads: seen.extend(grads) or grads)
     result = sg.meta_sgd(
         model, tasks, loss_fn, iterations=1, first_order=first_order, engine=engine, **SETTINGS
     )
@@ -105,20 +100,33 @@ def linear(inputs, outputs, frozen=False):
         (lambda: [linear(3, 7), nn.ReLU(), linear(7, 5), nn.Tanh(), linear(5, 3)], mse_loss, True),
         (tied, lambda y, t: 3 * mse_loss(y, t), True),
         (tied, nn.functional.huber_loss, False),
-        (lambda: [linear(3, 7, frozen=True), nn.Tanh(), linear(7, 3)], mse_loss, False),
+        (lambda: [linear(3, 7, frozen=True), nn.Tanh(), linear(7, 3)], mse_loss, True),
         (lambda: [linear(3, 7), nn.SiLU(), linear(7, 3)], mse_loss, False),
     ],
 )
-def test_written_out_hessian_products(layers, loss_fn, written_out, monkeypatch):
+def test_fleet_hessian_products(layers, loss_fn, written_out):
     tasks, settings = [tuple(pair) for pair in torch.randn(5, 2, 9, 2, 3)], Settings(**SETTINGS)
-    training = MetaTraining(nn.Sequential(*layers()), tasks, loss_fn, settings)
-    engine = training.engine
-    assert (engine.name, has_dense_hessian(engine.network, engine.loss)) == ("native", written_out)
-    if written_out:
-        batch, (theta, vectors) = first_episode(tasks)[0], torch.randn(2, 3, len(training.theta))
-        ours = engine.hessian_products(theta, batch, 0, vectors)
-        monkeypatch.setattr(native, "has_dense_hessian", lambda *_: False)
-        assert_near(ours, engine.hessian_products(theta, batch, 0, vectors))
+    engine = MetaTraining(nn.Sequential(*layers()), tasks, loss_fn, settings).engine
+    theta, vectors = torch.randn(2, 3, len(engine.origin))
+    for samples in (1, 2, 40):
+        operands = theta, *torch.randn(2, 3, samples, 2, 3), vectors
+        wide = [part.double() for part in operands]
+        for variant in INSTRUCTION_SETS:
+            plan = backend_for(variant).network(engine.network)
+            ours = plan.fleet_hessian_products(engine.loss, *operands)
+            assert (ours is not None) == written_out
+            if written_out:
+                assert_near(ours, ops.fleet_hessian_products(engine.network, engine.loss, *wide))
+
+
+def test_the_outer_loop_is_adam(monkeypatch):
+    (model, tasks), seen = pool_for("stack"), []
+    monkeypatch.setattr(MetaTraining, "clipped", lambda _, grads: seen.extend(grads) or grads)
+    result = sg.maml(model, tasks, mse_loss, iterations=4, lr=0.03, **SETTINGS)
+    adam = torch.optim.Adam([theta := flat(model).float().detach()], 0.03)
+    for theta.grad in seen:
+        adam.step()
+    assert_near(flat(result.model).float(), theta)
 
 
 def test_dropout_has_the_same_masks_in_every_engines_hessian():

@@ -40,6 +40,11 @@ def _grouped_linear(
 
 def _linear(t: ValueTracer, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     outputs, inputs = weight.shape
+    if t.is_whole(value := t.value(input)) and input.shape[-1:] == (inputs,) == (value.node.width,):
+        places = t.place(weight, outputs, inputs), t.optional_place(bias, outputs)
+        return t.in_order(
+            nets.Linear(inputs, outputs, *places), value, (*input.shape[:-1], outputs)
+        )
     x, groups = _along_last_axes(t, input, inputs)
     t.propose_steps(groups)
     return _grouped_linear(t, x, groups, t.place(weight, outputs, inputs), bias, outputs)
@@ -116,7 +121,7 @@ def _dropout(
     if not value.view.is_contiguous() or node.steps is Steps.SAME or not 0 < p <= 1:
         raise t.refuse("has dropout on values whose samples are not on axis 0, or that lack steps")
     layer = nets.Dropout(width, width, float(p), t.dropouts, node.steps is Steps.EVERY)
-    y = t.tensor(applied(layer, node), t.buffer(node).view(input.shape))
+    y = t.in_order(layer, value, input.shape)
     return t.overwritten(input, y) if inplace else y
 
 

@@ -114,7 +114,9 @@ class ModelTracer(ValueTracer):
         widths = [prod(shape) // n for (shape, _), n in zip(signature.fields, steps, strict=True)]
         joined, tensors = Node(None, (), sum(widths), Steps.EVERY), []
         for i, (shape, dtype) in enumerate(signature.fields):
-            node = gathered(joined, sum(widths[:i]) + np.arange(widths[i]))
+            node = joined
+            if len(widths) > 1:
+                node = gathered(joined, sum(widths[:i]) + np.arange(widths[i]))
             node.steps = Steps.EVERY if steps[i] == self.steps else Steps.SAME
             tensors.append(self.tensor(node, self.buffer(node, dtype).view(self.samples, *shape)))
         return tensors
@@ -127,6 +129,8 @@ class ModelTracer(ValueTracer):
         in_order = all(value.view.is_contiguous() for value in values)
         if others or steps is Steps.SAME or not in_order:
             raise self.refuse("does not end in a layer's output, with samples on axis 0")
+        if len(values) == 1:
+            return values[0].node
         features = np.arange(len(parts) * width)[None]
         return summed(
             [

@@ -1,6 +1,6 @@
 """One network for all the shapes of data that a call will meet."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any
@@ -47,7 +47,7 @@ class RecognizedModel:
     def __init__(self, model: FlatModel, examples: Sequence[Batch]) -> None:
         self._model, self.device, self._template = model, model.device, examples[0].form.inputs
         self._traces: dict[tuple[Signature, bool], Trace] = {}
-        self._checked: dict[Signature, Trace] = {}
+        self._checked: dict[Hashable, Trace] = {}  # by the kinds of the fields
         if not examples[0].input_fields:
             raise Unsupported("the model has no inputs")
         signatures = list(dict.fromkeys(_signature_of(x.input_fields) for x in examples))
@@ -79,11 +79,14 @@ class RecognizedModel:
             self.trace(batch.input_fields)
         except Unsupported:
             return False
-        return batch.form.inputs == self._template
+        return batch.form.inputs == self._template and len(batch) > 0
 
     def trace(self, inputs: Sequence[Tensor]) -> Trace:
         """In eval mode. Raises Unsupported if the model is another network there."""
-        return self._in_eval(_signature_of(inputs))
+        kinds = tuple([(type(x), x.layout, x.dtype, x.shape[1:]) for x in inputs])
+        if (trace := self._checked.get(kinds)) is None:
+            trace = self._checked[kinds] = self._in_eval(_signature_of(inputs))
+        return trace
 
     def sequences(self, inputs: Sequence[Tensor]) -> Tensor:
         """The network's input [B, samples, steps, features]. One field of floats is not copied.
@@ -112,12 +115,10 @@ class RecognizedModel:
         return tuple(part.reshape(shape) for part in outputs.chunk(self.parts, dim=-1))
 
     def _in_eval(self, signature: Signature) -> Trace:
-        if signature not in self._checked:
-            trace = self._trace(signature, training=False)
-            if not _same(without(Dropout, self.network.layers), trace) or trace.parts != self.parts:
-                raise Unsupported("the forward pass differs between training and evaluation")
-            self._checked[signature] = trace
-        return self._checked[signature]
+        trace = self._trace(signature, training=False)
+        if not _same(without(Dropout, self.network.layers), trace) or trace.parts != self.parts:
+            raise Unsupported("the forward pass differs between training and evaluation")
+        return trace
 
     def _trace(
         self, signature: Signature, training: bool, working: WorkingCopy | None = None

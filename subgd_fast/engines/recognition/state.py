@@ -4,6 +4,7 @@ import gc
 import io
 import logging
 import random
+from collections import OrderedDict
 from collections.abc import Iterator
 from contextlib import contextmanager
 from types import CodeType, FunctionType, ModuleType
@@ -15,6 +16,7 @@ from torch import Tensor, nn
 from ...backends.networks import Unsupported
 
 _DEPTH, _MOST_ITEMS, _MOST_OBJECTS = 6, 256, 100_000
+_COLLECTIONS = dict, OrderedDict, set  # of hooks, which are mostly empty
 _LSTM_CACHES = "_flat_weights", "_flat_weight_refs"
 
 
@@ -77,7 +79,8 @@ def _parts_of(value: Any) -> list[Any]:
         cells = gc.get_referents(*value.__closure__ or ())
         return [*named, *cells, value.__defaults__, value.__kwdefaults__, *vars(value).values()]
     if issubclass(kind, nn.Module):
-        return [kind, *(part for name, part in vars(value).items() if name not in _LSTM_CACHES)]
+        held = [part for name, part in vars(value).items() if name not in _LSTM_CACHES]
+        return [kind, *(part for part in held if type(part) not in _COLLECTIONS or part)]
     return gc.get_referents(value)  # the one way to see into slots, deques and partials alike
 
 

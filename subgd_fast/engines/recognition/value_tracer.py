@@ -4,6 +4,7 @@ Each node has a buffer [samples, steps, features] without values, and each tenso
 pass is a view of one. So no view needs a rule of its own. A row is one step of one sample.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from math import prod
 from typing import Any, NamedTuple
@@ -138,6 +139,16 @@ class ValueTracer(Tracer):
         value = self.value(tensor)
         return self.located(value.node, value.view if shape is None else value.view.expand(shape))
 
+    def is_whole(self, value: Value) -> bool:
+        """Whether it is all of its buffer, in order."""
+        rows = self.samples * (self.steps if value.node.steps is Steps.EVERY else 1)
+        return value.view.is_contiguous() and value.view.numel() == rows * value.node.width
+
+    def in_order(self, layer: Layer, value: Value, shape: Sequence[int]) -> Tensor:
+        """The layer's output, for a value that `is_whole`."""
+        node = applied(layer, value.node)
+        return self.tensor(node, self.buffer(node).view(tuple(shape)))
+
     def located(self, node: Node, view: Tensor) -> Operand:
         shape, width = tuple(view.shape), node.width
         strides = [stride * (n > 1) for n, stride in zip(shape, view.stride(), strict=True)]
@@ -210,20 +221,17 @@ class ValueTracer(Tracer):
 
     def mapped(self, tensor: Tensor, make: Function) -> Tensor:
         """make(width) is a layer that treats each entry alone."""
-        value = self.value(tensor)
-        node, view = value.node, value.view
-        if view.is_contiguous() and view.numel() == (buffer := self.buffer(node)).numel():
-            return self.tensor(applied(make(node.width), node), buffer.view(view.shape))
+        if self.is_whole(value := self.value(tensor)):
+            return self.in_order(make(value.node.width), value, tensor.shape)
         x = self.operand(tensor)
         layer: Layer = make(x.features.size)
         return self.result(applied(layer, x.gathered(x.frame)), x.frame)
 
     def contiguous(self, value: Value) -> Value:
         """Its features are in the order of the tensor's axes, and it has no others."""
-        node, view = value.node, value.view
-        if view.is_contiguous() and view.numel() == self.buffer(node).numel():
+        if self.is_whole(value):
             return value
-        x = self.located(node, view)
+        x = self.located(value.node, view := value.view)
         node = x.gathered(frame := x.frame.in_order())
         return replace(value, node=node, view=self.result(node, frame, view.dtype))
 
