@@ -19,22 +19,29 @@ enum class Activation : int32_t {
   kSoftplus,
   kExp
 };
-// From kLstm on, the steps of a sequence interact.
-enum class LayerKind : int32_t {
-  kLinear,
-  kActivation,
-  kDropout,
-  kMix,
-  kMultiply,
-  kAffine,
-  kNormalize,
-  kEmbedding,
-  kLstm,
-  kGru,
-  kEuler,
-  kLastStep,
-  kMeanStep
-};
+
+// Each op's name, here and in Python, and its class in cpu/ops. From Lstm on, the steps of a
+// sequence interact. From LastStep on, one step is left.
+// clang-format off
+#define SUBGD_FOR_EACH_OP(OP) \
+  OP(Linear, Linear)          \
+  OP(Activation, Activate)    \
+  OP(Dropout, Dropout)        \
+  OP(Mix, Mix)                \
+  OP(Multiply, Multiply)      \
+  OP(Affine, Affine)          \
+  OP(Normalize, Normalize)    \
+  OP(Embedding, Embedding)    \
+  OP(Lstm, Lstm)              \
+  OP(Gru, Gru)                \
+  OP(Euler, StateSpace)       \
+  OP(LastStep, LastStep)      \
+  OP(MeanStep, MeanStep)
+// clang-format on
+
+#define SUBGD_KIND(name, Class) k##name,
+enum class LayerKind : int32_t { SUBGD_FOR_EACH_OP(SUBGD_KIND) };
+#undef SUBGD_KIND
 
 // Weights are named by where they start in theta followed by the frozen values.
 constexpr int64_t kAbsent = -1;

@@ -74,6 +74,16 @@ void Evaluator::forward_block(const Samples& inputs, Range block, Slices x) {
   graph_.forward(pass_, block);
 }
 
+template <class Fill, class Then>
+void Evaluator::backward_blocks(int64_t steps, Slices d_y, const Fill& fill, const Then& then) {
+  graph_.connect_back(pass_, d_y, 0);
+  for (int64_t begin = (steps - 1) / kBlockSteps * kBlockSteps; begin >= 0; begin -= kBlockSteps) {
+    const Range block = {begin, std::min(begin + kBlockSteps, steps)};
+    fill(block);
+    graph_.backward(pass_, block, then);
+  }
+}
+
 template <class AtOutput>
 void Evaluator::run(const float* theta, const Batch& batch, DropoutKey key, float* gradient,
                     AtOutput at_output) {
@@ -108,14 +118,8 @@ void Evaluator::run(const float* theta, const Batch& batch, DropoutKey key, floa
     }
     if (!gradient) continue;
 
-    graph_.connect_back(pass_, d_y, 0);
-    for (int64_t begin = (steps - 1) / kBlockSteps * kBlockSteps; begin >= 0;
-         begin -= kBlockSteps) {
-      const Range block = {begin, std::min(begin + kBlockSteps, steps)};
-      finish(block);
-      graph_.backward(pass_, block,
-                      [&](Layer& layer, Range range) { layer.accumulate(pass_, range); });
-    }
+    backward_blocks(steps, d_y, finish,
+                    [&](Layer& layer, Range range) { layer.accumulate(pass_, range); });
   }
 }
 
@@ -187,21 +191,17 @@ void Evaluator::backward_again(int64_t steps,
                                const std::function<void(int64_t, float*)>& fill_delta,
                                const std::function<void(const WeightUse&, Range)>& visit) {
   const Slices d_y = pass_.block(delta_, pass_.network.outputs);
-  graph_.connect_back(pass_, d_y, 0);
-  for (int64_t begin = (steps - 1) / kBlockSteps * kBlockSteps; begin >= 0; begin -= kBlockSteps) {
+  const auto fill = [&](Range block) {
     team_.check();
-    const Range block = {begin, std::min(begin + kBlockSteps, steps)};
-    for (int64_t t = output_steps(block).begin; t < block.end; ++t) {
-      fill_delta(t, d_y.at(t));
+    for (int64_t t = output_steps(block).begin; t < block.end; ++t) fill_delta(t, d_y.at(t));
+  };
+  backward_blocks(steps, d_y, fill, [&](const Layer& layer, Range range) {
+    uses_.clear();
+    layer.list_weights(uses_);
+    for (const WeightUse& use : uses_) {
+      if (pass_.trains(use.place)) visit(use, range);
     }
-    graph_.backward(pass_, block, [&](const Layer& layer, Range range) {
-      uses_.clear();
-      layer.list_weights(uses_);
-      for (const WeightUse& use : uses_) {
-        if (pass_.trains(use.place)) visit(use, range);
-      }
-    });
-  }
+  });
 }
 
 void Evaluator::carry(const float* directions, int64_t width,

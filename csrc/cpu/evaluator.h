@@ -56,6 +56,9 @@ class Evaluator {
   template <class AtOutput>
   void run(const float* theta, const Batch& batch, DropoutKey key, float* gradient,
            AtOutput at_output);
+  // fill(block) writes the outputs' deltas. `then` is as in Graph::backward.
+  template <class Fill, class Then>
+  void backward_blocks(int64_t steps, Slices d_y, const Fill& fill, const Then& then);
   void locate_rows(const Batch& batch);
   void gather(const Samples& inputs, Range range, Slices x) const;
   Range output_steps(Range block) const;

@@ -16,26 +16,19 @@
 namespace subgd {
 namespace {
 
-std::unique_ptr<Layer> make_layer(const LayerSpec& spec, int64_t size) {
-  // clang-format off
-  switch (spec.kind) {
-    case LayerKind::kLinear: return std::make_unique<ops::Linear>(spec);
-    case LayerKind::kActivation: return std::make_unique<ops::Activate>(spec);
-    case LayerKind::kDropout: return std::make_unique<ops::Dropout>(spec);
-    case LayerKind::kMix: return std::make_unique<ops::Mix>(spec);
-    case LayerKind::kMultiply: return std::make_unique<ops::Multiply>(spec);
-    case LayerKind::kAffine: return std::make_unique<ops::Affine>(spec);
-    case LayerKind::kNormalize: return std::make_unique<ops::Normalize>(spec);
-    case LayerKind::kEmbedding: return std::make_unique<ops::Embedding>(spec);
-    case LayerKind::kLstm: return std::make_unique<ops::Lstm>(spec);
-    case LayerKind::kGru: return std::make_unique<ops::Gru>(spec);
-    case LayerKind::kEuler: return std::make_unique<ops::StateSpace>(spec, size);
-    case LayerKind::kLastStep: return std::make_unique<ops::LastStep>(spec);
-    case LayerKind::kMeanStep: return std::make_unique<ops::MeanStep>(spec);
+// An op with a graph inside needs the size of theta.
+template <class Op>
+std::unique_ptr<Layer> make(const LayerSpec& spec, [[maybe_unused]] int64_t size) {
+  if constexpr (std::is_constructible_v<Op, const LayerSpec&, int64_t>) {
+    return std::make_unique<Op>(spec, size);
+  } else {
+    return std::make_unique<Op>(spec);
   }
-  // clang-format on
-  return nullptr;
 }
+
+#define SUBGD_MAKER(name, Class) make<ops::Class>,
+constexpr decltype(&make<ops::Linear>) kMakers[] = {SUBGD_FOR_EACH_OP(SUBGD_MAKER)};
+#undef SUBGD_MAKER
 
 bool has_trained_weights(const LayerSpec& layer, int64_t size) {
   const auto trains = [size](int64_t place) { return place != kAbsent && place < size; };
@@ -54,7 +47,7 @@ Graph::Graph(const LayerSpec* specs, int64_t count, int64_t size, bool wants_inp
   for (const LayerSpec* spec = specs; spec < specs + count; spec += 1 + spec->inner) {
     Node node;
     const int64_t index = nodes_.size();
-    node.layer = make_layer(*spec, size);
+    node.layer = kMakers[int(spec->kind)](*spec, size);
     node.source = index - spec->source, node.other = spec->other ? index - spec->other : kNone;
     node.needs_delta = has_trained_weights(*spec, size);
     node.ends_steps = spec->kind >= LayerKind::kLastStep;

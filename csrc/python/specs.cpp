@@ -27,9 +27,9 @@ void read_field(const py::dict& fields, const char* name, Value& value) {
 }
 
 LayerSpec read_layer(const py::dict& fields) {
-  const auto kinds = {"Linear", "Activation", "Dropout",   "Mix",  "Multiply",
-                      "Affine", "Normalize",  "Embedding", "Lstm", "Gru",
-                      "Euler",  "LastStep",   "MeanStep"};
+#define SUBGD_NAME(name, Class) #name,
+  const auto kinds = {SUBGD_FOR_EACH_OP(SUBGD_NAME)};
+#undef SUBGD_NAME
   LayerSpec spec = {named<LayerKind>(py::str(fields["kind"]), kinds),
                     fields["inputs"].cast<int64_t>(), fields["outputs"].cast<int64_t>()};
   if (spec.kind == LayerKind::kActivation) {

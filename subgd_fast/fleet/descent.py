@@ -42,6 +42,11 @@ class Runs(NamedTuple):
         )
 
 
+def is_stepwise(update: Update, starts_apart: bool) -> bool:
+    """Whether torch must take the steps, even on the native engine."""
+    return starts_apart or not update.is_native
+
+
 def descend(
     engine: Engine,
     update: Update,
@@ -51,7 +56,7 @@ def descend(
 ) -> Results:
     """In one native call if the engine has one, which does what the rest of this file does."""
     base, size = engine.origin, settings.batch_size
-    whole_loop = update.is_native and runs.start is None
+    whole_loop = not is_stepwise(update, runs.start is not None)
     if isinstance(engine, NativeEngine) and engine.loss is not None and whole_loop:
         sampled = size and max(runs.tasks.lengths) > size
         job = Job(

@@ -215,8 +215,8 @@ class Objective:
             with blaming_a_row(self._engine, self._tasks, int(rows), self._batch_size):
                 return tuple(x * torch.nan for x in evaluate(self._engine.origin[None], batch))
         halves = slice(len(theta) // 2), slice(len(theta) // 2, None)
-        results = [self._isolating(evaluate, theta[h], batch[h], rows[h]) for h in halves]
-        return tuple(map(torch.cat, zip(*results, strict=True)))
+        parts = [self._isolating(evaluate, theta[h], batch[h], rows[h]) for h in halves]
+        return tuple(map(torch.cat, zip(*parts, strict=True)))
 
     def _index(self, rows: list[int]) -> tuple[Tensor, Tensor]:
         index = torch.tensor(rows, device=self._device)

@@ -29,7 +29,7 @@ from ..tasks.reading import dtype_for, read_tasks
 from ..tasks.stacks import as_stack
 from ..tasks.task_set import TaskSet
 from .agreement import check_same_work
-from .descent import Runs, descend
+from .descent import Runs, descend, is_stepwise
 from .objective import Objective
 from .predictor import Predictor
 from .setup import Setup
@@ -88,7 +88,7 @@ class Training:
         warn_of_units(loss_fn, self.tasks)
         self._held_out = held_out and trainable_on(flat, loss_fn, held_out, options.batch_size)
         starts_apart, runs = self._starts is not None, len(tasks) * runs_per_task
-        stepwise = starts_apart or not self._update.is_native
+        stepwise = is_stepwise(self._update, starts_apart)
         work = Work(loss_fn, self.tasks, runs, options.batch_size, self._held_out, stepwise)
 
         def on_weights(name: str) -> Engine:

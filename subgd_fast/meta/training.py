@@ -206,10 +206,10 @@ def learn_through_steps(
 
         if (clipped := training.clipped(grads)) is None:
             return torch.tensor(torch.nan, device="cpu")
-        settings = next(counts), *_ADAM
+        number = next(counts)
         for param, grad, (mean, square) in zip(learned, clipped, moments, strict=True):
             flat = grad.reshape(1, -1), param.detach().view(1, -1)
-            training.backend.fleet_adam_step(rate, *flat, mean, square, *settings)
+            training.backend.fleet_adam_step(rate, *flat, mean, square, number, *_ADAM)
         return query_losses.mean()
 
     return training.result(training.run(name, iterate), step)

@@ -6,6 +6,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from .networks import ACTIVATIONS
+
 
 @dataclass(frozen=True)
 class Loss:
@@ -60,8 +62,7 @@ class Loss:
                 return y - t * (y + self.delta).log()
         assert self.kind == "gaussian"
         means, raw = y.chunk(2, dim=-1)
-        links = {"none": torch.clone, "exp": torch.exp, "softplus": functional.softplus}
-        variances = links[self.link](raw) + self.offset
+        variances = (raw if self.link == "none" else ACTIVATIONS[self.link](raw, 1)) + self.offset
         # As in torch, the gradient passes the bound.
         variances = variances + (variances.clamp_min(self.delta) - variances).detach()
         return (variances.log() + (means - t) ** 2 / variances) / 2

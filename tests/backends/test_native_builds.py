@@ -23,8 +23,8 @@ def test_extension_under_the_sanitizers():
     sanitized = build_sanitized("sanitized", "address,undefined")
     names = "ops", "extension", "network_ops", "system_ops"
     files = [*(f"tests/backends/test_{n}.py" for n in names), "tests/fleet/test_fleet_descent.py"]
-    solves = "tests/posterior/test_update.py::test_fleet_gauss_newton_takes_the_steps_of_torch"
-    files.append(f"{solves}[2-None-portable]")  # its own code is the same for every instruction set
+    files += ["tests/posterior/test_native_loop.py", "tests/engines/test_graphs.py"]
+    files.append("tests/meta/test_meta.py::test_fleet_hessian_products")
     ops = "not (fleet_descent or reference or triton or cuda or allocates or further)"
     loops = "fleet_descent and (minibatches or (int8 and stack) or (tune and stack) or entropy)"
     run_sanitized(sanitized, "_cpu", "libasan.so", *files, "-k", f"({ops}) or ({loops})")

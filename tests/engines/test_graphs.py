@@ -185,6 +185,7 @@ def changed_through_a_view(m, x):
 REFUSED = [
     ("changed in place", changed_behind_a_view),
     ("changed in place", changed_through_a_view),
+    ("overlap", lambda m, x: m.a(x).unfold(2, 2, 1).mul_(1)),
     ("sums over samples", lambda m, x: (h := m.a(x)) - h.mean(0)),
     ("different samples", lambda m, x: ((h := m.a(x[:, 0]))[:, None] * h[None])[..., 0].tanh()),
     ("along the samples", lambda m, x: torch.cat([m.a(x), m.a(x)])[: len(x)]),

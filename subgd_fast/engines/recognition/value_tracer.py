@@ -13,6 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ...backends.strides import may_overlap_itself
 from ...reference.networks import Layer
 from .graph import Node, Steps, applied, gathered, last_step
 from .places import Places
@@ -236,8 +237,8 @@ class ValueTracer(Tracer):
         return replace(value, node=node, view=self.result(node, frame, view.dtype))
 
     def overwritten(self, tensor: Tensor, new: Tensor) -> Tensor:
-        if new.shape != tensor.shape:
-            raise self.refuse("broadcasts in place")
+        if new.shape != tensor.shape or may_overlap_itself(self.value(tensor).view):
+            raise self.refuse("changes values in place that are broadcast or overlap")
         self.value(tensor).memory.is_overwritten = True
         return self.mean(tensor, self.value(new))
 
