@@ -377,6 +377,7 @@ TINY = [
     case(PEFT_FINETUNE, model="toy", adapted="last third", T=2, steps=2),
     case("adapters.factored_adapt", model="toy", known=3, r=2, T=2, steps=1),
     case("solve", T=20, shots=10, r=8, known=24),
+    case("solve.solve_lstm", T=8, length=60, r=12, known=24),
     *(case(f"serving.{name}", T=110, r=8, known=24) for name in ("update", "error_bar")),
     case("fit_heads", T=20, features=4, fewest=2, most=8),
     case("linear_solver", T=100, correlation=0.0),

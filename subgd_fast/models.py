@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from itertools import pairwise
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -26,8 +27,6 @@ class EulerStateSpace(nn.Module):
             which hold x₀ at step 0; `pack` puts them there. `inputs` may then be 0.
         method: "rk4" takes each step by Runge-Kutta 4, with uₜ held over the step.
     """
-
-    method = "euler"  # of a module that was pickled without one
 
     def __init__(
         self,
@@ -69,6 +68,9 @@ class EulerStateSpace(nn.Module):
         with torch.no_grad():
             for param in self.dynamics[-1].parameters():
                 param.mul_(0.01)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__({"method": "euler", **state})  # the first release had no other
 
     @property
     def stages(self) -> int:

@@ -55,6 +55,27 @@ def test_op_on_random_networks(check, family, variant, seeds):
         check(case, backend_for(variant).network(case.network))
 
 
+def check_fleet_hessian_products(case, plan):
+    shape = len(case.theta), *case.network.output_shape(*case.inputs.shape[1:3])
+    operands = case.theta, case.inputs, torch.randn(shape), torch.randn_like(case.theta)
+    wide, loss = [part.double() for part in operands], Loss("squared", 3)
+    expected = ops.fleet_hessian_products(case.network, loss, *wide)
+    assert_near(plan.fleet_hessian_products(loss, *operands), expected)
+
+
+@every_variant
+def test_hessian_products_on_random_stacks(variant):
+    for seed in range(12):
+        case = RandomNetwork("stack", seed, tasks=2)
+        layers = [
+            replace(x, name=("relu", "tanh")[seed % 2]) if isinstance(x, nets.Activation) else x
+            for x in case.network.layers
+            if not isinstance(x, nets.Dropout)
+        ]
+        case.network = replace(case.network, layers=tuple(layers))
+        check_fleet_hessian_products(case, backend_for(variant).network(case.network))
+
+
 class RandomOutputIndices:
     """Outputs in any order, some of them twice, of tasks that lie near one base."""
 

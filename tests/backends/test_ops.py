@@ -265,6 +265,7 @@ def test_the_table_has_every_op():
         CHECKS,
         test_network_ops.CHECKS,
         test_network_ops.INDEXED_CHECKS,
+        [test_network_ops.check_fleet_hessian_products],
         test_system_ops.CHECKS,
         test_factored_ops.CHECKS,
     )

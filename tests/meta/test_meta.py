@@ -16,10 +16,12 @@ from subgd_fast.meta.training import MetaTraining, Settings
 from subgd_fast.reference import ops
 from subgd_fast.subspace.layout import Layout
 from subgd_fast.tasks import sampling
+from subgd_fast.tasks.batch import Batch
+from subgd_fast.tasks.form import PAIR
 from subgd_fast.tasks.reading import read_tasks
 
 from ..families import MODULES, stack
-from ..helpers import INSTRUCTION_SETS, assert_near, backend_for, flat, mlp, regression_tasks
+from ..helpers import assert_near, flat, mlp, regression_tasks
 
 CPU = torch.device("cpu")
 SETTINGS = {"tasks_per_batch": 3, "shots": 4, "queries": 2, "inner_steps": 2, "inner_lr": 0.1}
@@ -108,15 +110,13 @@ def test_fleet_hessian_products(layers, loss_fn, written_out):
     tasks, settings = [tuple(pair) for pair in torch.randn(5, 2, 9, 2, 3)], Settings(**SETTINGS)
     engine = MetaTraining(nn.Sequential(*layers()), tasks, loss_fn, settings).engine
     theta, vectors = torch.randn(2, 3, len(engine.origin))
-    for samples in (1, 2, 40):
-        operands = theta, *torch.randn(2, 3, samples, 2, 3), vectors
-        wide = [part.double() for part in operands]
-        for variant in INSTRUCTION_SETS:
-            plan = backend_for(variant).network(engine.network)
-            ours = plan.fleet_hessian_products(engine.loss, *operands)
-            assert (ours is not None) == written_out
-            if written_out:
-                assert_near(ours, ops.fleet_hessian_products(engine.network, engine.loss, *wide))
+    data = torch.randn(2, 3, 4, 2, 3)
+    ours = engine.plan.fleet_hessian_products(engine.loss, theta, *data, vectors)
+    assert (ours is not None) == written_out
+    wide = theta.double(), *data.double(), vectors.double()
+    expected = ops.fleet_hessian_products(engine.network, engine.loss, *wide)
+    batch = Batch(PAIR, tuple(data))
+    assert_near(engine.hessian_products(theta, batch, 0, vectors), expected)
 
 
 def test_the_outer_loop_is_adam(monkeypatch):

@@ -104,9 +104,18 @@ def test_the_sdist_holds_the_sources_and_nothing_else(sdist):
     assert names - generated == PYTHON_FILES | sources(*build, "csrc/**/*.*", "kernels/cuda/*")
 
 
-def test_the_sdists_wheel_runs_the_demo_without_nvcc_and_triton(sdist, tmp_path):
-    # `make setup` has tried the optimized build, which takes twice as long.
-    machine = {**machine_without(["nvcc"], tmp_path), "CMAKE_BUILD_TYPE": "None", "CXXFLAGS": "-Og"}
+NATIVE_STEP = """
+import torch, subgd_fast as sg
+tasks, loss = [(torch.ones(3, 2), torch.ones(3, 1))], torch.nn.MSELoss()
+assert sg.finetune(torch.nn.Linear(2, 1), tasks, loss, 2, engine="native").deltas.any()
+"""
+
+
+@pytest.mark.parametrize("optimized", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_the_sdists_wheel_runs_without_nvcc_and_triton(optimized, sdist, tmp_path):
+    machine = machine_without(["nvcc"], tmp_path)
+    if not optimized:  # `make setup` has tried that, which takes several times as long
+        machine["CMAKE_BUILD_TYPE"] = "None"
     run(*PIP, "wheel", "--no-deps", "--no-cache-dir", sdist, cwd=tmp_path, **machine)
     (wheel,) = tmp_path.glob("*.whl")
     assert files_in(wheel) == {*PACKAGE, EXTENSION}
@@ -115,6 +124,9 @@ def test_the_sdists_wheel_runs_the_demo_without_nvcc_and_triton(sdist, tmp_path)
     backends = subgd(programs, "info")["backends"]
     assert "Triton is not installed" in backends["triton"]["reason"]
     assert "nvcc" in backends["cuda"]["reason"]
+    if not optimized:
+        run(programs / "python", "-c", NATIVE_STEP, cwd=tmp_path, PYTHONPATH="")
+        return
     report = subgd(programs, "demo")
     error = {row["method"]: row["mean"] for row in report["rows"] if row["shots"] == 5}
     assert report["backend"] == "cpu"
