@@ -270,6 +270,15 @@ FULL = [
     case(
         "solve.solve_lstm", speed_up("solve, LSTM, against tune + adapt", 5, "tune + adapt"), T=50
     ),
+    case(
+        "learn_prior",
+        speed_up("learn_prior, against eager torch", 5, "eager"),
+        Goal(
+            "learn_prior: seconds", 3, lambda row: row["contenders"][OURS]["seconds"], at_most=True
+        ),
+        T=150,
+        rows=200,
+    ),
     *(case("serving.update", *serving_goals("update"), T=10_000, r=r) for r in (16, 64)),
     *(case("serving.error_bar", *serving_goals("error bar"), T=10_000, r=r) for r in (16, 64)),
     *(
@@ -379,6 +388,7 @@ TINY = [
     case("solve", T=20, shots=10, r=8, known=24),
     case("solve.solve_lstm", T=8, length=60, r=12, known=24),
     *(case(f"serving.{name}", T=110, r=8, known=24) for name in ("update", "error_bar")),
+    case("learn_prior", T=16, rows=60, steps=150),
     case("fit_heads", T=20, features=4, fewest=2, most=8),
     case("linear_solver", T=100, correlation=0.0),
     case("pipeline", T=8, steps=10, r=4, episodes=2, new=4),

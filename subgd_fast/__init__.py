@@ -49,6 +49,8 @@ if TYPE_CHECKING:
     from .preconditioners.blend import Blend as Blend
     from .preconditioners.diagonal import Diagonal as Diagonal
     from .preconditioners.per_tensor import PerTensorSubspace as PerTensorSubspace
+    from .prior.learning import LearnedPrior as LearnedPrior
+    from .prior.learning import learn_prior as learn_prior
     from .representation.head_models import HeadModels as HeadModels
     from .representation.heads import fit_heads as fit_heads
     from .representation.learned import Representation as Representation
@@ -73,6 +75,7 @@ _MODULE_OF = {
     "Extraction": "subspace.extraction",
     "HeadModels": "representation.head_models",
     "InputError": "errors",
+    "LearnedPrior": "prior.learning",
     "LinearizedModels": "meta.jacobian_regression",
     "MetaLearned": "meta.training",
     "PerTensorSubspace": "preconditioners.per_tensor",
@@ -97,6 +100,7 @@ _MODULE_OF = {
     "head_coverage": "representation.measures",
     "head_diversity": "representation.measures",
     "jacobian_regression": "meta.jacobian_regression",
+    "learn_prior": "prior.learning",
     "learn_representation": "representation.learning",
     "learn_subspace": "fleet.learning",
     "make_episodes": "tasks.episodes",

@@ -9,6 +9,13 @@ from .gauss_newton import GaussNewton
 from .likelihoods import Student
 
 
+def run_fit(
+    fit: GaussNewton, max_steps: int, tolerance: float, report: Callable[[int], object]
+) -> None:
+    if not ran_natively(fit, max_steps, tolerance, report):
+        fit.run(max_steps, tolerance, report)
+
+
 def ran_natively(
     fit: GaussNewton, max_steps: int, tolerance: float, report: Callable[[int], object]
 ) -> bool:

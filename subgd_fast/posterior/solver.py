@@ -15,7 +15,7 @@ from ..subspace.tiled import TiledBasis
 from ..tasks.task_set import TaskSet
 from .fit_checks import misfit_of
 from .gauss_newton import GaussNewton
-from .native_loop import ran_natively
+from .native_loop import run_fit
 from .noise import GivenNoise
 from .observations import Observations, observe
 from .problem import Problem
@@ -65,8 +65,7 @@ class Solver:
     ) -> GaussNewton:
         fit, problem = self.start(tasks, batches, noise, z), self.problem
         with progress_bar("solving", problem.max_steps, " steps", self.progress) as bar:
-            if not ran_natively(fit, problem.max_steps, problem.tolerance, bar.update):
-                fit.run(problem.max_steps, problem.tolerance, bar.update)
+            run_fit(fit, problem.max_steps, problem.tolerance, bar.update)
         return fit
 
     def z_of(self, coefficients: Tensor) -> Tensor:

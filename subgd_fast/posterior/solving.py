@@ -37,6 +37,10 @@ class _Stop(NamedTuple):
 _ROUGH, _FINE = _Stop(15, 1.0), _Stop(40, 1e-3)
 
 
+def usual_stop(likelihood: Likelihood, noise_is_given: bool) -> _Stop:
+    return _ROUGH if likelihood.name == "squared" and not noise_is_given else _FINE
+
+
 def solve(
     model: nn.Module,
     space: Subspace,
@@ -101,7 +105,7 @@ def solve(
         tasks = solvable(read, flat)
         likelihood = likelihood_for(loss_fn, tasks, flat)
         deviations = checked_noise(noise, likelihood)
-        usual = _ROUGH if likelihood.name == "squared" and noise is None else _FINE
+        usual = usual_stop(likelihood, noise is not None)
         max_steps = usual.max_steps if max_steps is None else max_steps
         tolerance = usual.tolerance if tolerance is None else tolerance
         check_count("max_steps", max_steps, 1)
@@ -114,7 +118,7 @@ def solve(
         solver = Solver(problem, Predictor.of(runner, memory, chosen), basis, progress)
 
         batches = solver.observe(tasks)
-        kind, first_noise = _noise_for(likelihood, deviations, batches, len(tasks))
+        kind, first_noise = noise_for(likelihood, deviations, batches, len(tasks))
         columns = solver.columns(tasks, fit := solver.fit(tasks, batches, first_noise))
         warn_of_neglected_outputs(fit)
         prior = first_noise.prior(kind)
@@ -138,7 +142,7 @@ def _check_affordable(space: Subspace, tasks: TaskSet) -> None:
         )
 
 
-def _noise_for(
+def noise_for(
     likelihood: Likelihood, deviations: Tensor | None, batches: list[Observations], count: int
 ) -> tuple[str, GivenNoise]:
     if not likelihood.has_noise:

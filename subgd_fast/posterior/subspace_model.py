@@ -40,14 +40,23 @@ def _slices(count: int, most: int) -> Iterator[slice]:
 
 
 class SubspaceModel:
-    """z is [B, r], and `directions` is V · diag(√λ). `key` is as in `prediction_of`."""
+    """z is [B, r], and `directions` is V · diag(√λ). `key` is as in `prediction_of`. θ₀ is the
+    engine's, unless `base` is given."""
 
     def __init__(
-        self, budget: Budget, directions: Tensor, key: str | None = None, link: Link | None = None
+        self,
+        budget: Budget,
+        directions: Tensor,
+        key: str | None = None,
+        link: Link | None = None,
+        base: Tensor | None = None,
     ) -> None:
         self.budget, self.engine, self._key, self._link = budget, budget.engine, key, link
         self.directions, self.rank = directions, directions.shape[1]
-        self._bytes, self.base = bytes_in(budget.memory), budget.engine.model.base
+        self._bytes, self.base = (
+            bytes_in(budget.memory),
+            budget.engine.model.base if base is None else base,
+        )
         # The samples of a recognized network never interact, so they can be split and padded.
         self.separable = isinstance(self.engine, NativeEngine)
         plan = self.engine.plan if isinstance(self.engine, NativeEngine) else None

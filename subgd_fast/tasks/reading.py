@@ -40,6 +40,8 @@ def read_tasks(
 
     With `names`, `tasks` and `weights` are lists with one entry for each of them.
     """
+    if isinstance(tasks, TaskSet):  # from one of our own calls
+        return tasks
     if names is None:
         names, tasks = named(tasks, what)
         weights = None if weights is None else aligned(weights, names, "weights")

@@ -139,6 +139,12 @@ def call_solve(s, device):
     return results, [other.coefficients for other in others]
 
 
+def call_learn_prior(s, device):
+    options = {"steps": 6, "lr": 1e-3, "shots": 4, "rank": 2, "device": device}
+    prior = sg.learn_prior(s.model, s.tasks, weights=s.weights, **options)
+    return torch.tensor(list(prior.errors.values()), device=HOST), flat(prior.model)
+
+
 def call_decompositions(s, device):
     spaces = [
         sg.Subspace.from_deltas(s.deltas, s.model, 4, method=method, device=device)

@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 import subgd_fast as sg
-from subgd_fast.posterior import solver
+from subgd_fast.posterior import native_loop
 from subgd_fast.posterior.gauss_newton import GaussNewton
 
 from ..engines.test_graphs import MODELS, tasks_for
@@ -59,7 +59,7 @@ def test_fleet_gauss_newton_is_the_loop_in_torch(name, monkeypatch):
         monkeypatch.setenv("SUBGD_ISA", isa)
         natives.append(solve())
     assert not calls
-    monkeypatch.setattr(solver, "ran_natively", lambda *_: False)
+    monkeypatch.setattr(native_loop, "ran_natively", lambda *_: False)
     theirs, x = solve(), [torch.randn(2, 3)] * len(LENGTHS)
     for ours in natives:
         assert (ours.unconverged, ours.unexplained) == (theirs.unconverged, theirs.unexplained)

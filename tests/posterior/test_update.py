@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import subgd_fast as sg
-from subgd_fast.posterior import solver
+from subgd_fast.posterior import native_loop
 from subgd_fast.posterior.gauss_newton import GaussNewton
 
 from ..helpers import INSTRUCTION_SETS, assert_near, mlp, random_space, regression_tasks
@@ -162,7 +162,7 @@ def test_fleet_gauss_newton_takes_the_steps_of_torch(isa, outputs, noise, monkey
             warnings.simplefilter("ignore", sg.SubGDWarning)  # about the last task
             fleet.update(later, weights=weights)
         assert len(calls) == (fleet is theirs)
-        monkeypatch.setattr(solver, "ran_natively", lambda *_: False)
+        monkeypatch.setattr(native_loop, "ran_natively", lambda *_: False)
     for name in ("diverged", "unconverged", "unexplained"):
         assert getattr(ours, name) == getattr(theirs, name)
     assert torch.equal(ours.steps, theirs.steps)

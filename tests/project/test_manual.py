@@ -86,8 +86,11 @@ def solve(page):
     assert not torch.equal(after[0], before[0])
     assert page.served.calibration == page.fleet.calibration
     assert 0 < page.error_bars.mean() < 0.5
-    sharper = sg.solve(page.model, page.space, page.supports)
-    assert gain_of(sharper, page.model, page.queries) > 10
+
+
+def prior(page):
+    assert page.printed.startswith("{'learned prior': 0.0")
+    assert gain_of(page.fleet, page.prior.model, page.queries) > 10
 
 
 def diagnose(page):
@@ -150,6 +153,7 @@ OUTCOMES = {
     "README.md": readme,
     "docs/guide.md": guide,
     "docs/solve.md": solve,
+    "docs/prior.md": prior,
     "docs/diagnose.md": diagnose,
     "docs/engines.md": engines,
     "docs/meta-learning.md": meta_learning,

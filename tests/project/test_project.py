@@ -15,7 +15,7 @@ LAYERS = [
     *("errors", "sizes", "files", "progress", "forks", "precision", "ranks"),
     *("_cpu", "_cuda", "triton", "reference"),
     *("models", "backends", "storage", "checkpoints", "subspace", "preconditioners", "optim"),
-    *("tasks", "engines", "fleet", "meta", "representation", "posterior", "diagnosis"),
+    *("tasks", "engines", "fleet", "meta", "representation", "posterior", "prior", "diagnosis"),
     *("validation", "cli", "__main__"),
 ]
 PACKAGE = "subgd_fast"
