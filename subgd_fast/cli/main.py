@@ -52,7 +52,16 @@ def build_parser() -> argparse.ArgumentParser:
 
     validate = command("validate", "run one of the papers' experiments, and check its claims")
     add = validate.add_argument
-    suites = "sinusoid", "ablations", "rlc", "hydrology", "images", "representation", "languages"
+    suites = (
+        "sinusoid",
+        "ablations",
+        "rlc",
+        "hydrology",
+        "images",
+        "representation",
+        "languages",
+        "dynamics",
+    )
     add("suite", choices=suites)
     add("--quick", action="store_true", help="a small form that takes about a minute")
     add("--seed", type=int, default=0, help="draws the tasks and weights (default: %(default)s)")

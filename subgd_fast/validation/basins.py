@@ -47,10 +47,9 @@ def load(study: Study, generated: int) -> Basins:
         gauges, weather, observed = _read(study)
     else:
         gauges, weather = [f"generated {i}" for i in range(generated)], _generate(generated, random)
-    rain, temperature = weather[..., 0], weather[..., [2, 4]].mean(-1)
-    forcing = hbv.Forcing(
-        rain, temperature, *_home_climate(study, weather[:, 0], temperature[:, 0])
-    )
+    # The paper has one temperature, for HBV-EDU and the LSTM alike. The LSTM's is the maximum.
+    rain, temperature = weather[..., 0], weather[..., 2]
+    forcing = hbv.Forcing(rain, temperature, *_home_climate(study, weather[:, 0]))
     study.depends_on(gauges, weather, forcing.monthly_evaporation, forcing.monthly_temperature)
 
     parameters, fit = np.mean(list(hbv.BOUNDS.values()), axis=1), None
@@ -119,7 +118,7 @@ def _generate(count: int, random: np.random.Generator) -> np.ndarray:
     return np.stack([rain, radiation, temperature + 6, vapour, temperature - 6], axis=-1)
 
 
-def _home_climate(study: Study, weather: np.ndarray, temperature: np.ndarray) -> np.ndarray:
+def _home_climate(study: Study, weather: np.ndarray) -> np.ndarray:
     """[2, days]: the potential evaporation and the mean temperature of each day's month."""
     if file := study.find(f"{HOME}_monthly_pet_temp.csv"):
         table = np.array(sorted(read_table(file, month=int, pet_mm_per_day=finite, tair_c=finite)))
@@ -128,6 +127,7 @@ def _home_climate(study: Study, weather: np.ndarray, temperature: np.ndarray) ->
                 f"{file} must have one row for each month from 1 to 12. Correct it."
             )
         return table[_MONTHS, 1:].T
+    temperature = weather[:, [2, 4]].mean(-1)
     # Hargreaves' radiation formula. Daymet's W/m² are a mean over about twelve hours of daylight.
     evaporation = np.maximum(0.0135 * (temperature + 17.8) * weather[:, 1] * 0.0432 / 2.45, 0)
     means = [

@@ -1,5 +1,7 @@
 """Tuning each method with the same effort, and testing it on other tasks."""
 
+import copy
+import time
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -12,10 +14,13 @@ import subgd_fast as sg
 
 from .report import Row
 from .study import Study, Tensors
-from .tasks import Episode
+from .tasks import Episode, Task
 
 # Scores are cut off here, so that means and JSON stay finite.
 _EXTREME = 1e12
+
+PRIOR = "Learned prior"
+QUICK_PRIOR: dict[str, Any] = {"steps": 48, "lr": 4e-3}
 
 
 class Method(NamedTuple):
@@ -24,6 +29,7 @@ class Method(NamedTuple):
     space: sg.Subspace | sg.Preconditioner | None = None
     optimizer: str = "sgd"
     trained_lr: float | None = None  # if given, the grid of rates includes it
+    seconds: float | None = None  # of the processor, that learning it took
 
     def fixed_grid(self, top: float, count: int) -> dict[str, Any]:
         """Options of `tune`: `count` rates, two to a decade, so that all methods cost the same.
@@ -52,6 +58,8 @@ class Trial:
     options: dict[str, Any] = field(default_factory=dict)  # passed to `tune`
     table: str = "main"
     higher_is_better: bool = False
+    # From a support to the same samples in the form that suits gradient steps.
+    for_steps: Callable[[Task], Task] | None = None
 
     def scores_of(
         self, fleet: sg.TaskModels | sg.LinearizedModels, episodes: Sequence[Episode]
@@ -66,8 +74,10 @@ class Trial:
         start, rule, options = (method.model, method.space), method.optimizer, dict(self.options)
         if method.trained_lr:
             options["rates"] = [method.trained_lr * 10 ** (i / 3) for i in range(-3, 5)]
-        best = sg.tune(*start, self.tuning, self.loss_fn, optimizer=rule, margin=1, **options)
-        supports = [support for support, _ in self.test]
+        arranged = self.for_steps or (lambda support: support)
+        tuning = [(arranged(support), query) for support, query in self.tuning]
+        best = sg.tune(*start, tuning, self.loss_fn, optimizer=rule, margin=1, **options)
+        supports = [arranged(support) for support, _ in self.test]
         return best, sg.adapt(
             *start, supports, self.loss_fn, best.lr, best.steps, optimizer=rule, guard=False
         )
@@ -96,6 +106,28 @@ class Trial:
             table=self.table,
             tuning_loss=float(result["tuning"]),
         )
+
+
+def learned_prior(
+    study: Study, name: str, model: nn.Module, tasks: Callable[[], Any], **options: Any
+) -> Method:
+    """`learn_prior` as a stage. The method's name is "Learned prior"."""
+
+    def compute() -> Tensors:
+        given, start = tasks(), time.process_time()
+        prior = sg.learn_prior(model, given, seed=study.seed, **options)
+        seconds = torch.tensor(time.process_time() - start)
+        study.announce(
+            f"{name}: {prior.method} at rank {prior.space.rank}; held out, {prior.errors}"
+        )
+        directions = prior.space.basis() * prior.space.eigenvalues.sqrt()
+        return {**prior.model.state_dict(), "the prior": directions.T.float(), "seconds": seconds}
+
+    found, base = study.stage(f"{name}: learning a prior", compute), copy.deepcopy(model).eval()
+    directions, seconds = found.pop("the prior"), float(found.pop("seconds"))
+    base.load_state_dict(found)
+    space = learned_subspace(len(directions) ** 0.5 * directions, base)
+    return Method(PRIOR, base, space, seconds=seconds)
 
 
 def learned_subspace(

@@ -9,7 +9,7 @@ from torch.nn.functional import mse_loss
 
 import subgd_fast as sg
 
-from .comparison import Trial
+from .comparison import QUICK_PRIOR, Method, Trial, learned_prior
 from .sinusoids import Sinusoid, network
 from .study import Study
 from .tasks import Episode, Task
@@ -48,6 +48,15 @@ def differences(study: Study, name: str, model: nn.Module, count: int, steps: in
         return sg.finetune(model, training, mse_loss, steps, 1e-3, 64, seed=study.seed)
 
     return study.differences(f"{name}: fine-tuning on {count} tasks", finetune)
+
+
+def prior(study: Study, count: int) -> Method:
+    """From the untrained network. The full form tunes nothing."""
+    start, training = (
+        network(study.seed_for("network")),
+        partial(tasks, study, "training", count, 4096),
+    )
+    return learned_prior(study, "sinusoids", start, training, **QUICK_PRIOR if study.quick else {})
 
 
 def trial(

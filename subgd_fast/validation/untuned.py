@@ -11,16 +11,13 @@ from torch import Tensor
 
 import subgd_fast as sg
 
-from . import sinusoid_setting
-from .comparison import Method, Trial, learned_subspace
+from .comparison import Method, Trial
 from .report import Report, Row
 from .study import Study, Tensors
 from .tasks import Task
 
 LEVEL, COVERAGE = 0.9, (0.85, 0.95)
 MARGIN = 0.05
-SINUSOID_GOALS = {5: 0.035, 10: 0.017, 20: 0.008}
-REFITS, REFIT_SAMPLES = 4, 64  # chosen on tuning tasks
 
 
 @dataclass
@@ -40,6 +37,10 @@ class Untuned:
     _details: dict[str, list[float]] = field(default_factory=dict)
     _space: sg.Subspace | None = None
 
+    def alone(self, trial: Trial, method: Method) -> Row:
+        """The row of `solve`, under the method's own name."""
+        return self._row(method.name, method.name, trial, method, detailed=False)[0]
+
     def beside(self, rival: Row, trial: Trial, method: Method) -> Row:
         """The row of `solve`, with the model and the subspace of the SubGD row `rival`."""
         assert isinstance(method.space, sg.Subspace)
@@ -47,29 +48,21 @@ class Untuned:
         if first := rival.method == next(iter(self._pairs)):
             self._space = method.space
         detailed = first and self.detailed
-
-        def compute() -> Tensors:
-            with warnings.catch_warnings():  # the scores show which tasks diverged
-                warnings.filterwarnings("ignore", ".* diverge", sg.SubGDWarning)
-                return self._compute(trial, method, detailed)
-
-        name = method.name.replace("SubGD", "solve")
-        found = self.study.stage(f"{trial.table}: {name} from {trial.shots} samples", compute)
-        steps, diverged, unexplained = found["counts"].tolist()
-        name = rival.method.replace("SubGD", "solve")
-        row = Row(name, trial.shots, found["scores"], None, steps, diverged, table=trial.table)
+        name, version = (each.replace("SubGD", "solve") for each in (rival.method, method.name))
+        row, found = self._row(name, version, trial, method, detailed)
         pairs.append((row, rival))
         if detailed:
             (ours, theirs), (raw, calibrated) = found["seconds"].tolist(), found["covered"].tolist()
             line = {"shots": trial.shots, "seconds": ours, "tune + adapt": theirs}
             line |= {"ratio": theirs / ours, "covered": raw, "calibrated": calibrated}
-            for column, value in {**line, "unexplained": unexplained}.items():
+            for column, value in {**line, "unexplained": int(found["counts"][2])}.items():
                 self._details.setdefault(column, []).append(value)
         return row
 
     def check(self, family: str, shared: bool = False) -> None:
         """If the tasks are known to have a `shared` subspace, the diagnosis must be yes."""
-        for pairs in self._pairs.values():
+        # A quick form has too few tasks to tell a margin so small.
+        for pairs in [] if self.study.quick else self._pairs.values():
             self._check_margin(family, pairs)
         first, _ = next(iter(self._pairs.values()))[0]
         title = f"{first.method} on the {family}: its time, and its {LEVEL:.0%} intervals"
@@ -91,32 +84,19 @@ class Untuned:
             ", ".join(f"{share:.1%}" for share in covered),
         )
 
-    def reach_on_sinusoids(self, start: Method, trials: Sequence[Trial], tasks: int) -> None:
-        """Runs SubGD and `solve` on a subspace that `solve` has refitted to the training tasks."""
-        study, report, model = self.study, self.report, start.model
-
+    def _row(
+        self, name: str, version: str, trial: Trial, method: Method, detailed: bool
+    ) -> tuple[Row, Tensors]:
         def compute() -> Tensors:
-            training, space = sinusoid_setting.tasks(study, "training", tasks, 4096), start.space
-            assert isinstance(space, sg.Subspace)
-            for first in range(0, REFITS * REFIT_SAMPLES, REFIT_SAMPLES):
-                some = slice(first, first + REFIT_SAMPLES)
-                deltas = sg.solve(model, space, [(x[some], y[some]) for x, y in training]).deltas
-                space = learned_subspace(deltas, model)
-            return {"deltas": deltas}
+            with warnings.catch_warnings():  # the scores show which tasks diverged
+                warnings.filterwarnings("ignore", ".* diverge", sg.SubGDWarning)
+                return self._compute(trial, method, detailed)
 
-        found = study.stage(f"Refitting the subspace of {start.name}", compute)
-        space = learned_subspace(found["deltas"], model)
-        method = Method("Refitted+SubGD", model, space)
-        report.departures.append(
-            f"The Refitted rows take the subspace of {start.name}, and {REFITS} times solve the "
-            f"training tasks in it, on {REFIT_SAMPLES} samples, and decompose those differences."
-        )
-        for trial in trials:
-            report.rows.append(rival := trial.run(study, method))
-            report.rows.append(row := self.beside(rival, trial, method))
-            goal = SINUSOID_GOALS[row.shots]
-            claim = f"{row.method}'s mean MSE at {row.shots} shots is at most {goal}"
-            report.check(claim, row.mean <= goal, f"{row.mean:.4f}")
+        found = self.study.stage(f"{trial.table}: {version} from {trial.shots} samples", compute)
+        steps, diverged, _ = found["counts"].tolist()
+        return Row(
+            name, trial.shots, found["scores"], None, steps, diverged, table=trial.table
+        ), found
 
     def _check_margin(self, family: str, pairs: list[tuple[Row, Row]]) -> None:
         scores = [[getattr(row, self.statistic) for row in pair] for pair in pairs]

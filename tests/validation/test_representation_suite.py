@@ -25,7 +25,7 @@ def run(out, data=None):
 def test_the_suite(tmp_path, capsys, monkeypatch):
     report = run(tmp_path)
     assert report["passed"], [check for check in report["checks"] if not check["passed"]]
-    assert (len(report["rows"]), len(report["pictures"]), len(report["checks"])) == (28, 5, 16)
+    assert (len(report["rows"]), len(report["pictures"]), len(report["checks"])) == (29, 5, 16)
     assert all(imread(picture).std() > 0.03 for picture in report["pictures"])
     assert json.loads((tmp_path / "representation-quick.json").read_text()) == report
     assert "WITHOUT the rivers" in validate.render(report)

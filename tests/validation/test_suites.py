@@ -3,22 +3,24 @@
 import json
 from importlib import import_module
 
+import numpy as np
 import pytest
 from matplotlib.image import imread
 
 import subgd_fast as sg
 from subgd_fast.cli import validate
 from subgd_fast.cli.main import main
+from subgd_fast.validation import comparison, systems
 from subgd_fast.validation.suites import hydrology
 
 pytestmark = pytest.mark.usefixtures("one_thread")
 
 # The rows, the pictures, and a claim that a random subspace must not bear out.
 SUITES = {
-    "sinusoid": (10 + 6 + 2, 1, "SubGD is significantly the best"),
+    "sinusoid": (10 + 6 + 3, 1, "SubGD is significantly the best"),
     "ablations": (2 + 4 * 4 + 2, 4, "Weighted SubGD beats SGD"),
-    "rlc": (9 + 1, 2, "From the supervised start, significantly"),
-    "hydrology": (8 + 1, 2, "From the supervised start, significantly"),
+    "rlc": (9 + 2, 2, "From the supervised start, significantly"),
+    "hydrology": (8 + 2, 2, "From the supervised start, solve"),
     "images": (4, 1, "The subspace holds over five times"),
 }
 SLOW = "ablations", "hydrology", "images"
@@ -41,7 +43,7 @@ def test_hydrology_from_the_supervised_start(tmp_path, capsys, monkeypatch):
         "over_shots",
         lambda report, _, *rest: over_shots(report, {"": rows}, *rest),
     )
-    monkeypatch.setitem(SUITES, "hydrology", (2 + 1, *SUITES["hydrology"][1:]))
+    monkeypatch.setitem(SUITES, "hydrology", (2 + 2, *SUITES["hydrology"][1:]))
     test_suite("hydrology", tmp_path, capsys, monkeypatch)
 
 
@@ -63,7 +65,10 @@ def test_suite(suite, tmp_path, capsys, monkeypatch):
 
     # As after an interruption, only the stages that are gone run again.
     for file in (tmp_path / "stages").iterdir():
-        if any(word in file.read_bytes()[:400] for word in (b"SubGD from", b" weighted, rank")):
+        if any(
+            word in file.read_bytes()[:400]
+            for word in (b"SubGD from", b"solve from", b" weighted, rank")
+        ):
             file.unlink()
 
     def random_subspace(deltas, model, rank=None, **options):
@@ -81,6 +86,27 @@ def test_suite(suite, tmp_path, capsys, monkeypatch):
     assert "finished earlier" in progress
 
 
+@pytest.mark.slow
+def test_dynamics(tmp_path, capsys, monkeypatch):
+    code, report, _ = run("dynamics", tmp_path, capsys)
+    assert (code, len(report["rows"]), len(report["pictures"])) == (0, 2, 1)
+    monkeypatch.setattr(
+        comparison, "learned_subspace", lambda deltas, model: sg.Subspace.random(model, len(deltas))
+    )
+    assert run("dynamics", tmp_path / "random", capsys)[0] == 1
+
+
+def test_the_dynamical_systems():
+    """Lotka and Volterra's has a conserved quantity."""
+    random = np.random.default_rng(0)
+    x, y = systems.LOTKA_VOLTERRA.trajectories((0.75, 1.0), 3, random).double().unbind(-1)
+    conserved = x - 0.5 * x.log() + 0.75 * y - 0.5 * y.log()
+    assert x.std(dim=1).min() > 0.1 > 1e-6 > conserved.std(dim=1).max()
+    states = systems.GLYCOLYSIS.trajectories((100.0, 0.5), 3, random)
+    assert states.shape == (3, 20, 7)
+    assert 0 < states.min() < states[..., 5].max() < 4  # ATP, of which there are 4 with ADP
+
+
 def test_languages(tmp_path, capsys):
     code, report, _ = run("languages", tmp_path, capsys)
     assert code == 0, [check for check in report["checks"] if not check["passed"]]
@@ -96,6 +122,7 @@ def test_languages(tmp_path, capsys):
     ("suite", "message"),
     [
         ("sinusoid", "Leave --data out"),
+        ("dynamics", "Leave --data out"),
         ("rlc", "There is no RLC_data_train_nl.csv"),
         ("hydrology", "basin 01031500"),
         ("images", "holds train, val and test"),

@@ -16,7 +16,7 @@ from torch.nn.functional import pad
 import subgd_fast as sg
 
 from .. import basins, plots
-from ..comparison import Method, Trial, learned_subspace
+from ..comparison import PRIOR, Method, Trial, learned_prior, learned_subspace
 from ..report import Report
 from ..study import Study
 from ..tables import finite, read_table
@@ -38,7 +38,7 @@ class Size(NamedTuple):
 
 FULL = Size(160, 28, 2000, 6000, 300, 200, 40, (14, 30, 60, 180, 365), 3)
 # So few tuning basins can favour a long step that is unstable on others. Rounding then decides.
-QUICK = Size(60, 6, 400, 60, 2, 50, 32, (30,), 0.3)
+QUICK = Size(96, 6, 400, 60, 2, 50, 32, (30,), 0.3)
 YEAR, NOISE, BATCH, META_SHOTS = 365, 0.2, 8, 60
 # Each start's row with plain SGD, and the rate of its trajectories.
 STARTS = {
@@ -121,13 +121,14 @@ class Series:
         x, y = self.windows(basin, YEAR, 0)
         y[1:, :, 1] /= y[1:, YEAR:, 0].var(correction=0)
         support = self.few_days((x[:1], y[:1]), shots, f"support {basin}")
-        return _side_by_side(support), (x[1:], y[1:])
+        return support, (x[1:], y[1:])
 
 
 def _side_by_side(sample: Task) -> Task:
     """One sample as eight shorter ones, each with a year's warm-up for an eighth of the days.
 
     The native engine runs eight sequences for the price of one, so this halves a step's cost.
+    `solve` has the directions along the lanes, and takes the sample whole.
     """
     scored = math.ceil(YEAR / BATCH)
     x, y = (
@@ -157,6 +158,7 @@ def run(study: Study) -> Report:
         "basins, not 400, 50 and 225.",
         "HBV-EDU's parameters were not published. Ours are "
         + ("fitted to the home basin." if study.data else "the middles of their usual ranges."),
+        "The paper names one temperature, for HBV-EDU and the LSTM. Ours is the day's maximum.",
         f"Pre-training takes up to {size.pretraining_steps:,} steps of {BATCH} years.",
         "The LSTM predicts every day of a year after a year of warm-up, not one day from each 365.",
         f"Meta-learning is first-order and runs {size.iterations} iterations, with other "
@@ -183,7 +185,14 @@ def run(study: Study) -> Report:
             grid = methods[name].fixed_grid(top, 5)
             options = {"max_steps": size.max_steps, "score_every": 4, **grid}
             trial = Trial(
-                shots, tuning, test, weighted_error, efficiency, options, higher_is_better=True
+                shots,
+                tuning,
+                test,
+                weighted_error,
+                efficiency,
+                options,
+                higher_is_better=True,
+                for_steps=_side_by_side,
             )
             report.rows.append(row := trial.run(study, methods[name]))
             row.paper_mean, row.paper_median = map(
@@ -194,14 +203,20 @@ def run(study: Study) -> Report:
                 row.paper_mean, row.paper_median = float(scores.mean()), float(scores.quantile(0.5))
             if name == "Supervised+SubGD" or (name.endswith("SubGD") and not study.quick):
                 report.rows.append(untuned.beside(row, trial, methods[name]))
+        report.rows.append(untuned.alone(trial, methods[PRIOR]))
     untuned.check("basins")
 
-    # Two iterations make no meta-learned start, so the quick form has no claim about those.
-    for start, (sgd, _) in list(STARTS.items())[: 1 if study.quick else None]:
-        report.check_ahead(f"{start}+SubGD", sgd, size.shots, "mean")
-    if study.quick:
-        rows = [report.row(name, size.shots[0]) for name in ("Supervised+SubGD", "Supervised+SGD")]
-        report.check_beats("From the supervised start, significantly so", rows[0], rows[1:])
+    if study.quick:  # its few basins do not tune SubGD reliably, and solve needs no tuning
+        rows = [report.row(name, size.shots[0]) for name in ("Supervised+solve", "Supervised+SGD")]
+        claim = "From the supervised start, solve in the subspace significantly beats SGD"
+        report.check_beats(claim, rows[0], rows[1:])
+    else:
+        for start, (sgd, _) in STARTS.items():
+            report.check_ahead(f"{start}+SubGD", sgd, size.shots, "mean")
+        fewest = [row for row in report.rows if row.shots == size.shots[0]]
+        ours, best = report.row(PRIOR, size.shots[0]).mean, max(r.paper_mean or 0 for r in fewest)
+        claim = f"At {size.shots[0]} shots, a learned prior's mean is above the paper's best"
+        report.check(claim, ours > best, f"{ours:.3f} against {best:.3f}")
     groups = {start: [sgd, f"{start}+SubGD"] for start, (sgd, _) in STARTS.items()}
     groups["Others"] = ["MetaSGD", "Meta-Curvature"]
     report.figures["figure-8"] = plots.over_shots(report, groups, "mean", "linear")
@@ -288,4 +303,10 @@ def _methods(study: Study, size: Size, series: Series, training: list[int]) -> d
         trajectories = partial(tuned, model, [[b] for b in training], size.finetuning_steps, lr, 10)
         deltas = study.differences(f"{start}: fine-tuning", trajectories)
         methods[f"{start}+SubGD"] = Method(f"{start}+SubGD", model, learned_subspace(deltas, model))
+
+    windows = [series.windows(b, 73, NOISE) for b in training]
+    tasks = [(x, y[..., :1]) for x, y in windows]
+    options = {"weights": [y[..., 1] for _, y in windows], "shots": 1}
+    options |= {"steps": 6, "lr": 1e-4, "rank": 4} if study.quick else {}
+    methods[PRIOR] = learned_prior(study, "basins", general, lambda: tasks, **options)
     return methods

@@ -12,7 +12,7 @@ from torch.nn.functional import mse_loss, pad
 import subgd_fast as sg
 
 from .. import circuits, plots
-from ..comparison import Method, Trial, learned_subspace
+from ..comparison import PRIOR, QUICK_PRIOR, Method, Trial, learned_prior, learned_subspace
 from ..report import Report, Row
 from ..study import Study
 from ..tasks import Episode, Task
@@ -31,7 +31,7 @@ class Size(NamedTuple):
 
 
 FULL = Size(512, 96, 256, 2000, 9000, 600, 500, (10, 20, 30, 50, 70, 100))
-QUICK = Size(32, 8, 32, 400, 20, 100, 60, (30,))
+QUICK = Size(32, 16, 96, 400, 20, 100, 60, (30,))
 NOISE, WINDOW, META_WINDOW, FINETUNING_LR = 0.1, 256, 50, 1e-4
 STARTS = {"Supervised": "Supervised+SGD", "foMAML": "foMAML", "Reptile": "Reptile"}
 TRACE = "RLC_data_train_nl.csv"
@@ -102,7 +102,7 @@ def run(study: Study) -> Report:
                 options = _tuning(size, methods[name])
                 rows.append(replace(trial, options=options).run(study, methods[name]))
             rows[-1].paper_median = paper[FULL.shots.index(shots)]
-        report.rows += rows
+        report.rows += [*rows, untuned.alone(trial, methods[PRIOR])]
         for start in list(STARTS)[: 1 if study.quick else None]:
             method = methods[f"{start}+SubGD"]
             tuned = replace(trial, options=_tuning(size, method))
@@ -211,10 +211,12 @@ def _methods(study: Study, size: Size, nominal: Tensor, training: Tensor) -> dic
         )
         methods[name] = Method(name, *study.meta_learned(f"{name}: meta-learning", learning))
 
+    def windows() -> list[Task]:
+        return [_windows(record, WINDOW, 16) for record in training]
+
     def trajectories(model: nn.Module) -> sg.TaskModels:
-        tasks = [_windows(record, WINDOW, 16) for record in training]
         return sg.finetune(
-            model, tasks, mse_loss, size.finetuning_steps, FINETUNING_LR, 16, seed=study.seed
+            model, windows(), mse_loss, size.finetuning_steps, FINETUNING_LR, 16, seed=study.seed
         )
 
     for start, sgd in STARTS.items():
@@ -222,6 +224,9 @@ def _methods(study: Study, size: Size, nominal: Tensor, training: Tensor) -> dic
         deltas = study.differences(f"{start}: fine-tuning", partial(trajectories, model))
         space = learned_subspace(deltas, model, min(64, len(deltas)), scaling="sqrt_n")
         methods[f"{start}+SubGD"] = Method(f"{start}+SubGD", model, space)
+
+    options = {**QUICK_PRIOR, "lr": 1e-4} if study.quick else {}
+    methods[PRIOR] = learned_prior(study, "circuits", supervised, windows, shots=1, **options)
     return methods
 
 
@@ -243,12 +248,16 @@ def _regression(study: Study, report: Report, trial: Trial, model: nn.Module) ->
 
 
 def _check(report: Report, size: Size, quick: bool) -> None:
-    for start, sgd in STARTS.items():
+    # Twenty iterations make no meta-learned start, so the quick form has no claim about those.
+    for start, sgd in list(STARTS.items())[: 1 if quick else None]:
         report.check_ahead(f"{start}+SubGD", sgd, size.shots, "median")
     if quick:
         rows = [report.row(name, size.shots[0]) for name in ("Supervised+SubGD", "Supervised+SGD")]
         report.check_beats("From the supervised start, significantly so", rows[0], rows[1:])
         return
+    ours, best = report.row(PRIOR, 10).median, min(row[0] for row in PAPER_MEDIANS.values())
+    claim = f"At 10 shots, a learned prior's median is below the paper's best, {best}"
+    report.check(claim, ours < best, f"{ours:.4f}")
     for name in PAPER_MEDIANS:
         ratios = [
             r.median / r.paper_median for r in report.rows if r.method == name and r.paper_median

@@ -9,7 +9,7 @@ import subgd_fast as sg
 
 from .. import plots
 from .. import sinusoid_setting as setting
-from ..comparison import Method, learned_subspace
+from ..comparison import PRIOR, Method, learned_subspace
 from ..report import Report
 from ..study import Study
 from ..untuned import Untuned
@@ -26,7 +26,7 @@ class Size(NamedTuple):
     shots: tuple[int, ...]
 
 
-FULL = Size(30_000, (5, 10), 256, 4800, 100, 200, 200, (5, 10, 20))
+FULL = Size(50_000, (5, 10), 256, 4800, 100, 200, 200, (5, 10, 20))
 QUICK = Size(100, (5,), 64, 600, 12, 60, 60, (10,))
 RANK = 64
 
@@ -78,7 +78,7 @@ def run(study: Study) -> Report:
 
     methods = _methods(study, size)
     chosen: dict[str, list[Any]] = {"shots": list(size.shots)}
-    untuned = Untuned(study, report)
+    untuned, prior = Untuned(study, report), setting.prior(study, size.training_tasks)
     for shots in size.shots:
         for table, max_steps in (("main", size.max_steps), ("one step", 1)):
             trial = setting.trial(
@@ -97,13 +97,11 @@ def run(study: Study) -> Report:
                     chosen.setdefault(name, []).append(size.meta_shots[best])
                 if table == "main" and name in ("SubGD", "Supervised+SubGD"):
                     report.rows.append(untuned.beside(row, trial, versions[best]))
+            if table == "main":
+                report.rows.append(untuned.alone(trial, prior))
     report.measurements["The episodes' size in the chosen versions"] = chosen
 
     _check(report, size, study.quick)
-    if not study.quick:
-        counts = size.tuning_tasks, size.test_tasks
-        trials = [setting.trial(study, k, *counts, max_steps=size.max_steps) for k in size.shots]
-        untuned.reach_on_sinusoids(methods["SubGD"][0], trials, size.training_tasks)
     untuned.check("sinusoids", shared=True)
     groups = {start: [f"{start}+SGD", f"{start}+SubGD"] for start in ("Random", "Supervised")}
     report.figures["figure-2"] = plots.over_shots(
@@ -149,5 +147,9 @@ def _check(report: Report, size: Size, quick: bool) -> None:
             assert ours.paper_mean is not None
             claim = f"SubGD's mean MSE at {shots} shots is at most the paper's {ours.paper_mean}"
             report.check(claim, ours.mean <= ours.paper_mean, f"{ours.mean:.4f}")
+    if not quick:
+        mean = report.row(PRIOR, 5).mean
+        claim = "A learned prior's mean MSE at 5 shots is under a hundredth of the paper's SubGD"
+        report.check(claim, mean < PAPER["main"]["SubGD"][0] / 100, f"{mean:.2g}")
     for start in ("Random", "Supervised"):
         report.check_ahead(f"{start}+SubGD", f"{start}+SGD", size.shots, "mean")

@@ -13,7 +13,7 @@ from torch.nn.functional import mse_loss
 import subgd_fast as sg
 
 from .. import plots, rivers, sinusoid_setting, sinusoids
-from ..comparison import Method, Trial, learned_subspace
+from ..comparison import PRIOR, QUICK_PRIOR, Method, Trial, learned_prior, learned_subspace
 from ..report import Report, Row
 from ..study import Study, Tensors
 from ..tasks import Episode, Task
@@ -120,11 +120,14 @@ def _compare(study: Study, report: Report, family: Family, size: Size) -> None:
         Method("SubGD, learned body", learned.model(), ours),
     ]
     rows, settings, untuned = [], [], Untuned(study, report)
+    quick = QUICK_PRIOR if study.quick else {}
+    prior = learned_prior(study, family.name, family.network, lambda: family.sources, **quick)
     for trial in family.trials:
         trial = replace(trial, options={"max_steps": size.max_steps, "score_every": 2})
         rows += [trial.run(study, method) for method in methods]
         if family.name == "rivers":
             rows.append(untuned.beside(rows[-2], trial, methods[1]))
+        rows.append(untuned.alone(trial, prior))
         options, _ = common.best_options(learned, trial.tuning, grid)
         settings.append(f"{options['ridge']:.2g} to {options['prior']!r} at {trial.shots}")
         fit: Fit = partial(sg.fit_heads, learned, **options)
@@ -146,6 +149,7 @@ def _compare(study: Study, report: Report, family: Family, size: Size) -> None:
     groups = {
         "Gradient steps": [m.name for m in methods],
         "From a fitted head": [HEAD, TUNED, BOTH],
+        "By solve": [PRIOR],
     }
     report.figures[family.name] = plots.over_shots(alone, groups, "mean")
 
