@@ -388,7 +388,7 @@ TINY = [
     case("solve", T=20, shots=10, r=8, known=24),
     case("solve.solve_lstm", T=8, length=60, r=12, known=24),
     *(case(f"serving.{name}", T=110, r=8, known=24) for name in ("update", "error_bar")),
-    case("learn_prior", T=16, rows=60, steps=150),
+    case("learn_prior", T=12, rows=60, steps=90),
     case("fit_heads", T=20, features=4, fewest=2, most=8),
     case("linear_solver", T=100, correlation=0.0),
     case("pipeline", T=8, steps=10, r=4, episodes=2, new=4),

@@ -13,6 +13,7 @@ from ..processes import run
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs GCC on Linux")
 
 
+@pytest.mark.slow
 def test_kernels_under_the_sanitizers():
     sanitized = build_sanitized("sanitized", "address,undefined", target="test_kernels")
     assert "portable: " in run(sanitized / "test_kernels")

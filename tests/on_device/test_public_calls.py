@@ -292,6 +292,6 @@ def test_tf32_does_not_reach_our_products(name, results):
 def test_no_public_call_is_left_out():
     source = inspect.getsource(sys.modules[__name__])
     results = {"Diagnosis", "HeadModels", "LinearizedModels", "MetaLearned", "Tuning"}
-    results |= {"StoredSubspace", "Preconditioner"}
+    results |= {"StoredSubspace", "Preconditioner", "LearnedPrior"}
     calls = {name for name in sg.__all__ if not name.endswith(("Error", "Warning"))} - results
     assert {name for name in calls if f"sg.{name}" not in source} == set()

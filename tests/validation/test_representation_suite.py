@@ -50,9 +50,9 @@ def test_the_suite(tmp_path, capsys, monkeypatch):
 
 def test_the_rivers_part_on_made_up_basins(tmp_path):
     basins = [(x, (x[:, :1] * torch.randn(())).tanh()) for x in torch.randn(36, 520, 4)]
-    report = Report("", "MSE")
+    basins, report = [(x, y + 0.15 * torch.randn_like(y)) for x, y in basins], Report("", "MSE")
     comparison.on_rivers(Study(tmp_path, 0, True, [], lambda _: None), report, basins)
-    assert [len(row.scores) for row in report.rows] == [12] * 7
+    assert [len(row.scores) for row in report.rows] == [12] * 8
     assert report.row("Head only", 5, "rivers").mean < report.row("SGD", 5, "rivers").mean / 2
 
 

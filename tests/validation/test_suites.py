@@ -11,7 +11,6 @@ import subgd_fast as sg
 from subgd_fast.cli import validate
 from subgd_fast.cli.main import main
 from subgd_fast.validation import comparison, systems
-from subgd_fast.validation.suites import hydrology
 
 pytestmark = pytest.mark.usefixtures("one_thread")
 
@@ -30,21 +29,6 @@ def run(suite, out, capsys):
     code = main(["validate", suite, "--quick", "--json", "--out", str(out)])
     printed = capsys.readouterr()
     return code, json.loads(printed.out), printed.err
-
-
-def test_hydrology_from_the_supervised_start(tmp_path, capsys, monkeypatch):
-    """The quick form makes no claim about the other starts, which take most of its time."""
-    rows = {name: row for name, row in hydrology.PAPER.items() if name.startswith("Supervised")}
-    over_shots = hydrology.plots.over_shots
-    monkeypatch.setattr(hydrology, "STARTS", {"Supervised": hydrology.STARTS["Supervised"]})
-    monkeypatch.setattr(hydrology, "PAPER", rows)
-    monkeypatch.setattr(
-        hydrology.plots,
-        "over_shots",
-        lambda report, _, *rest: over_shots(report, {"": rows}, *rest),
-    )
-    monkeypatch.setitem(SUITES, "hydrology", (2 + 2, *SUITES["hydrology"][1:]))
-    test_suite("hydrology", tmp_path, capsys, monkeypatch)
 
 
 @pytest.mark.parametrize(

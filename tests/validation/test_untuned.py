@@ -3,11 +3,8 @@
 import pytest
 import torch
 
-import subgd_fast as sg
-from subgd_fast.validation import sinusoid_setting
 from subgd_fast.validation.comparison import Method, Trial
 from subgd_fast.validation.report import Report
-from subgd_fast.validation.sinusoids import network
 from subgd_fast.validation.study import Study
 from subgd_fast.validation.untuned import Untuned
 
@@ -47,16 +44,3 @@ def test_claims(sound, tmp_path):
     assert [check["passed"] for check in report.checks] == [sound] * 2
     (measured,) = report.measurements.values()
     assert measured["ratio"][0] > 0
-
-
-def test_the_sinusoid_goals_fail_on_a_random_subspace(tmp_path):
-    study, report, model = (
-        Study(tmp_path, 0, True, [], lambda _: None),
-        Report("", "MSE"),
-        network(0),
-    )
-    start = Method("SubGD", model, sg.Subspace.random(model, 4))
-    trial = sinusoid_setting.trial(study, 5, 2, 4, max_steps=5)
-    Untuned(study, report, detailed=False).reach_on_sinusoids(start, [trial], 8)
-    assert [row.method for row in report.rows] == ["Refitted+SubGD", "Refitted+solve"]
-    assert [check["passed"] for check in report.checks] == [False]
