@@ -1,5 +1,6 @@
 """`solve` on sinusoids, against `tune` followed by `adapt`, and Gauss-Newton in torch.func."""
 
+from collections.abc import Sequence
 from functools import cache, partial
 
 import torch
@@ -12,6 +13,8 @@ import subgd_fast as sg
 
 from ..harness.race import OURS, Contender, Race, Setting
 from .sinusoids import draw, pretrained, stacked
+
+_Task = tuple[Tensor, Tensor]
 
 _QUERIES = 100
 _PEER_STEPS = range(1, 61)
@@ -26,6 +29,32 @@ def solve(setting: Setting, T: int, shots: int, r: int = 64, known: int = 256) -
     episodes = list(zip(*draw(100 * known // 256, shots, _QUERIES), strict=True))
     supports, queries = draw(T, shots, _QUERIES)
     inputs, targets = stacked(queries)
+    solved = sg.solve(model, space, supports)
+    contenders, bar = _against_tuning(model, space, episodes, supports, inputs, targets)
+    steps, peer = int(solved.steps.sum()), _GaussNewton(model, space)
+    assert solved.noise is not None
+    fit = partial(peer.fit, *stacked(supports), solved.noise[:, 0])
+
+    def predicted_from(z: Tensor) -> Tensor:
+        return vmap(peer.outputs)(peer.weights(z), inputs)[..., None]
+
+    enough = (k for k in _PEER_STEPS if mse_loss(predicted_from(fit(k)), targets) <= bar)
+    fewest = next(enough, _PEER_STEPS[-1])
+    contenders["torch.func"] = Contender(partial(fit, fewest), bar, predicted_from)
+    # What no implementation avoids: each step's Jacobian in the weights, times the basis.
+    needs = {"sgemm": 2 * steps * shots * space.size * r}
+    return Race(contenders, targets, lambda found, true: float(mse_loss(found, true)), needs)
+
+
+def _against_tuning(
+    model: nn.Module,
+    space: sg.Subspace,
+    episodes: Sequence[tuple[_Task, _Task]],
+    supports: Sequence[_Task],
+    inputs: Tensor,
+    targets: Tensor,
+) -> tuple[dict[str, Contender], float]:
+    """`solve` and tuned SubGD, and the error on the queries that a contender may have."""
 
     def tuned() -> sg.TaskModels:
         best = sg.tune(model, space, episodes, mse_loss, margin=1)
@@ -34,25 +63,11 @@ def solve(setting: Setting, T: int, shots: int, r: int = 64, known: int = 256) -
     def predicted(fleet: sg.TaskModels) -> Tensor:
         return torch.stack(fleet.predict(inputs))
 
-    ours = partial(sg.solve, model, space, supports)
-    solved, usual = ours(), float(mse_loss(predicted(tuned()), targets))
-    steps, peer = int(solved.steps.sum()), _GaussNewton(model, space)
-    assert solved.noise is not None
-    fit = partial(peer.fit, *stacked(supports), solved.noise[:, 0])
-
-    def predicted_from(z: Tensor) -> Tensor:
-        return vmap(peer.outputs)(peer.weights(z), inputs)[..., None]
-
-    bar = 1.05 * usual
-    enough = (k for k in _PEER_STEPS if mse_loss(predicted_from(fit(k)), targets) <= bar)
-    contenders = {
-        OURS: Contender(ours, bar, predicted),
+    bar = 1.05 * float(mse_loss(predicted(tuned()), targets))
+    return {
+        OURS: Contender(partial(sg.solve, model, space, supports), bar, predicted),
         "tune + adapt": Contender(tuned, bar, predicted),
-        "torch.func": Contender(partial(fit, next(enough, _PEER_STEPS[-1])), bar, predicted_from),
-    }
-    # What no implementation avoids: each step's Jacobian in the weights, times the basis.
-    needs = {"sgemm": 2 * steps * shots * space.size * r}
-    return Race(contenders, targets, lambda found, true: float(mse_loss(found, true)), needs)
+    }, bar
 
 
 @cache
@@ -113,7 +128,6 @@ class _Discharge(nn.Module):
 def solve_lstm(setting: Setting, T: int, length: int = 365, r: int = 32, known: int = 64) -> Race:
     """One sequence to a task, observed at every step. A task is a leaky store with its own time
     constant and gains. `tune` gets a third as many episodes as there are `known` tasks."""
-    torch.manual_seed(0)
     lags = torch.arange(length)[:, None] - torch.arange(length)
 
     def task(sequences: int) -> tuple[Tensor, Tensor]:
@@ -122,7 +136,7 @@ def solve_lstm(setting: Setting, T: int, length: int = 365, r: int = 32, known: 
         y = (1 - keep**2).sqrt() * torch.tril(keep ** lags.clamp_min(0)) @ inflow
         return x, y + 0.05 * torch.randn_like(y)
 
-    def episodes(count: int) -> list[tuple[tuple[Tensor, Tensor], ...]]:
+    def episodes(count: int) -> list[tuple[_Task, _Task]]:
         return [((x[:1], y[:1]), (x[1:], y[1:])) for x, y in map(task, [3] * count)]
 
     sources = [task(16) for _ in range(known)]
@@ -131,19 +145,7 @@ def solve_lstm(setting: Setting, T: int, length: int = 365, r: int = 32, known: 
     space = sg.learn_subspace(model, sources, mse_loss, 2 * known, rank=r, lr=3e-3)
     tuning, (supports, queries) = episodes(known // 3), zip(*episodes(T), strict=True)
     inputs, targets = stacked(queries)
-
-    def tuned() -> sg.TaskModels:
-        best = sg.tune(model, space, tuning, mse_loss, margin=1)
-        return sg.adapt(model, space, supports, mse_loss, best.lr, best.steps, guard=False)
-
-    def predicted(fleet: sg.TaskModels) -> Tensor:
-        return torch.stack(fleet.predict(inputs))
-
-    ours = partial(sg.solve, model, space, supports)
-    bar = 1.05 * float(mse_loss(predicted(tuned()), targets))
-    contenders = {
-        OURS: Contender(ours, bar, predicted),
-        "tune + adapt": Contender(tuned, bar, predicted),
-    }
-    needs = {"sgemm": 4 * int(ours().steps.sum()) * length * space.size * r}
+    contenders, _ = _against_tuning(model, space, tuning, supports, inputs, targets)
+    steps = int(sg.solve(model, space, supports).steps.sum())
+    needs = {"sgemm": 4 * steps * length * space.size * r}
     return Race(contenders, targets, lambda found, true: float(mse_loss(found, true)), needs)

@@ -9,8 +9,8 @@ Directions::Directions(const Kernels& kernels, const Network& network, const Sub
                         : subspace.directions;
   float* values = for_tiles_.reserve(round_up(size, kTile) * rank + kTile * width);
   Buffer last;
-  for (int64_t row = 0; row < size;
-       row += kTile) {  // each tile overwrites the padding of the one before
+  // Each tile overwrites the padding of the one before.
+  for (int64_t row = 0; row < size; row += kTile) {
     const float* rows = padded + row * width;
     if (size - row < kTile) rows = last.padded(rows, 1, (size - row) * width, kTile * width);
     kernels.turn(rows, kTile, width, values + row * rank);

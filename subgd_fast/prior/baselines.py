@@ -40,8 +40,12 @@ class Baselines(NamedTuple):
         best: tuple[float, Tensor, float] | None = None
         for lr in _RATES:
             error = error_of(base := self.pooled(everything, lr))
-            is_broken = best is None or best[1].equal(self.model.base)  # as after a divergence
-            if best is not None and not is_broken and best[2] <= _NEARLY_AS_GOOD * error:
+            # After a divergence, the pooled model is still the start.
+            if (
+                best is not None
+                and not best[1].equal(self.model.base)
+                and best[2] <= _NEARLY_AS_GOOD * error
+            ):
                 break
             best = lr, base, error
         assert best is not None

@@ -35,14 +35,15 @@ class Solving:
         directions = family.directions.T.contiguous()
         return SubspaceModel(self.budget, directions, self.key, self.likelihood.link, family.base)
 
-    def observe(self, family: Family, tasks: TaskSet) -> list[Observations]:
-        return observe(self.model(family), self.likelihood, tasks, once=False)
+    def observe(self, model: SubspaceModel, tasks: TaskSet) -> list[Observations]:
+        return observe(model, self.likelihood, tasks, once=False)
 
     def fit(self, family: Family, tasks: TaskSet) -> GaussNewton:
-        batches = self.observe(family, tasks)
+        model = self.model(family)
+        batches = self.observe(model, tasks)
         z = batches[0].targets.new_zeros((len(tasks), family.rank))
         noise = noise_for(self.likelihood, None, batches, len(tasks))[1]
-        fit = GaussNewton(self._ops, self.model(family), self.likelihood, batches, noise, z)
+        fit = GaussNewton(self._ops, model, self.likelihood, batches, noise, z)
         run_fit(fit, *usual_stop(self.likelihood, noise_is_given=False), int)
         return fit
 
@@ -66,8 +67,8 @@ class Judge:
     """An error is a mean over each size's episodes, and a geometric mean over the sizes."""
 
     def __init__(self, solving: Solving, start: Family, episodes: Sequence[Episodes]) -> None:
-        self._solving = solving
-        self._episodes = [(supports, solving.observe(start, q)) for supports, q in episodes]
+        self._solving, model = solving, solving.model(start)
+        self._episodes = [(supports, solving.observe(model, q)) for supports, q in episodes]
 
     def error(self, family: Family) -> float:
         errors = []
@@ -80,11 +81,11 @@ class Judge:
         """Each task only shifts each output: by its mean residual, or for labels by one step under
         a standard normal prior."""
         likelihood, errors = self._solving.likelihood, []
-        model = self._solving.model(family := Family(base, torch.zeros_like(base[None])))
+        model = self._solving.model(Family.at(base))
         for supports, queries in self._episodes:
             width = max(batch.channels for batch in queries)
             offsets = base.new_zeros((len(supports), width), dtype=torch.float64)
-            for s in self._solving.observe(family, supports):
+            for s in self._solving.observe(model, supports):
                 given = s.weights, s.channels
                 J = one_hot(s.output_indices % s.channels, width).double()
                 J = likelihood.whiten(J, s.at_base, *given)

@@ -83,14 +83,12 @@ def learn_prior(
     The other arguments are those of `finetune`.
     """
     sizes = [shots] if not isinstance(shots, Sequence) else list(shots) or [0]
-    for name, value in (
-        ("rank", rank),
-        ("batch_size", batch_size),
-        ("steps", steps),
-        *(("shots", n) for n in sizes),
-    ):
-        if value is not None or name in ("steps", "shots"):
+    for name, value in (("rank", rank), ("batch_size", batch_size)):
+        if value is not None:
             check_count(name, value, 1)
+    check_count("steps", steps, 1)
+    for size in sizes:
+        check_count("shots", size, 1)
     check_choice("order", order, ("random", "time"))
     check_seed(seed)
     if lr is not None:
@@ -119,7 +117,7 @@ def learn_prior(
         episodes = [drawing.episodes(held_out, n, 2 * batch_size, order == "time") for n in sizes]
         runner = evaluation_engine(engine, model, evaluated, chosen, episodes[0][0], len(pool))
         solving = Solving(Budget(runner, memory), chosen, likelihood, key)
-        judge = Judge(solving, Family(flat.base, torch.zeros_like(flat.base[None])), episodes)
+        judge = Judge(solving, Family.at(flat.base), episodes)
 
         passed_on = {"memory": memory, "engine": engine, "backend": backend, "progress": False}
         baselines = Baselines(flat, loss, steps, batch_size, {**passed_on, "seed": seed})
@@ -138,7 +136,7 @@ def learn_prior(
         if best.error < errors[SVD]:
             family, method = stages.on_all_tasks(ascent, best, everything), best.method
         else:
-            family, method = stages.svd_route(everything, lr, rank)[0], SVD
+            family, method = stages.svd_route(everything, lr, rank), SVD
         result = flat.with_weights(family.base)
         return LearnedPrior(
             result, family.subspace(result), method, errors, trainer.name, trainer.reason

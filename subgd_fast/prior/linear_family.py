@@ -16,6 +16,11 @@ class Family(NamedTuple):
     directions: Tensor  # Aᵀ [r, n]
 
     @classmethod
+    def at(cls, base: Tensor) -> "Family":
+        """In which every task is θ₀."""
+        return cls(base, torch.zeros_like(base[None]))
+
+    @classmethod
     def of_deltas(cls, base: Tensor, deltas: Tensor, rank: int) -> "Family":
         """The uncentered SVD of fine-tuned differences, as a prior."""
         return cls(base, deltas / len(deltas) ** 0.5).strongest(rank)

@@ -5,8 +5,6 @@ task's z is eliminated by projecting what it can fit out of that task's rows. Th
 solved among the outputs, where the matrix is a product of two Gram matrices at any rank.
 """
 
-from collections.abc import Callable
-
 import torch
 from torch import Tensor
 
@@ -75,11 +73,11 @@ class JointFit:
         system.view(count, m, count, m).addcmul_((of_A @ of_A.T).view(count, m, count, m), tasks)
         phi = torch.cat([torch.ones_like(wide[:, :1]), wide], dim=1)
 
-        def step_for(y: Tensor, solve: Callable[[Tensor], Tensor]) -> tuple[_Point, Tensor]:
+        def step_for(y: Tensor, L: Tensor) -> tuple[_Point, Tensor]:
             """The point that fits the residuals y, and how far the outputs should move."""
             dz = fitting @ y[..., None]
             fitted = (by_z @ dz)[..., 0]
-            dW = phi.T @ (solve(y - fitted)[:, None] @ G)[:, 0]
+            dW = phi.T @ (_solve(L, y - fitted)[:, None] @ G)[:, 0]
             dW[1:] *= self._mobility**2
             changes = (phi @ dW)[..., None]
             point = W + dW.to(W), z + (dz - followed @ changes)[..., 0].to(z)
@@ -92,7 +90,7 @@ class JointFit:
             before, y = self.loss, residuals
             # Later passes allow for how the outputs bent on the way, with no new Jacobian.
             for correction in range(0 if failed else _CORRECTIONS):
-                point, moved = step_for(y, lambda rest, L=L: _solve(L, rest))  # type: ignore[misc]
+                point, moved = step_for(y, L)
                 if (loss := self._loss_at(point)) < self.loss:
                     self._at, self.loss = point, loss
                 elif correction:

@@ -60,22 +60,22 @@ class Stages:
             lr, base = self.baselines.fastest_sound_rate(
                 self._pooled(tasks), self.judge.error_with_offsets
             )
-        family, base = self.svd_route(tasks, lr, rank, base)
+        family = self.svd_route(tasks, lr, rank, base)
         heads = self.baselines.differences(
-            base, self._some(tasks, _FINETUNED_TASKS, 16), lr, only_head=True
+            family.base, self._some(tasks, _FINETUNED_TASKS, 16), lr, only_head=True
         )
         return {
             SVD: self.judge.error(family),
-            HEAD: self.judge.error(Family.of_deltas(base, heads, _SVD_RANK)),
-            OFFSETS: self.judge.error_with_offsets(base),
+            HEAD: self.judge.error(Family.of_deltas(family.base, heads, _SVD_RANK)),
+            OFFSETS: self.judge.error_with_offsets(family.base),
         }, lr
 
     def svd_route(
         self, tasks: list[int], lr: float, rank: int | None, base: Tensor | None = None
-    ) -> tuple[Family, Tensor]:
+    ) -> Family:
         base = self.baselines.pooled(self._pooled(tasks), lr) if base is None else base
         deltas = self.baselines.differences(base, self._some(tasks, _FINETUNED_TASKS, 16), lr)
-        return Family.of_deltas(base, deltas, rank or _SVD_RANK), base
+        return Family.of_deltas(base, deltas, rank or _SVD_RANK)
 
     def ascend(
         self, ascent: EvidenceAscent, tasks: list[int], report: Callable[[int], object]

@@ -103,13 +103,15 @@ def check(model, recognized, theta, inputs):
     y, true = plan.fleet_forward(theta, x, None), model(*map(torch.clone, inputs))
     torch.testing.assert_close(recognized.as_returned(y[0], fields), true, rtol=1e-4, atol=1e-4)
     deltas = torch.randn_like(y)
-    with suppress(RuntimeError):  # torch cannot go back through some changes in place
-        slopes = recognized.as_returned(deltas[0], fields)
+    slopes = recognized.as_returned(deltas[0], fields)
+    try:
         grads = torch.autograd.grad(true, list(model.parameters()), slopes, materialize_grads=True)
-        expected = torch.cat([*map(torch.flatten, grads)])
-        torch.testing.assert_close(
-            plan.fleet_backward(theta, x, deltas, None)[0],
-            expected,
-            rtol=1e-4,
-            atol=1e-4 * max(1, float(expected.abs().max())),
-        )
+    except RuntimeError:  # torch cannot go back through some changes in place
+        return
+    expected = torch.cat([*map(torch.flatten, grads)])
+    torch.testing.assert_close(
+        plan.fleet_backward(theta, x, deltas, None)[0],
+        expected,
+        rtol=1e-4,
+        atol=1e-4 * max(1, float(expected.abs().max())),
+    )

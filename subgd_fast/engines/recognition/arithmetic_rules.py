@@ -71,14 +71,16 @@ def affine(t: ValueTracer, input: Tensor, factor: Any, shift: Any) -> Tensor:
         return input
     x = t.operand(input, _common_shape(input, factor, shift))
     table = np.stack([_places(t, factor, x.frame), _places(t, shift, x.frame)], axis=1)
-    node, layer = x.gathered(x.frame), Affine(len(table), len(table), tuple(table.ravel().tolist()))
+    node = x.gathered(x.frame)
     if factor is None and isinstance(node.layer, Affine) and max(node.layer.table[1::2]) == ABSENT:
         table[:, 0] = node.layer.table[::2]  # x · a + b is one layer
-        layer, (node,) = (
-            Affine(len(table), len(table), tuple(table.ravel().tolist())),
-            node.operands,
-        )
-    return t.result(applied(layer, node), x.frame)
+        (node,) = node.operands
+    return t.result(_through_affine(node, table), x.frame)
+
+
+def _through_affine(node: Node, table: np.ndarray) -> Node:
+    """`table` has the places of each feature's factor and shift."""
+    return applied(Affine(node.width, node.width, tuple(table.ravel().tolist())), node)
 
 
 def _common_shape(*operands: Any) -> Shape:
@@ -166,7 +168,7 @@ def _shifted(node: Node, shifts: np.ndarray) -> Node:
     if (shifts == ABSENT).all():
         return node
     table = np.stack([np.full_like(shifts, ABSENT), shifts], axis=1)
-    return applied(Affine(node.width, node.width, tuple(table.ravel().tolist())), node)
+    return _through_affine(node, table)
 
 
 def _stack(t: ValueTracer, tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
