@@ -25,6 +25,11 @@ _BLOCK_VALUES = 1 << 20
 _HUGE_PAGE = 2 << 20
 
 
+def storage_name(dtype: torch.dtype | str) -> str:
+    """The key of a type in STORAGE_TYPES, which is also its name in files."""
+    return str(dtype).removeprefix("torch.")
+
+
 def unit_of(dtype: torch.dtype) -> float:
     """What a stored 1 stands for, before any block scale."""
     return _FLOAT16_UNIT if dtype == torch.float16 else 1.0
@@ -152,9 +157,12 @@ class Tiles:
 
     def dense(self) -> Tensor:
         V = self.values.new_empty((self.size, self.rank), dtype=torch.float32)
-        for start, stop in self.blocks():
-            V[start:stop] = self.rows(start, stop)
+        self.write_dense(V)
         return V
+
+    def write_dense(self, out: Tensor) -> None:
+        for start, stop in self.blocks():
+            out[start:stop] = self.rows(start, stop)
 
     def cast(self, dtype: torch.dtype) -> "Tiles":
         if dtype == self.values.dtype:

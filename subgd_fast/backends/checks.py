@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from ..errors import InputError
+from .basis import STORAGE_TYPES
 from .interface import HALF_TYPES, Slot, Tensors
 from .strides import may_overlap_itself
 
@@ -78,3 +79,31 @@ def check_exactly(
         raise InputError(f"{label} must be a contiguous {dtype} tensor {list(shape)} on {device}.")
     if math.prod(shape):
         check_addressable(tensor, label)
+
+
+def check_factored_source(left: Tensor, right: Tensor, matrix: Tensor) -> None:
+    """Whether the factors are terms of a matrix of this shape, on its device."""
+    check_dense(matrix, "The matrix")
+    if matrix.ndim != 2 or matrix.dtype not in (torch.float32, torch.float64, *HALF_TYPES):
+        raise InputError(
+            "The matrix must have two axes and be float32, bfloat16, float16 or float64, not "
+            f"{matrix.dtype} {list(matrix.shape)}."
+        )
+    if left.ndim != 2 or left.dtype not in STORAGE_TYPES.values():
+        raise InputError(f"The factors must be matrices of one of {', '.join(STORAGE_TYPES)}.")
+    terms, (rows, columns) = left.shape[0], matrix.shape
+    check_exactly(left, (terms, rows), matrix.device, "The left factor", left.dtype)
+    check_exactly(right, (terms, columns), matrix.device, "The right factor", left.dtype)
+
+
+def check_factored_target(
+    left: Tensor, right: Tensor, amounts: Tensor, matrix: Tensor, residual: Tensor | None
+) -> None:
+    check_factored_source(left, right, matrix)
+    check_exactly(amounts, left.shape[:1], matrix.device, "The amounts")
+    if matrix.numel() and may_overlap_itself(matrix):
+        raise InputError("The matrix has entries that share memory. Replace it with a clone().")
+    if matrix.dtype in HALF_TYPES:
+        if residual is None:
+            raise InputError(f"A {matrix.dtype} matrix needs a rounding residual.")
+        check_exactly(residual, (matrix.numel(),), matrix.device, "The rounding residual")

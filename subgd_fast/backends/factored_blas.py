@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 
 from ..precision import exactly
+from .checks import check_factored_source, check_factored_target
 from .interface import HALF_TYPES
-from .reference import check_factored_source, check_factored_target
 
 # Bounds the part of a factor that is converted to float32 at a time, and the length of a sum.
 LONGEST_SIDE = 4096

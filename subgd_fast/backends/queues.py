@@ -16,6 +16,7 @@ from ..errors import BackendError
 
 _Value = TypeVar("_Value")
 _ARENA_WORDS = 1 << 20
+_KEPT_UPLOADS = 8
 
 
 def on_device(device: torch.device) -> AbstractContextManager[object]:
@@ -88,8 +89,8 @@ def upload(words: Tensor, device: torch.device) -> Tensor:
 class Uploads(Generic[_Value]):
     """A cache of the last few uploads. It pays because gradients mostly reuse their addresses."""
 
-    def __init__(self, device: torch.device, most: int = 8) -> None:
-        self._device, self._most = device, most
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
         self._recent: OrderedDict[Hashable, _Value] = OrderedDict()
 
     def get(self, key: Hashable, make: Callable[[], _Value]) -> _Value:
@@ -98,6 +99,6 @@ class Uploads(Generic[_Value]):
         key = key, current_stream(self._device)  # another stream may not have seen the upload
         if (value := self._recent.get(key)) is None:
             value = self._recent[key] = make()
-            if len(self._recent) > self._most:
+            if len(self._recent) > _KEPT_UPLOADS:
                 self._recent.popitem(last=False)
         return value

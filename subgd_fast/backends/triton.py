@@ -14,11 +14,10 @@ from ..errors import InputError
 from ..reference import ops
 from ..reference.networks import Network
 from .basis import Tiles
-from .checks import check_addressable, check_exactly
+from .checks import check_addressable, check_exactly, check_factored_source, check_factored_target
 from .interface import HALF_TYPES, Differences, Slot
 from .networks import NetworkPlan, Unsupported
 from .queues import on_device
-from .reference import check_factored_source, check_factored_target
 from .tables import BACK_PROJECT, PROJECT, Table, TablePlan
 
 _OLDEST_TRITON = 3, 6

@@ -115,10 +115,8 @@ class _Contents:
     def _add_lora(self, path: str, params: dict[Site, Tensor], rank: int | None) -> None:
         found: dict[Site, Factors] = {}
         for site, param in params.items():
-            nothing = (
-                working_copy(torch.zeros(0, n, device="cpu"), param) for n in matrix_shape(param)
-            )
-            parts: list[Matrix] = [Factors(*nothing)]
+            no_terms = (torch.zeros(0, n, device="cpu") for n in matrix_shape(param.shape))
+            parts: list[Matrix] = [Factors(*(working_copy(part, param) for part in no_terms))]
             if site in self._view.own_layers:
                 parts = [self._own_factors(site, param)]
             if param in self._names and len(self._view.sites[param]) == 1:  # a tied one is whole

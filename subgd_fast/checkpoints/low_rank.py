@@ -26,12 +26,13 @@ def working_copy(tensor: Tensor, like: Tensor) -> Tensor:
     return tensor.detach().to("cpu", torch.promote_types(like.dtype, torch.float32), copy=True)
 
 
-def matrix_shape(param: Tensor) -> tuple[int, int]:
-    return math.prod(param.shape[:1]), math.prod(param.shape[1:])
+def matrix_shape(shape: Sequence[int]) -> tuple[int, int]:
+    """A convolution's weight counts as [outputs, the rest]."""
+    return math.prod(shape[:1]), math.prod(shape[1:])
 
 
 def checked_matrix(name: str, change: object, param: Tensor) -> Matrix:
-    m, k = matrix_shape(param)
+    m, k = matrix_shape(param.shape)
     matrix: Matrix
     match change:
         case Tensor() if change.shape == param.shape:

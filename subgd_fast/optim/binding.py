@@ -40,7 +40,7 @@ class Binding:
         space: AnySubspace,
         backend: str,
         weights: Tensor | None,
-        distributed: Distributed = False,
+        distributed: Distributed,
     ) -> None:
         check_any_subspace(space)
         self.space, self._rows, self._requested_backend = space, OwnRows(space), backend

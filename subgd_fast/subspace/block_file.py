@@ -7,14 +7,15 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..backends.basis import STORAGE_TYPES
+from ..backends.basis import STORAGE_TYPES, storage_name
+from ..checkpoints.low_rank import matrix_shape
 from ..storage.container import StreamChecksum, StreamedFile
 from .blocks import Block, BlockBasis
 from .dense_file import DenseReader, dense_payload
 from .factored import FactoredBasis
 from .file_format import Payload, Piece, finite_rows, is_list_of, require
 from .layout import Layout
-from .terms import Terms, matrix_shape
+from .terms import Terms
 
 _PARTS = "owners", "values", "left", "right", "squared_lengths", "mixing"
 
@@ -45,7 +46,7 @@ class Arrangement(NamedTuple):
 
     def payload(self, parts: Sequence[Payload]) -> Payload:
         """Joins the payloads of the blocks."""
-        storage = str(self.dtype).removeprefix("torch.")
+        storage = storage_name(self.dtype)
         fields = {"form": self.form, "rank": self.rank, "storage": storage, **parts[0].fields}
         if self.per_tensor:
             tensors = torch.full((self.rank,), -1, device="cpu")

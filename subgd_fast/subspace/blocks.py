@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..backends.basis import Tiles
+from ..backends.basis import Tiles, storage_name
 from ..backends.checks import check_sources, check_targets
 from ..backends.interface import Backend, Slot, Tensors
 from ..backends.split_step import SplitStep
@@ -148,7 +148,7 @@ class BlockBasis:
         return replace(self, sizes=tuple(sizes), blocks=blocks)
 
     def stored_form(self) -> dict[str, Any]:
-        storage = f"{str(self.dtype).removeprefix('torch.')}, {self.form}"
+        storage = f"{storage_name(self.dtype)}, {self.form}"
         return {
             "size": self.size,
             "rank": self.rank,

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from ..backends.basis import CPU, encoded_bytes
 from ..backends.selection import select
+from ..checkpoints.low_rank import matrix_shape
 from ..progress import progress_bar
 from ..ranks import ALONE, Ranks
 from ..sizes import parse_size
@@ -28,7 +29,7 @@ from .planning import Options, Strategy, choose_strategy, storage_type
 from .share import Share
 from .sources import Reader, Source
 from .spectrum import check_moved, eigenpairs, growth_of_gram, kept_rank, mixing_for, spanned
-from .terms import GRAM_TERMS, Terms, matrix_shape
+from .terms import GRAM_TERMS, Terms
 
 _META = torch.device("meta")
 _PER_TENSOR = "each tensor is decomposed on its own"

@@ -6,7 +6,13 @@ from typing import Any
 
 import torch
 
-from ..backends.basis import STORAGE_TYPES, encoded_bytes, round_rows_down, round_rows_up
+from ..backends.basis import (
+    STORAGE_TYPES,
+    encoded_bytes,
+    round_rows_down,
+    round_rows_up,
+    storage_name,
+)
 from ..backends.selection import checked_device
 from ..errors import InputError, check_choice, check_count, check_options, check_seed
 from ..sizes import format_size, parse_size
@@ -29,7 +35,7 @@ _RESERVE_FRACTION, _MOST_RESERVE = 0.25, 128 << 20  # for the interpreter and th
 
 
 def storage_type(dtype: torch.dtype | str) -> torch.dtype:
-    found = STORAGE_TYPES.get(str(dtype).removeprefix("torch."))
+    found = STORAGE_TYPES.get(storage_name(dtype))
     if found is None:
         raise InputError(f"A basis cannot be stored as {dtype}. Use one of {list(STORAGE_TYPES)}.")
     return found

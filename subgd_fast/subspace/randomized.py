@@ -55,7 +55,7 @@ def factor(
     kept_blocks: int,
     iterations: int | None,
     seed: int,
-    expect_passes: Callable[[int], object] = lambda count: None,
+    expect_passes: Callable[[int], object],
 ) -> Factors:
     """Takes `iterations` + 1 passes, or as many as it needs, with blocks of k = `directions`.
 

@@ -1,6 +1,5 @@
 """One tensor's differences in T tasks, kept as the terms that they are sums of."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import reduce
@@ -159,11 +158,6 @@ def widest(dtypes: Sequence[torch.dtype]) -> torch.dtype:
     """The storage type that holds values of all these types."""
     dtype = reduce(torch.promote_types, dtypes)
     return torch.float32 if dtype == torch.float64 else dtype
-
-
-def matrix_shape(shape: Sequence[int]) -> tuple[int, int]:
-    """A convolution's weight counts as [outputs, the rest]."""
-    return math.prod(shape[:1]), math.prod(shape[1:])
 
 
 def _scaled(rows: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ..backends import cpu
-from ..backends.basis import Tiles
+from ..backends.basis import Tiles, storage_name
 from ..backends.interface import Backend, Plan, Slot
 from ..precision import exactly
 from .layout import digest_blocks
@@ -75,8 +75,7 @@ class TiledBasis:
         return self
 
     def write_dense(self, out: Tensor) -> None:
-        for start, stop in self.tiles.blocks():
-            out[start:stop] = self.tiles.rows(start, stop)
+        self.tiles.write_dense(out)
 
     def mean(self) -> Tensor:
         return self.mean_delta.clone()
@@ -130,7 +129,7 @@ class TiledBasis:
         return {
             "size": self.size,
             "rank": self.rank,
-            "storage": str(self.dtype).removeprefix("torch."),
+            "storage": storage_name(self.dtype),
             "basis_digest": digest_blocks(self.contents()),
         }
 
