@@ -52,7 +52,7 @@ def check_targets(
 
 
 def check_addressable(tensor: Tensor, label: str) -> None:
-    """Whether a kernel finds the tensor's values at its address."""
+    """Raises unless a kernel finds the tensor's values at its address."""
     plain = type(tensor) in (Tensor, nn.Parameter)
     if not plain and type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__:
         raise InputError(
@@ -82,7 +82,7 @@ def check_exactly(
 
 
 def check_factored_source(left: Tensor, right: Tensor, matrix: Tensor) -> None:
-    """Whether the factors are terms of a matrix of this shape, on its device."""
+    """Raises unless the factors are terms of a matrix of this shape, on its device."""
     check_dense(matrix, "The matrix")
     if matrix.ndim != 2 or matrix.dtype not in (torch.float32, torch.float64, *HALF_TYPES):
         raise InputError(

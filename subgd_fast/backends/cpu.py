@@ -92,7 +92,7 @@ class CpuNetworkPlan:
         self._native = _cpu.NetworkPlan(self._isa, layers, network.size, network.frozen)
 
     def check_loss(self, loss: Loss) -> None:
-        """These kernels have them all."""
+        """The CPU kernels have every loss."""
 
     def fleet_forward(self, theta: Tensor, inputs: Tensor, keys: Tensor | None) -> Tensor:
         outputs = theta.new_empty((len(inputs), *self._network.output_shape(*inputs.shape[1:3])))
@@ -109,10 +109,8 @@ class CpuNetworkPlan:
     def fleet_loss(
         self, loss: Loss, theta: Tensor, inputs: Tensor, targets: Tensor, keys: Tensor | None
     ) -> tuple[Tensor, Tensor | None]:
-        losses, grads = (
-            theta.new_empty(len(theta)),
-            None if keys is None else torch.empty_like(theta),
-        )
+        losses = theta.new_empty(len(theta))
+        grads = None if keys is None else torch.empty_like(theta)
         data = [inputs], [targets]
         self._native.fleet_loss(vars(loss), theta, *data, keys, losses, grads, get_num_threads())
         return losses, grads

@@ -129,8 +129,8 @@ class Backend(Protocol):
         """Leaves a task with rate 0 alone, whatever its gradient."""
 
     def fleet_svd(self, A: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """Of finite float64 matrices. σ descends. Where it is rounding, the vector on the longer
-        side, or in U if both are equal, may be any of at most unit length."""
+        """The SVD of finite float64 matrices, with σ descending. Where a σ is mere rounding error,
+        its vector on the longer side (in U, if A is square) may be any of at most unit length."""
 
     def factored_project(self, left: Tensor, right: Tensor, G: Tensor) -> Tensor:
         """Returns left[i] · G · right[i] for each of R terms, in float32.

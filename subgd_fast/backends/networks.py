@@ -60,7 +60,7 @@ class Results(NamedTuple):
     diverged: Tensor  # [B]
     path: Tensor  # [B, records, n]: θ at each record. Undefined once a run has stopped
     scores: Tensor  # [B, 1 + validations], or [B, 0] with patience. Infinite from a divergence on
-    losses: Tensor  # [B, 3]: of training: the first that is not 0, the highest and the last
+    losses: Tensor  # [B, 3]: the first training loss that is not 0, the highest and the last
 
     @classmethod
     def empty(cls, base: Tensor, count: int, rank: int, schedule: LoopSettings) -> "Results":
@@ -125,7 +125,7 @@ class ObservedBatch(NamedTuple):
 
 
 class GaussNewtonJob(NamedTuple):
-    """Its reference is `GaussNewton.run`."""
+    """The inputs of `fleet_gauss_newton`, whose reference is `GaussNewton.run`."""
 
     base: Tensor
     directions: Tensor

@@ -134,10 +134,8 @@ class _Contents:
             if stores_transposed(layer):
                 A, B = left, right.T
             else:
-                A, B = (
-                    right.reshape(terms, *shape[1:]),
-                    left.T.reshape(-1, terms, *[1] * len(shape[2:])),
-                )
+                A = right.reshape(terms, *shape[1:])
+                B = left.T.reshape(-1, terms, *[1] * len(shape[2:]))
             inner = path if site.path == path else f"{path}.base_layer.out_proj"
             leaf = "lora_embedding_{}" if isinstance(layer, nn.Embedding) else "lora_{}.weight"
             self.tensors |= {f"{inner}.{leaf.format(x)}": t for x, t in (("A", A), ("B", B))}

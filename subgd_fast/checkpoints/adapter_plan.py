@@ -15,7 +15,7 @@ _REMEDY = "Save the whole model instead, or keep that parameter frozen."
 
 
 class AdapterPlan:
-    """It depends on which parameters change, and not on their values."""
+    """Where an adapter holds each changed parameter. The values play no part in that."""
 
     def __init__(self, view: PlainView, changed: Collection[Tensor]) -> None:
         self._view = view

@@ -49,7 +49,7 @@ class LowRankDifference(Entry):
 
 
 class LiveLayer(NamedTuple):
-    """What a live layer says of itself, and what must be worked out for a saved one."""
+    """How a LoRA layer acts. A live layer tells this; for a saved one it is worked out."""
 
     parameter: str
     scale: float

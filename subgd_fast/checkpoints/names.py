@@ -117,7 +117,7 @@ def is_buffer(name: str, shape: tuple[int, ...]) -> bool:
 
 
 def is_embedding(name: str) -> bool:
-    """Of the input tokens, in a Hugging Face model."""
+    """Whether this names the embedding of the input tokens in a Hugging Face model."""
     return name.endswith(
         ("wte.weight", "embed_tokens.weight", "word_embeddings.weight", "shared.weight")
     )

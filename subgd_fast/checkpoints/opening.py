@@ -41,10 +41,8 @@ def open_checkpoint(
 ) -> Checkpoint:
     """`path` is a file of weights, or an index of shards. An adapter is read against `base`."""
     stored, metadata = (_read_shards(path), {}) if path.suffix == ".json" else _read_file(path)
-    label, entries = (
-        str(path),
-        with_plain_names(str(path), renamed(str(path), stored, rename or {})),
-    )
+    label = str(path)
+    entries = with_plain_names(label, renamed(label, stored, rename or {}))
     if path.stem == "adapter_model":
         config = _read_json(path.with_name("adapter_config.json"))
         return adapter_checkpoint(label, config, entries, base or Checkpoint(label, {}))
@@ -59,8 +57,8 @@ def open_checkpoint(
             "save_pretrained(), and name that folder."
         )
     model_config = path.with_name("config.json")
-    is_hub_base = base is None and path.name in MODEL_FILES and model_config.is_file()
-    ties = is_hub_base and _read_json(model_config).get("tie_word_embeddings") is True
+    is_base_with_config = base is None and path.name in MODEL_FILES and model_config.is_file()
+    ties = is_base_with_config and _read_json(model_config).get("tie_word_embeddings") is True
     return Checkpoint(label, entries, ties_embeddings=ties, format=metadata.get("format"))
 
 

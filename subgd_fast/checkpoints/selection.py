@@ -20,8 +20,8 @@ class Selection:
 
     def wants(self, name: str, entry: Entry) -> bool:
         # A quantized weight is no buffer: it is wanted, so that it can be refused aloud.
-        is_counted = is_integer(entry) and not name.endswith("weight")
-        if not entry.size or is_counted or name in self.frozen:
+        is_integer_buffer = is_integer(entry) and not name.endswith("weight")
+        if not entry.size or is_integer_buffer or name in self.frozen:
             return False
         if is_buffer(name, entry.shape) and not (self.buffers or name in self.include):
             return False

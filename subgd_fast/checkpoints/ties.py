@@ -19,7 +19,7 @@ def same_values(a: Entry, b: Entry) -> bool:
 
 
 def same_bytes(a: Entry, b: Entry) -> bool:
-    """For integers, which float32 would round."""
+    """Like `same_values`, but for integers, which float32 would round."""
 
     def block(entry: Entry, start: int) -> torch.Tensor:
         out = torch.empty(min(_BLOCK, entry.size - start), dtype=entry.dtype, device="cpu")

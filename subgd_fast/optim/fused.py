@@ -17,7 +17,8 @@ class FusedOptimizer(SubspaceOptimizer):
         raise NotImplementedError
 
     def _signed(self, group: dict[str, Any]) -> tuple[Any, float]:
-        """lr and weight_decay. Turning both around is the step on −g, with its state negated."""
+        """lr and weight_decay, negated under `maximize`. That gives the step on −g, and leaves
+        the momentum with the opposite sign."""
         if group.get("maximize"):
             return -group["lr"], -group["weight_decay"]
         return group["lr"], group["weight_decay"]

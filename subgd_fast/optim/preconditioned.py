@@ -143,7 +143,7 @@ class Preconditioned(SubspaceOptimizer):
 
     @torch.no_grad()
     def _evaluate_in_subspace(self, params: Tensors, closure: Closure) -> Any:
-        """In the middle of a step, where the inner optimizer's move so far would take θ."""
+        """Calls the closure in mid-step, at the θ to which the inner optimizer's move leads."""
         held = {param: param.clone() for param in params if param is not None}
         offsets = dict(zip(self._binding.params, self._offsets, strict=False))
         proposal = {
@@ -187,7 +187,7 @@ class Preconditioned(SubspaceOptimizer):
             for param, offset in offsets.items():
                 proposal[param] -= offset
             step = self._weighted_projection([proposal.get(p) for p in binding.params])
-            if offsets or not (is_step and self._has_probed):  # it is needed after the next lines
+            if offsets or not (is_step and self._has_probed):  # `finally` overwrites the proposal
                 proposal = {param: delta.clone() for param, delta in proposal.items()}
         finally:
             for param, copy in copies.items():

@@ -152,9 +152,9 @@ class Embedding(Layer):
     def __call__(self, x: Tensor, w: Tensor, key: Tensor | None, length: int) -> Tensor:
         size, rows = self.outputs // self.inputs, x.long()[..., None]
         y = w[self.weight + size * rows + torch.arange(size, device=x.device)]
-        return (y if self.padding is None else y.where(rows != self.padding, y.detach())).flatten(
-            -2
-        )
+        if self.padding is not None:
+            y = y.where(rows != self.padding, y.detach())
+        return y.flatten(-2)
 
 
 @dataclass(frozen=True)

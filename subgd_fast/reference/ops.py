@@ -91,8 +91,7 @@ def fleet_adam_step(
     beta2: float,
     eps: float,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """Returns Δθ and the new moments for step number `count`, given T rates and gradients [T,
-    n]."""
+    """Returns Δθ [T, n] and the new moments for step number `count`, given T rates."""
     direction, mean, square = _adam(grads, mean, square, count, beta1, beta2, eps)
     return -rates[:, None] * direction, mean, square
 

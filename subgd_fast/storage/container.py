@@ -218,7 +218,7 @@ def _crc_of_fields(format: Format, metadata: dict[str, str]) -> int:
 
 
 def _checksum(format: Format, metadata: dict[str, str], tensors: dict[str, Tensor]) -> str:
-    """It does not depend on the order of the tensors in the file, which other tools may change."""
+    """A CRC over the tensors sorted by name, since other tools may reorder them in the file."""
     crc = _crc_of_fields(format, metadata)
     for name, tensor in sorted(tensors.items()):
         label = " ".join([name, DTYPE_CODES[tensor.dtype], *map(str, tensor.shape)])

@@ -27,8 +27,9 @@ class AdapterSource:
         )
         self._first = earlier.contents.task_count if earlier else 0
         self.tasks = self._first + len(aligned.tasks)
+        # For each tensor, the entries of the tasks that change it.
         self._changed = [
-            {task: entries[index] for task, entries in enumerate(aligned.tasks) if entries[index]}
+            {task: entry for task, own in enumerate(aligned.tasks) if (entry := own[index])}
             for index in range(len(aligned.names))
         ]
         dtypes = [
@@ -40,13 +41,11 @@ class AdapterSource:
         ]
         dtypes += [self._earlier.dtype] if self._earlier else []
         self.has_factors = bool(dtypes)
-        self.dtype = widest(
-            list(filter(None, set(dtypes))) or [torch.float32]
-        )  # holds them exactly
+        self.dtype = widest(list(filter(None, set(dtypes))) or [torch.float32])
 
     def nbytes(self, index: int) -> int:
-        """Of this tensor's terms."""
-        entries = list(filter(None, self._changed[index].values()))
+        """The memory that this tensor's terms take."""
+        entries = list(self._changed[index].values())
         earlier = self._earlier.nbytes(index) if self._earlier else 0
         if not (pairs := _if_all_low_rank(entries)):
             return earlier + 4 * sum(entry.size for entry in entries)
@@ -64,10 +63,7 @@ class AdapterSource:
         return (joined(parts) if parts[1:] else parts[0]).cast(self.dtype) if parts else None
 
     def _read(self, index: int) -> Terms:
-        tasks, entries = (
-            list(self._changed[index]),
-            list(filter(None, self._changed[index].values())),
-        )
+        tasks, entries = list(self._changed[index]), list(self._changed[index].values())
         owners = torch.tensor(tasks, dtype=torch.int32, device="cpu") + self._first
         if pairs := _if_all_low_rank(entries):
             terms = self._factors(owners, pairs)

@@ -68,7 +68,7 @@ class Coordinates:
 
     @classmethod
     def of(cls, layout: Layout, names: Collection[str] | None = None) -> "Coordinates":
-        """Those of the named tensors, in the order of `names`. None is all."""
+        """The weights of the named tensors, in the order of `names`. None is all tensors."""
         if names is None:
             return cls(layout.size, ((0, layout.size),))
         ends = dict(zip(layout.names, accumulate(layout.sizes), strict=True))
@@ -85,16 +85,14 @@ class Coordinates:
     def expand(self, c: Tensor) -> Tensor:
         if self._is_all:
             return c
-        deltas, pieces = (
-            c.new_zeros((len(c), self.size)),
-            c.split([b - a for a, b in self.spans], 1),
-        )
+        deltas = c.new_zeros((len(c), self.size))
+        pieces = c.split([b - a for a, b in self.spans], 1)
         for (start, stop), piece in zip(self.spans, pieces, strict=True):
             deltas[:, start:stop] = piece
         return deltas
 
     def names(self, layout: Layout) -> list[str]:
-        """Of the tensors that have any weights, in the order of the coefficients."""
+        """The names of the covered tensors, less empty ones, in the order of the coefficients."""
         ends = list(accumulate(layout.sizes))
         runs = (range(bisect_right(ends, a), bisect_right(ends, b)) for a, b in self.spans)
         return [layout.names[index] for run in runs for index in run if layout.sizes[index]]

@@ -135,18 +135,19 @@ class BlockReader:
         return FactoredBasis(Terms(**parts), mixing, lengths)
 
     def nbytes(self, index: int) -> int:
-        """Of one tensor's factored block."""
+        """The size of one tensor's factored block in the file."""
         names = {f"{index}.{part}" for part in _PARTS} & self._names
         return sum(map(self._file.nbytes, names))
 
     def _check_factored(self, index: int, shape: tuple[int, ...], rank: int) -> None:
         _, (count, *core) = self._file.spec(f"{index}.values")
         (m, k), own = matrix_shape(shape), f"{index}."
+        mixing = f"{own}mixing" if self.arrangement.per_tensor else "mixing"
         expected: dict[str, tuple[torch.dtype, tuple[int, ...]]] = {
             f"{own}owners": (torch.int32, (count,)),
             f"{own}values": (torch.float32, (count, *core)),
             f"{own}squared_lengths": (torch.float64, (rank,)),
-            f"{own * self.arrangement.per_tensor}mixing": (torch.float64, (self._tasks, rank)),
+            mixing: (torch.float64, (self._tasks, rank)),
         }
         if len(core) == 1:
             require(core == [m * k] and {f"{own}left", f"{own}right"}.isdisjoint(self._names), own)

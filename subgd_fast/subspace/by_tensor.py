@@ -33,7 +33,8 @@ from .terms import GRAM_TERMS, Terms
 
 _META = torch.device("meta")
 _PER_TENSOR = "each tensor is decomposed on its own"
-# Of a tensor's terms at once: one being written, the next being read and joined, and its copies.
+# How many tensors' terms are in memory at once: one being written, the next being read and joined,
+# and its copies.
 _TERM_COPIES = 4
 
 
@@ -56,7 +57,7 @@ class BlockDecomposition:
 
 @dataclass(frozen=True)
 class ByTensor:
-    """What both decompositions are asked for."""
+    """Runs the dense per-tensor decomposition or the factored one, and estimates their cost."""
 
     layout: Layout
     options: Options
@@ -67,7 +68,7 @@ class ByTensor:
         return {i: choose_strategy(s, options, self._share(i)) for i, s in sources.items()}
 
     def dense_strategy(self, sources: Mapping[int, Source]) -> Strategy:
-        """Of all tensors together."""
+        """The cost of decomposing all tensors, one after another."""
         tasks = next(iter(sources.values())).tasks
         self.options.check_rank(tasks, self.layout.size)
         rank = int(self.options.rank or tasks)
@@ -139,10 +140,8 @@ class ByTensor:
                     whole += (gram := terms.gram(tasks) if own else torch.zeros_like(whole))
                     if (smaller := self._compressed(terms)) is not terms and own:
                         gram = smaller.gram(tasks)
-                    grams[index], held[index] = (
-                        gram,
-                        smaller.cast(dtype).to(device if keep else _META),
-                    )
+                    grams[index] = gram
+                    held[index] = smaller.cast(dtype).to(device if keep else _META)
                 bar.update()
         for index, gram in grams.items():
             self.processes.spread(gram, self._owner(index))
@@ -171,7 +170,7 @@ class ByTensor:
         def block(index: int) -> FactoredBasis:
             basis = made_here(index)
             for part in basis.terms.tensors.values() if o.compress else ():
-                self.processes.spread(part, self._owner(index))  # processors may round apart
+                self.processes.spread(part, self._owner(index))  # each CPU may round differently
             return basis
 
         def payload_of(index: int) -> Payload:

@@ -130,12 +130,12 @@ class Extraction:
         layout, tasks = self.source.layout, self._adapters.tasks
         self._streamed = streamed_to(self.source, self._options.target)
         self.plan = self._factored_strategy() or self._dense_strategy()
-        blocks = self.plan.form == "factored" or self._options.per_tensor
+        factored = self.plan.form == "factored"
+        blocks = factored or self._options.per_tensor
         # A block has up to six tensors in the header, and a value for each task in the spectrum.
         each = 80 + blocks * (640 + 24 * tasks)
         header_bytes = 6144 + sum(len(name) + each for name in layout.names)
-        mean_bytes = 4 * layout.size * (self.plan.form == "dense")
-        factored = self.plan.form == "factored"
+        mean_bytes = 0 if factored else 4 * layout.size
         self.bytes_per_pass = self.plan.basis_bytes if factored else self.source.bytes_per_pass
         self.disk_bytes = self.plan.basis_bytes + mean_bytes + 8 * tasks + header_bytes
         if self._processes.count > 1:

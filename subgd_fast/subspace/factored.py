@@ -27,7 +27,7 @@ class FactoredBasis:
 
     @property
     def nbytes(self) -> int:
-        """Without `mixing`, which the tensors may share."""
+        """The size of the terms. `mixing` is not counted, since the tensors may share it."""
         return sum(part.nbytes for part in self.terms.tensors.values())
 
     def project(self, g: Tensor) -> Tensor:

@@ -65,9 +65,7 @@ def _without_copies(gram: Tensor) -> Tensor:
 
 
 def _ranks_to_report(most: int) -> list[int]:
-    processes = [1]
-    while (last := processes[-1]) < most:
-        processes.append(
-            last + 1 if last < _EVERY_RANK_TO else min(math.ceil(last * _RANK_STEP), most)
-        )
-    return processes
+    ranks = [1]
+    while (last := ranks[-1]) < most:
+        ranks.append(last + 1 if last < _EVERY_RANK_TO else min(math.ceil(last * _RANK_STEP), most))
+    return ranks

@@ -17,7 +17,8 @@ from .sources import Reader
 from .spectrum import Factors, eigenpairs, growth_of, kept_rank, mixing_for, oriented
 
 USUAL_PASSES, MOST_PASSES = 2, 12  # before the one that makes the basis
-# Of K, from one pass to the next. With none it is subspace iteration, in a third of the memory.
+# The blocks of K that are kept from one pass to the next. With none it is subspace iteration, in a
+# third of the memory.
 KEPT_BLOCKS = 2
 
 # It stops when it misses less than this share of the best energy, and of that energy without the

@@ -19,7 +19,8 @@ def empty_basis(size: int, rank: int, device: torch.device) -> Tensor:
 
 
 def empty_if_it_fits(shape: tuple[int, ...], like: Tensor, what: str, remedy: str) -> Tensor:
-    """The host promises more memory than it has, and ends the process that then uses it."""
+    """Compares with the installed memory first: Linux grants more than it has, and then kills the
+    process that uses it."""
     size = math.prod(shape) * like.itemsize
     problem = f"{what} would take {format_size(size)}, which does not fit in memory. {remedy}."
     if like.is_cpu and hasattr(os, "sysconf"):

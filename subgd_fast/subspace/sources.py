@@ -116,7 +116,7 @@ class Reader:
             raise self.source.blame(tasks, start, start + piece.values.shape[1])
 
     def check_pass(self, per_task: Tensor, tasks: range | None = None) -> None:
-        """The same after a whole pass, over all tasks or these. It reads again to say where."""
+        """Like `check_piece`, after a pass over all tasks or these. Reads again to say where."""
         if not (rows := _not_finite(per_task)):
             return
         first, place = tasks.start if tasks else 0, (0, 0)

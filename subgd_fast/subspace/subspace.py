@@ -405,9 +405,8 @@ class Subspace:
         return self
 
     def __repr__(self) -> str:
-        kind = (
-            ", form='factored'" * (self.form == "factored") + ", per_tensor=True" * self.per_tensor
-        )
+        kind = ", form='factored'" if self.form == "factored" else ""
+        kind += ", per_tensor=True" if self.per_tensor else ""
         return (
             f"Subspace(rank={self.rank}, size={self.size}, tasks={self.task_count}, "
             f"effective_rank={self.effective_rank:.2f}, dtype={self.dtype}{kind})"

@@ -86,7 +86,7 @@ class SubspaceFile:
         return self.contents.identity(self.rank, self.dtype, sample)
 
     def blocks(self, checksum: StreamChecksum | None = None) -> Iterator[Block | None]:
-        """Of a factored or per-tensor subspace, one after another."""
+        """Reads the blocks of a factored or per-tensor subspace, one after another."""
         assert isinstance(self.reader, BlockReader)
         columns = self.reader.arrangement.columns
         for index in range(len(self.contents.layout.names)):

@@ -44,7 +44,7 @@ class TiledBasis:
 
     @property
     def squared_lengths(self) -> Tensor:
-        """Of the directions, if this is the block of one tensor."""
+        """All 1: as one tensor's block, this holds the whole of each of its directions."""
         return torch.ones(self.rank, dtype=torch.float64, device="cpu")
 
     def project(self, g: Tensor) -> Tensor:

@@ -14,7 +14,7 @@ from .subspace_file import SubspaceFile
 
 
 def options_after(earlier: SubspaceFile, rank: int | None, given: dict[str, Any]) -> Options:
-    """Those that are not given are the earlier subspace's."""
+    """The options of an update. Those that are not given are the earlier subspace's."""
     contents, fixed = earlier.contents, dict[str, Any](form=earlier.form)
     inherited = inherited_options(contents, earlier.dtype)
     if contents.compression_loss is not None or (contents.per_tensor and earlier.form == "dense"):
@@ -26,7 +26,7 @@ def options_after(earlier: SubspaceFile, rank: int | None, given: dict[str, Any]
         raise InputError(f"The subspace to update is {earlier.form}. Leave form as 'auto'.")
     if earlier.form == "factored":
         inherited["per_tensor"] = contents.per_tensor
-        if earlier.dtype != torch.int8:  # it may be no more than the type of those adapters
+        if earlier.dtype != torch.int8:  # a float type may only be that of the earlier adapters
             del inherited["dtype"]
     elif given.get("method", "auto") not in ("auto", "sketch"):
         raise InputError("Only the sketch can add tasks to a subspace. Leave method as 'auto'.")
@@ -36,7 +36,7 @@ def options_after(earlier: SubspaceFile, rank: int | None, given: dict[str, Any]
 
 
 def in_order_of(contents: Contents, aligned: Alignment, may_grow: bool) -> Alignment:
-    """With `may_grow`, tensors that the subspace lacks follow its own."""
+    """Puts the tensors in the subspace's order. With `may_grow`, those that it lacks come last."""
     layout = contents.layout
     place = {
         alias: i
