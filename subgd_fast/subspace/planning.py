@@ -132,9 +132,13 @@ class Options:
                 )
 
 
-def inherited_options(contents: Contents, dtype: torch.dtype) -> dict[str, Any]:
+def inherited_options(contents: Contents, form: str, dtype: torch.dtype) -> dict[str, Any]:
     """The options that a subspace keeps by default when tasks are added to it."""
-    return {"weighting": contents.weighting, "scaling": contents.scaling, "dtype": dtype}
+    options: dict[str, Any] = {"weighting": contents.weighting, "scaling": contents.scaling}
+    # The float type of factors may only be that of their adapters, and no wish to round.
+    if form == "dense" or dtype == torch.int8:
+        options["dtype"] = dtype
+    return options
 
 
 @dataclass(frozen=True)

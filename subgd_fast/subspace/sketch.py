@@ -72,7 +72,7 @@ class Sketch:
         ordered, c = in_trainable_order(space, model), space.contents
         if ordered.size != space.size:
             raise InputError("The subspace covers layers that are frozen now. Unfreeze them first.")
-        options = {**inherited_options(c, space.dtype), **options}
+        options = {**inherited_options(c, space.form, space.dtype), **options}
         sketch = cls(model, space.rank if rank is None else rank, **options)
         own = sketch._rows.share.columns
         sketch._rows.share.processes.check_same({"the subspace": space.identity})

@@ -3,8 +3,6 @@
 from dataclasses import replace
 from typing import Any
 
-import torch
-
 from ..checkpoints.alignment import Alignment
 from ..checkpoints.names import plain_name
 from ..errors import InputError, some_of
@@ -16,7 +14,7 @@ from .subspace_file import SubspaceFile
 def options_after(earlier: SubspaceFile, rank: int | None, given: dict[str, Any]) -> Options:
     """The options of an update. Those that are not given are the earlier subspace's."""
     contents, fixed = earlier.contents, dict[str, Any](form=earlier.form)
-    inherited = inherited_options(contents, earlier.dtype)
+    inherited = inherited_options(contents, earlier.form, earlier.dtype)
     if contents.compression_loss is not None or (contents.per_tensor and earlier.form == "dense"):
         raise InputError(
             "Tasks cannot be added to a subspace that is compressed, or both dense and "
@@ -26,8 +24,6 @@ def options_after(earlier: SubspaceFile, rank: int | None, given: dict[str, Any]
         raise InputError(f"The subspace to update is {earlier.form}. Leave form as 'auto'.")
     if earlier.form == "factored":
         inherited["per_tensor"] = contents.per_tensor
-        if earlier.dtype != torch.int8:  # a float type may only be that of the earlier adapters
-            del inherited["dtype"]
     elif given.get("method", "auto") not in ("auto", "sketch"):
         raise InputError("Only the sketch can add tasks to a subspace. Leave method as 'auto'.")
     else:

@@ -274,3 +274,16 @@ def test_a_saved_copy_of_the_bases_weight_leaves_the_factors(tmp_path):
     copy_of_base = {"q.base_layer.weight": model.q.weight.detach()}
     folders = [write_adapter(tmp_path / n, factors("q", 1, 30, 40)[0] | copy_of_base) for n in "ab"]
     assert sg.Subspace.from_checkpoints(model, folders).nbytes < model.q.weight.nbytes / 4
+
+
+def test_a_sketch_does_not_round_its_basis_to_the_type_of_the_adapters(tmp_path):
+    model = nn.ModuleDict({"q": nn.Linear(40, 30, bias=False)})
+    for task in range(3):
+        pair = {name: factor.bfloat16() for name, factor in factors("q", 2, 30, 40)[0].items()}
+        write_adapter(tmp_path / f"a{task}", pair, r=2, lora_alpha=2)
+    space = sg.Subspace.from_checkpoints(model, tmp_path)
+    assert (space.form, space.dtype) == ("factored", torch.bfloat16)
+    continued = sg.Sketch.from_subspace(space, model).subspace()
+    assert continued.dtype == torch.float32
+    assert_near(covariance(continued), covariance(space))
+    assert sg.Sketch.from_subspace(space.to("int8"), model).subspace().dtype == torch.int8
