@@ -9,7 +9,9 @@ import os
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-__version__ = "0.1.0"
+from .extras import needing
+
+__version__ = "0.2.0"
 
 # In a checkout, subgd_fast.triton is kernels/triton. A wheel has it inside the package.
 _ROOT = os.path.dirname(__path__[0])
@@ -63,6 +65,7 @@ if TYPE_CHECKING:
     from .subspace.sketch import Sketch as Sketch
     from .subspace.stored import StoredSubspace as StoredSubspace
     from .subspace.subspace import Subspace as Subspace
+    from .tables.estimator import FewShotRegressor as FewShotRegressor
     from .tasks.episodes import make_episodes as make_episodes
 
 # Imported on first use, so that the command line answers without waiting for torch.
@@ -73,6 +76,7 @@ _MODULE_OF = {
     "Diagonal": "preconditioners.diagonal",
     "EulerStateSpace": "models",
     "Extraction": "subspace.extraction",
+    "FewShotRegressor": "tables.estimator",
     "HeadModels": "representation.head_models",
     "InputError": "errors",
     "LearnedPrior": "prior.learning",
@@ -115,13 +119,16 @@ _MODULE_OF = {
     "tune": "fleet.tuning",
     "tune_refinement": "representation.refining",
 }
-__all__ = list(_MODULE_OF)
+# `import *` must work without the extras, so it leaves these out.
+_EXTRA_OF = {"FewShotRegressor": "tables"}
+__all__ = [name for name in _MODULE_OF if name not in _EXTRA_OF]
 
 
 def __getattr__(name: str) -> Any:
     if name not in _MODULE_OF:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    globals()[name] = getattr(import_module(f".{_MODULE_OF[name]}", __name__), name)
+    with needing(_EXTRA_OF.get(name)):
+        globals()[name] = getattr(import_module(f".{_MODULE_OF[name]}", __name__), name)
     return globals()[name]
 
 

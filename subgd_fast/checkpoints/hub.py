@@ -33,7 +33,7 @@ def fetch_weights(name: str, *, looks_local: bool) -> Path:
     try:
         import huggingface_hub as hub
     except ImportError as error:
-        raise _neither(name, "it needs a package: pip install huggingface_hub") from error
+        raise _neither(name, "it needs huggingface_hub: pip install 'subgd_fast[large]'") from error
     try:
         if cached := _in_cache(hub, name):
             return cached

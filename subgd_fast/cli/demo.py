@@ -11,7 +11,7 @@ from ..errors import check_seed
 from ..files import check_destination
 from ..validation import demo
 from .pictures import check_picture_path, save_picture
-from .tables import table
+from .text import table
 
 _STYLES: dict[str, dict[str, Any]] = {
     "truth": {"color": "0.8", "linewidth": 5},

@@ -11,7 +11,7 @@ from ..sizes import format_size
 from ..subspace.extraction import Extraction
 from ..subspace.subspace_file import SubspaceFile
 from .job import joined_job
-from .tables import facts, form_of
+from .text import facts, form_of
 
 # Passed on only where they are given, so that the defaults live in one place.
 _OPTIONS = (

@@ -9,7 +9,7 @@ import torch
 from .. import __version__
 from ..backends import cpu
 from ..backends.selection import availability
-from .tables import facts
+from .text import facts
 
 
 def run(args: Namespace) -> dict[str, Any]:

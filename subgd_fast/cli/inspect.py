@@ -14,7 +14,7 @@ from ..sizes import format_size
 from ..subspace.spectrum import NOISE_FLOOR
 from ..subspace.subspace_file import SubspaceFile
 from .pictures import check_picture_path, save_picture
-from .tables import facts, form_of, table
+from .text import facts, form_of, table
 
 _SHOWN = 16
 

@@ -6,11 +6,14 @@ import os
 import signal
 import sys
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from importlib import import_module
 
 from .. import __version__
 from ..errors import SubGDError
+from ..extras import needing
+
+_EXTRA_OF = {"fit": "tables", "update": "tables", "predict": "tables", "validate": "validation"}
 
 
 def build_parser() -> argparse.ArgumentParser:
@@ -34,6 +37,7 @@ def build_parser() -> argparse.ArgumentParser:
     )
     demo.add_argument("--save-subspace", metavar="FILE", help="also keep the learned subspace")
 
+    _add_table_commands(command)
     _add_extract_arguments(command("extract", "turn fine-tuned checkpoints into a subspace file"))
 
     diagnose = command("diagnose", "tell from checkpoints whether their subspace will help")
@@ -61,11 +65,17 @@ def build_parser() -> argparse.ArgumentParser:
         "representation",
         "languages",
         "dynamics",
+        "tables",
     )
     add("suite", choices=suites)
     add("--quick", action="store_true", help="a small form that takes about a minute")
     add("--seed", type=int, default=0, help="draws the tasks and weights (default: %(default)s)")
-    add("--data", action="append", metavar="DIR", help="real data, for the last five; repeatable")
+    add(
+        "--data",
+        action="append",
+        metavar="DIR",
+        help="real data, if the suite takes any; repeatable",
+    )
     add(
         "-o",
         "--out",
@@ -75,6 +85,46 @@ def build_parser() -> argparse.ArgumentParser:
 
     command("info", "show the back ends, the instruction set and the threads")
     return parser
+
+
+def _add_table_commands(command: Callable[[str, str], argparse.ArgumentParser]) -> None:
+    fit = command("fit", "learn from a table of groups, and report the error on held-out ones")
+    update = command("update", "add rows of new or known groups to a model, with no refit")
+    predict = command("predict", "add the columns prediction, lower and upper to a table")
+    for sub in (fit, update, predict):
+        add, usual = sub.add_argument, "" if sub is fit else " (default: as in fit)"
+        if sub is not fit:
+            add("model", help="a file of subgd fit")
+        add("table", help="a CSV or Parquet file")
+        add("--group", metavar="COLUMN", required=sub is fit, help=f"names the group{usual}")
+        if sub is not predict:
+            add(
+                "--target", metavar="COLUMN", required=sub is fit, help=f"is to be predicted{usual}"
+            )
+            add("--weight", metavar="COLUMN", help="says how much each row counts")
+        add("--decimal", choices=(".", ","), metavar="MARK", help="the decimal mark: . or ,")
+        add("--date-format", metavar="FORMAT", help="where dates are ambiguous, as in %%d/%%m/%%Y")
+        add("--encoding", default="utf-8", help="of a CSV file: utf-8 (default), utf-16 or latin-1")
+
+    add = fit.add_argument
+    add("--order", metavar="COLUMN", help="holds the time: a group is judged on its later rows")
+    for flag, meaning in (("--category", "holds names, not numbers"), ("--ignore", "is no input")):
+        add(flag, metavar="COLUMN", action="append", default=[], help=f"{meaning}; repeatable")
+    add("-o", "--out", metavar="MODEL", required=True, help="the file to write")
+    add("--plot", metavar="PICTURE", help="draw the error against the number of samples")
+    add("--seed", type=int, default=0, help="draws the folds and weights (default: %(default)s)")
+    add(
+        "--progress",
+        action=argparse.BooleanOptionalAction,
+        default=True,
+        help="show a bar on standard error (default)",
+    )
+    update.add_argument(
+        "-o", "--out", metavar="MODEL", help="the file to write (default: the same)"
+    )
+    add = predict.add_argument
+    add("-o", "--out", metavar="CSV", help="or a .parquet file (default: standard output)")
+    add("--level", type=float, default=0.9, help="the share to cover (default: %(default)s)")
 
 
 def _add_checkpoint_arguments(command: argparse.ArgumentParser) -> None:
@@ -131,7 +181,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     # Ending by an exception lets a half-written file be removed.
     on_terminate = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
-        with warnings.catch_warnings():
+        with warnings.catch_warnings(), needing(_EXTRA_OF.get(args.command)):
             warnings.showwarning = lambda text, *_: print(
                 f"subgd: warning: {text}", file=sys.stderr
             )

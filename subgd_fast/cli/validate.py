@@ -13,7 +13,7 @@ from ..errors import InputError, check_seed
 from ..files import atomic_write, check_destination
 from ..validation.study import Study
 from .pictures import save_picture
-from .tables import table
+from .text import table
 
 _HEADER = "shots", "mean", "95%", "paper", "median", "95%", "paper", "p", "lr", "steps", "diverged"
 _LEGEND = (

@@ -58,6 +58,8 @@ def learn_prior(
     steps: int = 2400,
     lr: float | None = None,
     batch_size: int | None = None,
+    compare: bool = True,
+    second_order: bool = True,
     seed: int = 0,
     memory: str | int | None = None,
     engine: str = "auto",
@@ -79,6 +81,8 @@ def learn_prior(
         steps: at most so many of the evidence bound, each on 32 tasks. The baselines' follow it.
         lr: Adam's rate. By default the highest that suits the pooled model, from 0.004 down.
         batch_size: a task's samples in a step. By default 32, or down to 8 long sequences.
+        compare: False spares the simpler methods, and so the fallback on them. It needs `lr`.
+        second_order: False spares the finish for noiseless data, which takes tens of seconds.
 
     The other arguments are those of `finetune`.
     """
@@ -93,6 +97,8 @@ def learn_prior(
     check_seed(seed)
     if lr is not None:
         check_number("lr", lr)
+    elif not compare:
+        raise InputError("compare=False leaves no pooled model to choose the rate by. Pass lr.")
     with torch.inference_mode(False):
         flat, read = FlatModel(model, device), read_tasks(tasks, dtype_for(model), weights)
         evaluated = FlatModel(model, device, evaluating=True)
@@ -122,18 +128,21 @@ def learn_prior(
         passed_on = {"memory": memory, "engine": engine, "backend": backend, "progress": False}
         baselines = Baselines(flat, loss, steps, batch_size, {**passed_on, "seed": seed})
         stages = Stages(drawing, solving, judge, baselines, generator)
-        errors, lr = stages.rivals(known, lr, rank)
+        errors: dict[str, float] = {}
+        if compare or lr is None:
+            errors, lr = stages.rivals(known, lr, rank)
         ascent = EvidenceAscent(
             trainer, chosen, noise_power(likelihood), rank or _RANK, lr, batch_size, generator
         )
         with progress_bar("learning a prior", steps, " steps", progress) as bar:
             best = stages.ascend(ascent, known, bar.update)
         best = best if rank else stages.with_lowest_rank(best, known)
-        if likelihood.name == "squared" and stages.is_noiseless(best, known, errors[OFFSETS]):
-            best = stages.finish(best, known)
+        if second_order and likelihood.name == "squared":
+            plain = errors[OFFSETS] if compare else judge.error_with_offsets(best.family.base)
+            best = stages.finish(best, known) if stages.is_noiseless(best, known, plain) else best
 
         errors, everything = {LEARNED: best.error, **errors}, held_out + known
-        if best.error < errors[SVD]:
+        if not compare or best.error < errors[SVD]:
             family, method = stages.on_all_tasks(ascent, best, everything), best.method
         else:
             family, method = stages.svd_route(everything, lr, rank), SVD

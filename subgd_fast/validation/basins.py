@@ -9,8 +9,8 @@ import torch
 import subgd_fast as sg
 
 from . import camels, hbv
+from .csv_files import finite, read_table
 from .study import Study
-from .tables import finite, read_table
 
 HOME = "01031500"  # the basin that HBV-EDU is fitted to, and that supervised training sees
 FIRST_DAY, END_DAY = date(1980, 10, 1).toordinal(), date(1999, 10, 1).toordinal()

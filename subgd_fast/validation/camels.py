@@ -12,7 +12,7 @@ import numpy as np
 
 import subgd_fast as sg
 
-from .tables import finite, places_in
+from .csv_files import finite, places_in
 
 FORCING_SUFFIX, FLOW_SUFFIX = "_lump_cida_forcing_leap.txt", "_streamflow_qc.txt"
 MM_M2_PER_CFS_DAY = 0.3048**3 * 86400 * 1000  # 1 ft³/s for a day, spread over 1 m², in mm

@@ -14,7 +14,7 @@ from scipy.signal import lfilter
 
 import subgd_fast as sg
 
-from .tables import finite, read_table
+from .csv_files import finite, read_table
 
 STEP = 1e-6  # s
 INPUT_VOLTS, OUTPUT_VOLTS = 80.0, 90.0

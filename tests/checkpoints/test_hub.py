@@ -118,7 +118,7 @@ def test_other_refusals(hub, monkeypatch):
     with pytest.raises(sg.InputError, match="it is an adapter"):
         find_base("org/tiny")
     monkeypatch.setitem(sys.modules, "huggingface_hub", None)
-    with pytest.raises(sg.InputError, match="pip install huggingface_hub"):
+    with pytest.raises(sg.InputError, match=r"pip install .subgd_fast\[large\]"):
         find_base("org/tiny")
     for local in (Path("org/tiny"), "./org/tiny", "a/b/c"):
         with pytest.raises(sg.InputError, match=r"no checkpoint \S+ Check the path"):

@@ -1,4 +1,4 @@
-"""Imports run one way. docs/architecture.md lists the layers."""
+"""Imports run one way. CONTRIBUTING.md lists the layers."""
 
 import ast
 import re
@@ -12,15 +12,18 @@ import subgd_fast as sg
 from ..helpers import ROOT
 
 LAYERS = [
-    *("errors", "sizes", "files", "progress", "forks", "precision", "ranks"),
+    *("errors", "extras", "sizes", "files", "progress", "forks", "precision", "ranks"),
     *("_cpu", "_cuda", "triton", "reference"),
     *("models", "backends", "storage", "checkpoints", "subspace", "preconditioners", "optim"),
     *("tasks", "engines", "fleet", "meta", "representation", "posterior", "prior", "diagnosis"),
-    *("validation", "cli", "__main__"),
+    *("tables", "validation", "cli", "__main__"),
 ]
 PACKAGE = "subgd_fast"
-# Beside the public names, validation may use only these: atomic writes.
-OPEN_TO_VALIDATION = ("validation", "files")
+# Beside the public names, these layers may use only plumbing.
+OPEN_TO = {
+    "tables": ("tables", "errors", "files", "forks", "progress", "storage"),
+    "validation": ("validation", "files", "tables"),
+}
 
 
 def read_sources():
@@ -64,11 +67,11 @@ def faults_of(sources):
             first = name.split(".")[1]
             if first.startswith("__") and first not in LAYERS:  # such as __version__
                 continue
-            target = f"{PACKAGE}.{sg._MODULE_OF[first]}" if first in sg.__all__ else name
+            target = f"{PACKAGE}.{sg._MODULE_OF[first]}" if first in sg._MODULE_OF else name
             layer = target.split(".")[1]
             if own not in LAYERS or layer not in LAYERS[: LAYERS.index(own) + 1]:
                 faults.append(f"{module} uses {name}, which is in no layer above it")
-            elif own == "validation" and first not in (*sg.__all__, *OPEN_TO_VALIDATION):
+            elif own in OPEN_TO and first not in (*sg._MODULE_OF, *OPEN_TO[own]):
                 faults.append(f"{module} uses {name}, which is not public")
             parent = target.rpartition(".")[0]
             found = (target, f"{target}.__init__", parent, f"{parent}.__init__")
@@ -102,6 +105,7 @@ def test_imports_run_one_way():
         ("subspace.a", "from . import b", "a cycle"),
         ("subspace.a", "def f():\n from .b import x", "a cycle"),
         ("validation.a", "from ..subspace.b import x", "not public"),
+        ("tables.a", "from ..subspace.b import x", "not public"),
         ("validation.a", "import subgd_fast as sg\nsg.subspace.b", "not public"),
     ],
 )

@@ -7,10 +7,10 @@ from PIL import Image
 
 import subgd_fast as sg
 from subgd_fast.validation import basins, circuits, hbv, image_classes
+from subgd_fast.validation.csv_files import finite, read_table
 from subgd_fast.validation.report import Report, Row
 from subgd_fast.validation.study import Study
 from subgd_fast.validation.suites import hydrology, images, rlc
-from subgd_fast.validation.tables import finite, read_table
 
 from .test_rivers import SHARED, write_basin
 

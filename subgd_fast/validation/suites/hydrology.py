@@ -17,9 +17,9 @@ import subgd_fast as sg
 
 from .. import basins, plots
 from ..comparison import PRIOR, Method, Trial, learned_prior, learned_subspace
+from ..csv_files import finite, read_table
 from ..report import Report
 from ..study import Study
-from ..tables import finite, read_table
 from ..tasks import Episode, Task, pooled
 from ..untuned import Untuned
 

@@ -1,0 +1,1 @@
+"""`FewShotRegressor`: from a table with a group column to predictions with intervals."""
