@@ -65,12 +65,7 @@ def solve_goal(shots: int) -> Goal:
 
 def serving_goals(name: str) -> list[Goal]:
     return [
-        Goal(
-            f"{name} of one task: milliseconds",
-            5,
-            lambda row: 1000 * row["contenders"][OURS]["seconds"],
-            at_most=True,
-        ),
+        at_most(f"{name} of one task: milliseconds", 5, 1e-3),
         speed_up(f"{name} of one task, against the same among 100 tasks", 0.9, "among 100 tasks"),
     ]
 
@@ -82,6 +77,10 @@ def within_budget(name: str, gigabytes: int) -> Goal:
         lambda row: (row["contenders"][OURS]["peak bytes"] or torch.nan) / (gigabytes * 10**9),
         at_most=True,
     )
+
+
+def at_most(name: str, target: float, unit: float = 1) -> Goal:
+    return Goal(name, target, lambda row: row["contenders"][OURS]["seconds"] / unit, at_most=True)
 
 
 def ranks_goal(name: str) -> Goal:
@@ -126,6 +125,9 @@ QUICK = [
     case("solve", solve_goal(5), T=200, shots=5),
     case("serving.update", *serving_goals("update"), T=10_000),
     case("serving.error_bar", *serving_goals("error bar"), T=10_000),
+    case("learn_prior", T=60, rows=100, steps=400),
+    case("tables.fit", T=60, rows=50),
+    case("tables.update_and_predict", T=300, rows=20),
     case("fit_heads", T=2000, features=10, fewest=20, most=20),
     case("pipeline", *pipeline_goals("pipeline"), T=256, steps=300, r=16, episodes=100, new=1000),
     *curve("subgd_step", "n", (10**4, 10**5, M), r=16),
@@ -273,11 +275,16 @@ FULL = [
     case(
         "learn_prior",
         speed_up("learn_prior, against eager torch", 5, "eager"),
-        Goal(
-            "learn_prior: seconds", 3, lambda row: row["contenders"][OURS]["seconds"], at_most=True
-        ),
+        at_most("learn_prior: seconds", 3),
         T=150,
         rows=200,
+    ),
+    case("tables.fit", at_most("fit on 50,000 rows: seconds", 20), T=250, rows=200),
+    case(
+        "tables.update_and_predict",
+        at_most("update and predict for one group: milliseconds", 20, 1e-3),
+        T=10_000,
+        rows=20,
     ),
     *(case("serving.update", *serving_goals("update"), T=10_000, r=r) for r in (16, 64)),
     *(case("serving.error_bar", *serving_goals("error bar"), T=10_000, r=r) for r in (16, 64)),
@@ -389,6 +396,7 @@ TINY = [
     case("solve.solve_lstm", T=8, length=60, r=12, known=24),
     *(case(f"serving.{name}", T=110, r=8, known=24) for name in ("update", "error_bar")),
     case("learn_prior", T=12, rows=60, steps=90),
+    *(case(f"tables.{name}", T=5, rows=100) for name in ("fit", "update_and_predict")),
     case("fit_heads", T=20, features=4, fewest=2, most=8),
     case("linear_solver", T=100, correlation=0.0),
     case("pipeline", T=8, steps=10, r=4, episodes=2, new=4),

@@ -42,7 +42,7 @@ def labelled_rows(
     if len(blank := table.index[table[target].isna()]) == len(table):
         raise InputError(f"{args.table} has no row with a value in column {target!r}.")
     if len(blank):
-        warn(f"Left out {len(blank):,} rows without {target!r}. The first is row {blank[0]}.")
+        warn(f"Rows without {target!r} are left out: {len(blank):,}, from row {blank[0]} on.")
     table = table.drop(blank)
     return {
         "X": table.drop(columns=list(numbers)),

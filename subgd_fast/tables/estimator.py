@@ -153,7 +153,7 @@ class FewShotRegressor(RegressorMixin, BaseEstimator):
 
     def _holding(self, model: TableModel) -> "FewShotRegressor":
         self._model, self.n_features_in_ = model, len(model.layout.names)
-        vars(self).pop("feature_names_in_", None)
+        self.__dict__.pop("feature_names_in_", None)
         if model.layout.named:
             self.feature_names_in_ = np.array(model.layout.names, dtype=object)
         return self

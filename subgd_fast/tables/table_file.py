@@ -42,7 +42,8 @@ def read(path: PathLike, wanted: Sequence[str], encoding: str = "utf-8") -> pd.D
     except duckdb.Error as error:
         raise InputError(
             f"{path} cannot be read as a table ({str(error).splitlines()[0]}). It must be Parquet, "
-            "or CSV with one kind of line end, in UTF-8. For another encoding give --encoding latin-1 or utf-16."
+            "or CSV with one kind of line end, in UTF-8. For another encoding give "
+            "--encoding latin-1 or utf-16."
         ) from error
     names = [str(name).strip() for name in table.columns]
     if twice := [name for name, count in pd.Series(names).value_counts().items() if count > 1]:

@@ -3,7 +3,6 @@
 import copy
 from dataclasses import dataclass
 from functools import partial
-from importlib.util import find_spec
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -209,8 +208,6 @@ class Languages:
 
 
 def run(study: Study) -> Report:
-    if missing := [name for name in ("transformers", "peft") if find_spec(name) is None]:
-        raise sg.InputError(f"The languages suite needs more. Run pip install {' '.join(missing)}.")
     if study.quick:
         study.refuse_data("quick languages")
     s = _QUICK if study.quick else Setting()

@@ -69,8 +69,8 @@ def _tables(study: Study) -> dict[str, pd.DataFrame]:
         table = table_file.typed(text, kinds, None, None).dropna(subset=text.columns[-1])
         if (table.iloc[:, 0].value_counts() >= _FEWEST_ROWS).sum() < _FEWEST_GROUPS:
             raise sg.InputError(
-                f"{file} must have {_FEWEST_GROUPS} groups of {_FEWEST_ROWS} rows or more, named in "
-                "its first column. Move it away."
+                f"{file} must have {_FEWEST_GROUPS} groups of {_FEWEST_ROWS} rows or more, named "
+                "in its first column. Move it away."
             )
         tables[file.name.partition(".")[0]] = table
         study.depends_on(pd.util.hash_pandas_object(table).to_numpy())
