@@ -4,9 +4,19 @@
 #include <algorithm>
 #include <cstdint>
 
+#ifdef SUBGD_OPENMP
+// GNU's entry points, which LLVM's runtime has too. Clang would compile a pragma into calls that
+// only LLVM's has, and that runtime's threads would fight torch's for the cores.
+extern "C" {
+void GOMP_parallel(void (*run)(void*), void* data, unsigned threads, unsigned flags);
+int omp_get_thread_num() noexcept;
+int omp_get_num_threads() noexcept;
+}
+#endif
+
 namespace subgd {
 
-#ifdef _OPENMP
+#ifdef SUBGD_OPENMP
 constexpr bool kThreaded = true;
 #else
 constexpr bool kThreaded = false;
@@ -32,10 +42,15 @@ inline Range share(int64_t count, int part, int parts) {
 template <class Body>
 void for_each_part(int parts, const Body& body) {
   if (parts == 1) return body(0);
-#ifdef _OPENMP
-#pragma omp parallel for num_threads(parts) schedule(static, 1)
-#endif
+#ifdef SUBGD_OPENMP
+  auto own_parts = [&] {
+    for (int part = omp_get_thread_num(); part < parts; part += omp_get_num_threads()) body(part);
+  };
+  const auto run = [](void* data) { (*static_cast<decltype(own_parts)*>(data))(); };
+  GOMP_parallel(run, &own_parts, parts, 0);
+#else
   for (int part = 0; part < parts; ++part) body(part);
+#endif
 }
 
 }  // namespace subgd
