@@ -8,7 +8,7 @@ from ..errors import InputError
 from ..tables import cells, table_file
 from ..tables.estimator import FewShotRegressor
 from .pictures import check_picture_path, save_picture
-from .table_arguments import check_output, labelled_rows
+from .table_arguments import SPELLING, check_output, labelled_rows
 from .text import facts
 
 
@@ -24,15 +24,14 @@ def run(args: Namespace) -> dict[str, Any]:
     if len({name.casefold() for name in named}) < len(named):
         raise InputError(f"The columns {', '.join(named)} must all differ: each has one role.")
 
-    text = table_file.read(args.table, [*named, *args.category], args.encoding)
-    inputs = {
-        name: cells.CATEGORY if name in args.category else cells.kind_of(text[name])
-        for name in text.columns.drop(others)
-    }
+    text = table_file.read(args.table, [*named, *args.category, *args.number], args.encoding)
+    told = dict.fromkeys(args.category, cells.CATEGORY) | dict.fromkeys(args.number, cells.NUMBER)
+    inputs = {n: told.get(n) or cells.kind_of(text[n]) for n in text.columns.drop(others)}
     if args.date_format and args.order and inputs[args.order] == cells.CATEGORY:
         inputs[args.order] = cells.DATE
     rows = labelled_rows(args, text, inputs, args.group, args.target)
     estimator = FewShotRegressor(args.seed, progress=args.progress).fit(**rows, order=args.order)
+    estimator._fitted.spelling.update({o: v for o in SPELLING if (v := getattr(args, o))})
     estimator.save(args.out)
     if args.plot:
         save_picture(estimator.plot(), args.plot)

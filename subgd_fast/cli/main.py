@@ -108,7 +108,11 @@ def _add_table_commands(command: Callable[[str, str], argparse.ArgumentParser]) 
 
     add = fit.add_argument
     add("--order", metavar="COLUMN", help="holds the time: a group is judged on its later rows")
-    for flag, meaning in (("--category", "holds names, not numbers"), ("--ignore", "is no input")):
+    for flag, meaning in (
+        ("--category", "holds names"),
+        ("--number", "holds numbers"),
+        ("--ignore", "is no input"),
+    ):
         add(flag, metavar="COLUMN", action="append", default=[], help=f"{meaning}; repeatable")
     add("-o", "--out", metavar="MODEL", required=True, help="the file to write")
     add("--plot", metavar="PICTURE", help="draw the error against the number of samples")

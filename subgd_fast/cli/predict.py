@@ -1,13 +1,15 @@
 """subgd predict"""
 
 import io
+import sys
 from argparse import Namespace
+from collections.abc import Container
 from typing import Any
 
-from ..errors import InputError, some_of
+from ..errors import some_of
 from ..tables import arguments, cells, table_file
 from ..tables.estimator import FewShotRegressor
-from .table_arguments import check_output, column_for, kinds_in
+from .table_arguments import check_output, column_for, kinds_in, spell_as_in_fit
 
 _ADDED = "prediction", "lower", "upper"
 
@@ -16,13 +18,13 @@ def run(args: Namespace) -> dict[str, Any]:
     estimator = FewShotRegressor.load(args.model)
     if args.out:
         check_output(args.out, args.model, args.table)
+    spell_as_in_fit(args, estimator._fitted)
     group = column_for("group", args, estimator._fitted)
     kinds = {group: cells.CATEGORY, **kinds_in(estimator._fitted)}
     text = table_file.read(args.table, list(kinds), args.encoding)
-    if taken := [name for name in text if name.casefold() in _ADDED]:
-        raise InputError(f"{args.table} already has the column {some_of(taken)}. Rename it.")
     table = table_file.typed(text, kinds, args.decimal, args.date_format)
     values = estimator.predict_interval(table, groups=group, level=args.level)
+    text = text.rename(columns=lambda name: _out_of_the_way(name, text))
     added, known = dict(zip(_ADDED, values, strict=True)), estimator.groups_
     report = {
         "file": args.out,
@@ -36,6 +38,8 @@ def run(args: Namespace) -> dict[str, Any]:
         report |= {name: column.tolist() for name, column in added.items()}
     else:
         table_file.write_csv(text.assign(**added), printed := io.StringIO(), args.decimal)
+        if unseen := report["unseen_groups"]:
+            print(_about(unseen), file=sys.stderr)
         report["csv"] = printed.getvalue().removesuffix("\n")
     return report
 
@@ -48,4 +52,17 @@ def render(report: dict[str, Any]) -> str:
     )
     if not (unseen := report["unseen_groups"]):
         return written
-    return f"{written}\nThese groups have shown no rows, so theirs are wider: {some_of(unseen)}."
+    return f"{written}\n{_about(unseen)}"
+
+
+def _about(unseen: list[str]) -> str:
+    return f"These groups have shown no rows, so their intervals are wider: {some_of(unseen)}."
+
+
+def _out_of_the_way(name: str, names: Container[str]) -> str:
+    """A column of the table gives way to one that is added."""
+    if name.casefold() not in _ADDED:
+        return name
+    while name in names:
+        name = f"input_{name}"
+    return name

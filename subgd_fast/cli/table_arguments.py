@@ -18,6 +18,14 @@ def check_output(path: str, *inputs: str) -> None:
         raise InputError(f"Writing {path} would replace an input. Give -o another file.")
 
 
+SPELLING = "decimal", "date_format"
+
+
+def spell_as_in_fit(args: Namespace, model: TableModel) -> None:
+    for option in SPELLING:
+        setattr(args, option, getattr(args, option) or model.spelling.get(option))
+
+
 def column_for(role: str, args: Namespace, model: TableModel) -> str:
     if (name := getattr(args, role) or getattr(model.layout, role)) is None:
         raise InputError(f"{args.model} names no column for the {role}. Give --{role}.")

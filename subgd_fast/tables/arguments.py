@@ -41,6 +41,13 @@ def name_of(given: Any) -> str | None:
     return name if isinstance(name, str) else None
 
 
+def is_column_of(table: pd.DataFrame, given: Any) -> bool:
+    """By its name, or as a Series with the same name and values."""
+    if isinstance(given, str) or (name := name_of(given)) not in table.columns:
+        return isinstance(given, str)
+    return bool(table[name].array.equals(pd.Series(given).array))
+
+
 def _one_each(given: Any, table: pd.DataFrame, role: str) -> pd.Series:
     """By position, or the table's column of that name."""
     if isinstance(given, str):
@@ -98,5 +105,6 @@ def times(order: Any, table: pd.DataFrame) -> np.ndarray:
     if order is None or (isinstance(order, str) and order == "time" and order not in table):
         return np.full(len(table), np.nan)
     column = _one_each(order, table, "order")
+    column = column.astype(object) if column.dtype == "category" else column
     is_date = cells.kind_of(column) == cells.DATE
     return _complete(column, (cells.days if is_date else cells.numbers)(column), "a time")

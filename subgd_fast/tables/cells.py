@@ -18,13 +18,23 @@ NUMBER, DATE, CATEGORY = "number", "date", "category"
 _MISSING = ["", "na", "n/a", "#n/a", "nan", "nat", "null", "none", "<na>"]
 _WORDS = {"true": "1", "false": "0"}
 _THOUSANDS = r"[-+]?[1-9]\d{{0,2}}(?:[{0} '’]\d{{3}})+(?:[{1}]\d*)?"
-# Also with a currency or a percent sign, so that those are refused and not taken for names.
+# Also with a currency, a percent sign or a unit, so that those are refused and not taken for names.
 _LIKE_A_NUMBER = r"[-+(]?[$€£¥]? ?[-+]?[.,]?\d[\d.,'’ ]*(?:e[-+]?\d+)? ?[%$€£¥)]?|true|false"
+_LIKE_A_NUMBER += r"|-?\d+[.,]\d+ ?[a-zµ°/]{1,4}"
 _MONTH = r"(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\.?"
 _LIKE_A_DATE = (
     r"(?:\d{4}(?:[-/]\d\d?){1,2}|\d{4}\.\d\d?\.\d\d?|\d\d?[-/.]\d\d?[-/.](?:\d\d){1,2}"
     rf"|\d\d?[- ]{_MONTH}[- ,]+(?:\d\d){{1,2}}|{_MONTH} \d\d?,? \d{{4}})(?:[t ,].*)?"
 )
+_IF_NAMES = (
+    "If this input holds names, give it the dtype 'category', or --category on the command line."
+)
+# pandas guesses no year of two digits.
+_SHORT_YEARS = [
+    f"{a}{mark}{b}{mark}%y"
+    for a, b in (("%d", "%m"), ("%m", "%d"), ("%d", "%b"))
+    for mark in "/.- "
+]
 _SAMPLED = 2000  # cells, from which a column's kind is told
 _LONGEST_VALUE = 64
 
@@ -60,7 +70,7 @@ def kind_of(column: pd.Series) -> str:
         return NUMBER
     if text.str.fullmatch(_LIKE_A_DATE).mean() > 0.5:
         return DATE
-    is_code = text.str.fullmatch(r"0\d+").any()
+    is_code = text.str.fullmatch(r"0\d+").mean() > 0.02
     return NUMBER if text.str.fullmatch(_LIKE_A_NUMBER).mean() > 0.5 and not is_code else CATEGORY
 
 
@@ -119,8 +129,7 @@ def _parsed_numbers(column: pd.Series, decimal: str | None) -> np.ndarray:
             column,
             wrong,
             f", which is not a number{' with a decimal comma' * (decimal == ',')}. Correct it, or "
-            "leave the cell empty. If this input holds names, give it the dtype 'category', or "
-            "--category on the command line.",
+            f"leave the cell empty. {_IF_NAMES}",
         )
     return values
 
@@ -137,7 +146,7 @@ def dates(column: pd.Series, date_format: str | None = None) -> pd.Series:
     if types.is_datetime64_any_dtype(column):
         return column if column.dt.tz is None else column.dt.tz_convert(None)
     text = column.astype("string").str.strip().where(_plain(column).notna())
-    formats = [date_format] if date_format else _formats_of(text.dropna())
+    formats = [date_format, "ISO8601"] if date_format else _formats_of(text.dropna())
     try:
         readings = [pd.to_datetime(text, format=f, errors="coerce", utc=True) for f in formats]
     except (ValueError, re.error) as error:
@@ -145,8 +154,8 @@ def dates(column: pd.Series, date_format: str | None = None) -> pd.Series:
     first, *others = sorted(readings, key=lambda reading: -reading.count())
     remedy = "Write dates as 2024-12-31, or give --date-format on the command line, as in %d/%m/%Y."
     if (wrong := first.isna() & text.notna()).any():
-        refuse(column, wrong, f", which is not a date like the others. {remedy}")
-    for other in others:
+        refuse(column, wrong, f", which is not a date like the others. {remedy} {_IF_NAMES}")
+    for other in [] if date_format else others:
         if other.count() == first.count() and (differing := text.notna() & (other != first)).any():
             refuse(column, differing, f". Its day or its month may come first. {remedy}")
     return first.dt.tz_convert(None)
@@ -159,6 +168,8 @@ def _formats_of(text: pd.Series) -> list[str]:
             warnings.simplefilter("ignore", UserWarning)  # that the day cannot be where it is asked
             guesses = [guess_datetime_format(cell, dayfirst=first) for first in (False, True)]
         found.update(guess for guess in guesses if guess and not re.match(r"%Y.?%d", guess))
+        if re.fullmatch(r"\d\d?\W\w+\W\d\d", cell):
+            found.update(_SHORT_YEARS)
     return sorted(found)
 
 

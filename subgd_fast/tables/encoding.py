@@ -71,14 +71,14 @@ class Column:
             return len(self.levels)
         return 1 + self.has_gaps + 2 * len(self.periods)
 
-    def write(self, column: pd.Series, out: np.ndarray) -> None:
-        """Into zeros [N, width]."""
+    def write(self, column: pd.Series, out: np.ndarray) -> np.ndarray:
+        """Into zeros [N, width]. Returns which rows have a value that the inputs cannot express."""
         if self.kind == cells.CATEGORY:
             codes, found = cells.names(column)
             places = {level: place for place, level in enumerate(self.levels)}
             chosen = np.array([*(places.get(name, -1) for name in found), -1])[codes]
             out[chosen >= 0, chosen[chosen >= 0]] = 2  # about the range of a standardized 0 or 1
-            return
+            return chosen < 0
         values = cells.days(column) if self.kind == cells.DATE else cells.numbers(column)
         missing = np.isnan(values)
         out[:, 0] = self.scale.standardized(values).clip(*self.bounds)
@@ -88,6 +88,13 @@ class Column:
         out[missing] = 0
         if self.has_gaps:
             out[:, -1] = 2 * missing
+        return missing & (not self.has_gaps)
+
+    def variance_of_effect(self, slopes: np.ndarray) -> float:
+        """What a linear model with these slopes [width] loses by not knowing the value."""
+        if self.kind == cells.CATEGORY:
+            return float(np.var(2 * slopes)) if self.levels else 0.0
+        return float(slopes[0] ** 2 + (slopes[1:] ** 2).sum() / 2)
 
 
 def _shared_levels(column: pd.Series, groups: np.ndarray) -> list[str]:
@@ -107,9 +114,9 @@ def _shared_levels(column: pd.Series, groups: np.ndarray) -> list[str]:
     return [found[level] for level in kept]
 
 
-def learn_columns(table: pd.DataFrame, groups: np.ndarray, leave_out: str | None) -> list[Column]:
-    _check_width(table.shape[1] - (leave_out is not None))
-    columns = [Column.learn(table[name], groups) for name in table if name != leave_out]
+def learn_columns(table: pd.DataFrame, groups: np.ndarray) -> list[Column]:
+    _check_width(table.shape[1])
+    columns = [Column.learn(table[name], groups) for name in table]
     _check_width(sum(column.width for column in columns))
     return columns
 
@@ -126,12 +133,18 @@ def width_of(columns: list[Column]) -> int:
     return max(1, sum(column.width for column in columns))
 
 
-def encode(columns: list[Column], table: pd.DataFrame) -> np.ndarray:
-    """[N, d] in float32."""
-    out, start = np.zeros((len(table), width_of(columns)), np.float32), 0
-    for column in columns:
-        column.write(column_of(table, column.name), out[:, start : (start := start + column.width)])
-    return out
+def encode(columns: list[Column], table: pd.DataFrame) -> tuple[np.ndarray, np.ndarray]:
+    """The inputs [N, d] in float32, and [N, columns]: whether each value is unknown to them."""
+    x = np.zeros((len(table), width_of(columns)), np.float32)
+    unknown = np.empty((len(table), len(columns)), bool)
+    for place, (column, own) in enumerate(zip(columns, parts_of(columns, x), strict=True)):
+        unknown[:, place] = column.write(column_of(table, column.name), own)
+    return x, unknown
+
+
+def parts_of(columns: list[Column], values: np.ndarray) -> list[np.ndarray]:
+    """Views of each column's share of the last axis."""
+    return np.split(values, np.cumsum([column.width for column in columns], dtype=int), -1)[:-1]
 
 
 def column_of(table: pd.DataFrame, name: str) -> pd.Series:

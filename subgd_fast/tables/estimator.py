@@ -72,7 +72,8 @@ class FewShotRegressor(RegressorMixin, BaseEstimator):
             group=arguments.name_of(groups),
             target=arguments.name_of(y),
             order=None if np.isnan(samples.times).all() else arguments.name_of(order),
-            group_in_table=isinstance(groups, str),
+            weight=arguments.name_of(sample_weight),
+            group_in_table=arguments.is_column_of(table, groups),
             in_order=order is not None,
         )
         seed = int(check_random_state(self.random_state).randint(2**30))
@@ -83,13 +84,17 @@ class FewShotRegressor(RegressorMixin, BaseEstimator):
     ) -> "FewShotRegressor":
         """Adds rows of new or known groups, and refits nothing. Returns this estimator.
 
-        Other groups' predictions do not change. Without an order, the rows count as the latest.
+        Other groups' predictions do not change. Without an order the rows count as the latest,
+        and without weights as the usual ones of `fit`.
         """
         table, layout = self._table(X), self._fitted.layout
         if (groups := self._groups_or_column(groups)) is None:
             raise InputError("update needs the rows' groups. Pass groups=, with one for each row.")
         if order is None and layout.order in table.columns:
             order = layout.order
+        if sample_weight is None:
+            usual = np.full(len(table), self._fitted.usual_weight)
+            sample_weight = layout.weight if layout.weight in table.columns else usual
         self._fitted.update(_samples(table, y, sample_weight, groups, order))
         return self
 

@@ -13,7 +13,7 @@ from .trees import Trees
 
 NEW = -1  # in place of a fold, for a group that nothing was learned from
 
-_FOLDS = 3
+_FOLDS, _CENTERING_ROWS = 3, 2000
 _SIZES = 0, 1, 2, 3, 5, 10, 20, 50, 100, 200
 # A size is tried if this share of the groups with several rows, and a dozen of them or else half,
 # is a fifth longer.
@@ -55,7 +55,9 @@ def learn(rows: Rows, in_order: bool, seed: int, progress: bool | None) -> tuple
     trees, networks, priors, judged = [], [], [], []
     with progress_bar("fitting", 3 * len(splits), " stages", progress) as bar:
         for known, held_out in splits:
-            trees.append(Trees.learn(rows.of_groups(known), rows.of_groups(held_out), seed))
+            found = Trees.learn(rows.of_groups(known), rows.of_groups(held_out), seed)
+            # Or each fold's level would betray the offsets of the groups that it lacks.
+            trees.append(found.centered_on(rows.x[:: 1 + len(rows.x) // _CENTERING_ROWS]))
             bar.update()
         plain, rows = rows, replace(rows, x=_with_trees(trees, rows.x, folds[rows.owners]))
         neural = all(are_worth_learning(rows.of_groups(known)) for known, _ in splits)
@@ -65,15 +67,18 @@ def learn(rows: Rows, in_order: bool, seed: int, progress: bool | None) -> tuple
                 networks.append(learn_pooled(plain.of_groups(known), seed + fold))
                 priors.append(Prior.learn(rows.of_groups(known), in_order, seed + fold))
             bar.update()
-            own = Candidates.learn(rows.of_groups(known), networks[-1:], priors[-1:])
+        candidates = Candidates.learn(rows, networks, priors)
+        for fold, (known, _) in enumerate(splits):
+            own = Candidates.learn(rows.of_groups(known), networks[fold:][:1], priors[fold:][:1])
             judged.append(
                 [
-                    _trial(own, rows, groups[folds[groups] == fold], size, in_order, random)
+                    _trial(
+                        own, candidates, rows, groups[folds[groups] == fold], size, in_order, random
+                    )
                     for size, groups in plan.items()
                 ]
             )
             bar.update()
-        candidates = Candidates.learn(rows, networks, priors)
     trials = [_joined([t for t in parts if t]) for parts in zip(*judged, strict=True)]
     return Learned(trees, candidates, Blend.learn(candidates.names(in_order), trials)), rows
 
@@ -103,14 +108,16 @@ def _episodes_by_size(
 
 
 def _trial(
-    candidates: Candidates,
+    judged: Candidates,
+    served: Candidates,
     rows: Rows,
     groups: np.ndarray,
     size: int,
     in_order: bool,
     random: np.random.Generator,
 ) -> Trial | None:
-    """In order, a group shows its first rows, and is asked for any later ones."""
+    """In order, a group shows its first rows, and is asked for any later ones. The variances are
+    those that will be served, since it is their scale that is to be found."""
     if not len(groups):
         return None
     shown, asked = [], []
@@ -120,10 +127,9 @@ def _trial(
         places = start + np.concatenate([np.arange(first), first + drawn])
         shown.append(places[:size])
         asked.append(places[size:])
-    queries = rows.in_groups(asked)
-    means, variances = candidates.predict(
-        rows.in_groups(shown), queries, candidates.names(in_order)
-    )
+    supports, queries = rows.in_groups(shown), rows.in_groups(asked)
+    means = judged.predict(supports, queries, judged.names(in_order))[0]
+    variances = served.predict(supports, queries, ())[1]
     return Trial(size, np.stack([*means.values()], 1) - queries.y[:, None], variances, queries.w)
 
 

@@ -46,6 +46,8 @@ def save(path: PathLike, model: TableModel, random_state: int | None) -> None:
         "columns": [asdict(column) for column in model.columns],
         "target": asdict(model.target),
         "usual_weight": model.usual_weight,
+        "fence": model.fence,
+        "spelling": model.spelling,
         "folds": len(learned.trees),
         "candidates": blend.names,
         "random_state": random_state,
@@ -74,7 +76,10 @@ def load(path: PathLike) -> tuple[TableModel, int | None]:
         trees = [file.trees(f"trees.{fold}", d) for fold in folds]
         learned = Learned(trees, candidates, file.blend(fields["candidates"]))
         scales = Scale(**fields["target"]), float(fields["usual_weight"])
-        model = TableModel(layout, columns, *scales, learned, file.history(d, len(folds)))
+        (low, high), history = map(float, fields["fence"]), file.history(d, len(folds))
+        model = TableModel(
+            layout, columns, *scales, learned, history, (low, high), dict(fields["spelling"])
+        )
         return model, fields["random_state"]
 
 

@@ -29,7 +29,10 @@ def in_words(model: TableModel) -> str:
     title = f"Root mean squared error of {layout.target or 'y'} on held-out groups, given {how}"
     lines = [title, "", shown, "", _advice(errors[OURS])]
     if PRIOR not in errors:
-        lines.append("No priors were learned. They need six groups of two or more rows.")
+        lines.append(
+            "No priors were learned: they need six groups of several rows. With fewer, these "
+            "figures and the intervals of new groups are rough."
+        )
     return "\n".join(lines)
 
 

@@ -1,6 +1,7 @@
 """Reading and writing CSV and Parquet files."""
 
 import glob
+import gzip
 import re
 from collections.abc import Sequence
 from pathlib import Path
@@ -20,7 +21,7 @@ _FORMULA = r"\s*[=+\-@]|[\t\r]"
 _NUMBER = r"\s*[-+]?[\d.,]+(?:[eE][-+]?\d+)?\s*"
 # The header is sought afterwards, by its names. All cells stay text, so that 007 is not 7.
 _CSV = """FROM read_csv($path, encoding = $encoding, header = false, all_varchar = true,
-    null_padding = true, parallel = false, quote = '"', escape = '"', comment = '',
+    null_padding = true, parallel = $parallel, quote = '"', escape = '"', comment = '',
     hive_partitioning = false)"""
 _PARQUET = "FROM read_parquet($path, hive_partitioning = false)"
 
@@ -34,16 +35,17 @@ def read(path: PathLike, wanted: Sequence[str], encoding: str = "utf-8") -> pd.D
     try:
         with _database() as database:
             if _is_parquet(path):
-                table = database.execute(_PARQUET, given).df()
-                table = table.drop(columns=table.filter(regex=r"^__index_level_\d+__$").columns)
+                table = _from_parquet(database.sql(_PARQUET, params=given))
             else:
-                text = database.execute(_CSV, {**given, "encoding": encoding}).df()
+                text = _from_csv(database, {**given, "encoding": encoding})
                 table = _under_its_header(text, wanted, path)
     except duckdb.Error as error:
+        cause = " ".join(
+            re.findall(r"^.*(?:Error|Expected|quote\b|unicode).*", str(error), re.M)[:2]
+        )
         raise InputError(
-            f"{path} cannot be read as a table ({str(error).splitlines()[0]}). It must be Parquet, "
-            "or CSV with one kind of line end, in UTF-8. For another encoding give "
-            "--encoding latin-1 or utf-16."
+            f"{path} cannot be read as a table ({cause[:300]}). In a CSV file, check the quotes "
+            "and line ends, and give --encoding latin-1 or utf-16 unless it is UTF-8."
         ) from error
     names = [str(name).strip() for name in table.columns]
     if twice := [name for name, count in pd.Series(names).value_counts().items() if count > 1]:
@@ -64,6 +66,26 @@ def _database() -> duckdb.DuckDBPyConnection:
 
 def _is_parquet(path: PathLike) -> bool:
     return Path(path).suffix.lower() in (".parquet", ".pq")
+
+
+def _from_csv(database: duckdb.DuckDBPyConnection, given: dict[str, str]) -> pd.DataFrame:
+    """DuckDB's serial reader drops all that follows an unclosed quote, and its parallel one takes
+    no line break in a cell."""
+    try:
+        return database.execute(_CSV, {**given, "parallel": True}).df()
+    except duckdb.Error as error:
+        if "parallel scanner" not in str(error):
+            raise
+    return database.execute(_CSV, {**given, "parallel": False}).df()
+
+
+def _from_parquet(file: duckdb.DuckDBPyRelation) -> pd.DataFrame:
+    """Long whole numbers become text, since floats would merge such names."""
+    table = file.df()
+    for place, (name, kind) in enumerate(zip(file.columns, file.types, strict=True)):
+        if re.fullmatch(r"DECIMAL\(\d+,0\)", str(kind)):
+            table[name] = file.project(f"#{place + 1}::VARCHAR").df().iloc[:, 0]
+    return table.drop(columns=table.filter(regex=r"^__index_level_\d+__$").columns)
 
 
 def _under_its_header(text: pd.DataFrame, wanted: Sequence[str], path: PathLike) -> pd.DataFrame:
@@ -111,7 +133,8 @@ def write(table: pd.DataFrame, path: PathLike, decimal: str | None) -> None:
             with _database() as database:
                 database.from_df(table).write_parquet(str(temporary))
         else:
-            with temporary.open("w", encoding="utf-8", newline="") as file:
+            opened = gzip.open if Path(path).suffix.lower() == ".gz" else open
+            with opened(temporary, "wt", encoding="utf-8", newline="") as file:
                 write_csv(table, file, decimal)
 
 

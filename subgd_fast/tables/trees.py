@@ -1,6 +1,6 @@
 """Boosted trees for what all groups share. They catch sharp effects that a small network misses."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import lightgbm
 import numpy as np
@@ -49,6 +49,12 @@ class Trees:
             callbacks=[lightgbm.early_stopping(_PATIENCE, verbose=False)],
         )
         return cls(linear, booster)
+
+    def centered_on(self, x: np.ndarray) -> "Trees":
+        """With a mean prediction of 0 for these rows."""
+        beta = self.linear.beta.copy()
+        beta[0] -= self.predict(x).mean()
+        return replace(self, linear=replace(self.linear, beta=beta))
 
     def predict(self, x: np.ndarray) -> np.ndarray:
         shared = self.linear.population(x)

@@ -3,6 +3,7 @@
 import csv
 import io
 import json
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import duckdb
@@ -12,7 +13,8 @@ import pytest
 from matplotlib.image import imread
 
 import subgd_fast as sg
-from subgd_fast.cli.main import main
+from subgd_fast.cli import update
+from subgd_fast.cli.main import build_parser, main
 from subgd_fast.tables import cells
 
 GROUPS = "007", "7", "=1+1", "Köln, Süd"
@@ -75,6 +77,7 @@ SPELLINGS = {
     "padded title": ["y,,,,\n,,,,\n" + as_csv()],
     "letter case": [as_csv(header=["SITE", "Day", " Kind", "X", "Y "])],
     "month names": [with_days("%d %b %Y")],
+    "short years": [with_days("%d-%b-%y")],
     "day first": [with_days("%d.%m.%Y")],
     "thousands": [as_csv(table().assign(x=lambda rows: rows["x"].map("{:,.2f}".format)))],
     "decimal comma": [as_csv(sep=";", decimal=","), "--decimal", ","],
@@ -87,7 +90,10 @@ def test_a_spelling_gives_the_clean_result(spelling, subgd, expected):
     text, *options = SPELLINGS[spelling]
     report = subgd(*FIT, "--order", "day", "--json", *options, text=text)
     assert (report["rows"], report["groups"]) == (80, 4)
-    for text_to_predict, own in ((text, options), (as_csv(), [])):
+    for text_to_predict, own in (
+        (text, options if "--encoding" in options else []),
+        (as_csv(), ["--decimal", "."]),
+    ):
         found = subgd("predict", "model", "in.csv", "--json", *own, text=text_to_predict)
         assert found["prediction"] == pytest.approx(expected, abs=1e-6)
 
@@ -118,6 +124,12 @@ def test_parquet(subgd, expected):
         (as_csv(header=["site", "x", "kind", "x", "y"]), [], "'x' twice"),
         (as_csv(), ["--target", "site"], "must all differ"),
         (as_csv(), ["-o", "in.csv"], "would replace an input"),
+        (as_csv().replace("\n7,", '\n"7,', 1).replace('"Köln, Süd"', "K"), [], "quote"),
+        (
+            as_csv() + 400 * as_csv(table()[:60], header=False) + '"7,,a,1,1\n7,,a,1,1\n',
+            [],
+            "quote",
+        ),
         ("", [], "is empty"),
     ],
     ids=lambda value: value[:40] if isinstance(value, str) and "\n" not in value else "",
@@ -156,7 +168,8 @@ def test_text_stays_text_and_no_cell_is_a_formula(subgd):
     assert {*kind, *note} == {"a", "'@b", "'-2+3"}
     assert list(map(float, y)) == list(rows["y"])
     assert subgd("update", "model", "out.csv", "--json")["new_groups"] == []
-    assert "already has" in subgd("predict", "model", "out.csv", code=2)
+    again = subgd("predict", "model", "out.csv").partition("\n")[0]
+    assert again.endswith("input_prediction,input_lower,input_upper,prediction,lower,upper")
 
 
 @pytest.mark.filterwarnings("default::subgd_fast.SubGDWarning")
@@ -190,6 +203,8 @@ def test_numbers(text, decimal, value):
     [
         (["2024.5", "2024.25"], "number"),
         (["$5", "$6"], "number"),
+        (["1.2 kg", "3.0 kg"], "number"),
+        (["05", *map(str, range(99))], "number"),
         (["007", "120"], "category"),
         (["May", "June"], "category"),
         (["2024-05", "2024-06"], "date"),
@@ -198,3 +213,17 @@ def test_numbers(text, decimal, value):
 )
 def test_kinds(texts, kind):
     assert cells.kind_of(pd.Series(texts)) == kind
+
+
+def test_long_whole_numbers_in_parquet_stay_apart(subgd):
+    ids = "(10::DECIMAL(38, 0) * 10000000000000000 + range % 3)::DECIMAL(38, 0)"
+    duckdb.sql(f"SELECT {ids} AS site, range AS y FROM range(30)").write_parquet("in.parquet")
+    assert subgd("fit", "in.parquet", *FIT[2:], "--json")["groups"] == 3
+
+
+def test_updates_at_the_same_time_lose_no_rows(subgd):
+    subgd(*FIT, text=as_csv())
+    arguments = build_parser().parse_args(["update", "model", "in.csv"])
+    with ThreadPoolExecutor(3) as pool:
+        list(pool.map(update.run, [arguments] * 3))
+    assert sg.FewShotRegressor.load("model").groups_["007"] == 80

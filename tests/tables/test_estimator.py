@@ -267,3 +267,42 @@ def test_bad_input(change, message):
     X, y = offsets()
     with pytest.raises(sg.InputError, match=message):
         sg.FewShotRegressor().fit(**{"X": X, "y": y, "groups": "g", **change})
+
+
+def test_later_calls_remember_the_columns_and_the_usual_weight():
+    X, y = offsets()
+    estimator = sg.FewShotRegressor(0).fit(X.assign(w=1e5), y, "w", groups=X["g"])
+    assert np.std(estimator.predict(X) - y) < 0.15
+    new = X[:30].assign(g="new")
+    assert np.abs(estimator.update(new[:5], y[:5]).predict(new) - y[:30]).mean() < 0.15
+
+
+def test_a_stray_target_is_left_out_but_no_tail_or_group():
+    X, y = offsets()
+    stray = np.arange(len(y)) == 40
+    with pytest.warns(sg.SubGDWarning, match="9999 in row 40"):
+        estimator = sg.FewShotRegressor(0).fit(X, np.where(stray, 9999, y), groups="g")
+    without = sg.FewShotRegressor(0).fit(X[~stray], y[~stray], groups="g").predict(X)
+    with pytest.warns(sg.SubGDWarning, match="-9999 in row 0"):
+        assert_array_equal(estimator.update(X[:1], [-9999]).predict(X), without)
+    assert estimator.update(X[:5].assign(g="far"), y[:5] + 9999).groups_["far"] == 5
+    assert sum(estimator.fit(X, np.exp(y), groups="g").groups_.values()) == len(y)
+
+
+def test_unknown_values_widen_the_intervals():
+    X, y = offsets()
+    X["kind"] = np.resize(["a", "b"], len(X))
+    estimator = sg.FewShotRegressor(0).fit(X, y := y + 4 * (X["kind"] == "a"), groups="g")
+    for rows in (X, X.assign(x=np.nan), X.assign(kind="c")):
+        _, lower, upper = estimator.predict_interval(rows)
+        assert y.between(lower, upper).mean() > 0.8
+        assert np.mean(upper - lower) < (1 if rows is X else 9)
+
+
+@pytest.mark.parametrize("count", [3, 5])
+def test_a_new_group_among_few_gets_an_interval_like_their_spread(count):
+    for seed in range(6):
+        X, y = offsets(count, seed=seed)
+        estimator = sg.FewShotRegressor(0).fit(X, y, groups="g")
+        std = estimator.predict(X.assign(g="new"), return_std=True)[1].mean()
+        assert 0.7 < std / np.std(y - 2 * X["x"]) < 4
