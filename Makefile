@@ -41,14 +41,14 @@ test-torch: TRIAL = build/torch-$(or $(TORCH),$(error Name a version, as in TORC
 test-torch:
 	$(PYTHON) -m venv $(TRIAL)/venv
 	$(TRIAL)/venv/bin/pip uninstall --quiet --yes subgd_fast
-	$(TRIAL)/venv/bin/pip install --no-compile 'torch==$(TORCH)' hypothesis pytest scikit-learn \
-		'git+file://$(CURDIR)'
+	$(TRIAL)/venv/bin/pip install --no-compile 'torch==$(TORCH)' hypothesis pytest \
+		'subgd_fast[tables] @ git+file://$(CURDIR)'
 	rm -rf $(TRIAL)/tests
 	git archive HEAD tests pyproject.toml | tar -x -C $(TRIAL)
 	cd $(TRIAL) && venv/bin/subgd info && venv/bin/subgd demo
 	cd $(TRIAL) && venv/bin/pytest $(wildcard $(TORCH_TESTS:%=tests/*/test_%.py))
 TORCH_TESTS ?= extension optimizers drop_in compile subspace checkpoints released_formats fleet \
-	fleet_models recognition meta solve fit_heads
+	fleet_models recognition meta solve fit_heads estimator commands
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

@@ -5,7 +5,7 @@ import shlex
 
 from .helpers import ROOT
 
-PAGES = [ROOT / "README.md", ROOT / "kernels" / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [page for place in (".", "kernels", "docs") for page in sorted((ROOT / place).glob("*.md"))]
 
 _BLOCK = re.compile(r"^ *```(\w*)\n(.*?)^ *```$", re.DOTALL | re.MULTILINE)
 

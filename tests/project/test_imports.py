@@ -6,7 +6,7 @@ from ..processes import python
 
 HELP = """
 import contextlib, runpy, sys
-for command in ("", "demo", "extract", "diagnose", "inspect", "validate", "info"):
+for command in ("", *"fit update predict demo extract diagnose inspect validate info".split()):
     sys.argv[1:] = [*command.split(), "--help"]
     with contextlib.suppress(SystemExit):
         runpy.run_module("subgd_fast")
@@ -33,7 +33,7 @@ assert not {"subgd_fast.triton", "subgd_fast._cuda"} & sys.modules.keys()
 
 
 def test_help_does_not_wait_for_torch():
-    assert python("-c", HELP).count("usage: subgd") == 7
+    assert python("-c", HELP).count("usage: subgd") == 10
 
 
 def test_the_public_names_load_nothing_large_beyond_torch():

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import sys
 import sysconfig
@@ -167,3 +168,11 @@ def test_the_reference_alone_from_a_git_url_without_a_compiler(checkout, tmp_pat
     done = attempt(programs / "python", "-c", ONE_STEP, cwd=tmp_path, **machine)
     assert done.returncode == 0, done.stderr
     assert "Using the slower reference back end" in done.stderr
+
+    remedy = r"This needs \w+, which is not installed. Run: pip install 'subgd_fast\[tables\]'\n"
+    done = attempt(programs / "subgd", "predict", "model", "table", cwd=tmp_path, **machine)
+    assert re.fullmatch(f"subgd: error: {remedy}", done.stderr)
+    code = "import subgd_fast as sg; sg.FewShotRegressor"
+    assert re.search(
+        remedy, attempt(programs / "python", "-c", code, cwd=tmp_path, **machine).stderr
+    )

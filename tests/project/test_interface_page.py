@@ -57,14 +57,16 @@ def test_a_signature(name, signature, result):
 
 def test_every_name_is_there():
     errors = [span.removeprefix("sg.") for span in first_column("Errors")]
-    assert {*(name.split(".")[0] for name, *_ in SIGNATURES), *CLASSES, *errors} == set(sg.__all__)
+    assert {*(name.split(".")[0] for name, *_ in SIGNATURES), *CLASSES, *errors} == set(
+        sg._MODULE_OF
+    )
     assert {name for name in dir(sg) if name[0] != "_"} == set(sg.__all__)
     for name, base in re.findall(r"^\| `sg\.(\w+)` \| `(\w+)`", SECTIONS["Errors"], re.MULTILINE):
         assert base in [parent.__name__ for parent in getattr(sg, name).__bases__]
 
 
 def test_every_name_and_method_has_a_docstring():
-    for name in sg.__all__:
+    for name in sg._MODULE_OF:
         found = getattr(sg, name)
         assert found.__doc__, name
         for member in members_of(found) if inspect.isclass(found) else ():
@@ -88,6 +90,7 @@ def members_of(cls):
         found.update(names.split(", "))
     if issubclass(cls, nn.Module | torch.optim.Optimizer):
         found -= TORCHS_OWN | set(dir(nn.Module))
+    found = {name for name in found if not re.fullmatch(r"set_\w+_request", name)}  # sklearn's
     return {name for name in found if name[0] != "_"}
 
 

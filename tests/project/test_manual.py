@@ -4,7 +4,7 @@
 |---|---|
 | Python blocks | Run in order, then judged by the page's function in `OUTCOMES` |
 | Those of distributed.md | Run under torchrun, by tests/on_ranks |
-| `subgd` lines of large-models.md | Run on small checkpoints |
+| `subgd` lines of large-models.md and tables.md | Run on small checkpoints and tables |
 | Other shell lines | Parsed or looked up, by the program's function in `PROGRAMS` |
 | Scripts in examples/ | Run on generated data: here, or in a test file of their own name |
 | Signatures of interface.md | Compared with the code, by test_interface_page.py |
@@ -56,8 +56,17 @@ def gain_of(fleet, base, tasks):
 
 
 def readme(page):
-    before, after = map(float, re.findall(r"\d+\.\d+", page.printed))
-    assert after < before / 10
+    errors = re.findall(r"error (\S+) before, (\S+) after", page.printed)
+    assert [float(after) < float(before) / 10 for before, after in errors] == [True, True]
+    assert "Adapting helps" in page.printed
+    assert (abs(page.mean - page.y[605:]) < 3 * page.std).all()
+    assert page.std.mean() < 0.25  # the noise is 0.1, and the sensors' offsets have a spread of 1
+
+    table = page.table.assign(day=page.table.index % 20)
+    for name, rows in (("known", table[:100]), ("new", table[600:605]), ("next", table[605:])):
+        rows.to_csv(f"{name}.csv", index=False)
+    assert [main(words[1:]) for words in commands(ROOT / "docs" / "tables.md")] == [0, 0, 0]
+    assert len(Path("predicted.csv").read_text("utf-8").splitlines()) == 16
 
 
 def guide(page):
@@ -169,6 +178,8 @@ def test_the_python_blocks(name, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     names = {"__name__": "example"}
     for number, code in enumerate(blocks(ROOT / name, "python"), start=1):
+        if name == "README.md":  # each of its ways in stands alone
+            names = {"__name__": "example"}
         exec(compile(code, f"{name}, block {number}", "exec"), names)
     OUTCOMES[name](SimpleNamespace(**names, printed=capsys.readouterr().out))
 

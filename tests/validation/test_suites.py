@@ -118,3 +118,12 @@ def test_data_that_does_not_fit_is_refused(suite, message, tmp_path, capsys):
     for data, expected in ((tmp_path, message), (tmp_path / "nowhere", "is not a folder")):
         assert main(["validate", suite, "--data", str(data), "--out", str(tmp_path / "out")]) == 2
         assert expected in capsys.readouterr().err
+
+
+@pytest.mark.slow
+def test_the_tables_suite_fails_an_estimator_that_does_not_adapt(tmp_path, capsys, monkeypatch):
+    code, report, _ = run("tables", tmp_path / "first", capsys)
+    assert (code, len(report["rows"])) == (0, 10)
+    monkeypatch.setattr(sg.FewShotRegressor, "update", lambda self, *_: self)
+    code, report, _ = run("tables", tmp_path / "second", capsys)
+    assert (code, [check["passed"] for check in report["checks"]]) == (1, [False] * 3)
