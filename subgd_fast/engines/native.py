@@ -97,10 +97,6 @@ class NativeEngine(Engine):
 
     def hessian_products(self, theta: Tensor, batch: Batch, step: int, vectors: Tensor) -> Tensor:
         """By a kernel, or else in torch, from the network's description."""
-        if self.loss is not None:
-            operands = theta.contiguous(), *self._block(batch), vectors.contiguous()
-            if (found := self.plan.fleet_hessian_products(self.loss, *operands)) is not None:
-                return found
 
         @torch.enable_grad()
         def products(theta: Tensor, vectors: Tensor, keys: Tensor, x: Tensor, *y: Tensor) -> Tensor:
@@ -110,14 +106,18 @@ class NativeEngine(Engine):
                 return hessian_times(self._losses(outputs, batch.with_keys(keys)), theta, vectors)
             return hessian_times(vmap(self.loss)(outputs, *y), theta, vectors)
 
-        keys = keys_of(self._at_step(batch, step))
         if self.loss is None:
+            keys = keys_of(self._at_step(batch, step))
             return products(theta, vectors, keys, self.recognized.sequences(batch.input_fields))
-        arguments = [t.contiguous() for t in (theta, vectors, keys, *self._block(batch))]
+        theta, vectors, (x, y) = theta.contiguous(), vectors.contiguous(), self._block(batch)
+        if (found := self.plan.fleet_hessian_products(self.loss, theta, x, y, vectors)) is not None:
+            return found
+        keys = keys_of(self._at_step(batch, step))
+        arguments = [t.contiguous() for t in (theta, vectors, keys, x, y)]
         if self.network.recurrent:
             return products(*arguments)
         # None of the caller's code is in it, so a recording can stand in.
-        if (kind := arguments[3].shape) not in self._hessians:
+        if (kind := x.shape) not in self._hessians:
             self._hessians[kind] = recording = traced(products, arguments)
             recording.graph.eliminate_dead_code()
             recording.recompile()

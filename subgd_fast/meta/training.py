@@ -18,6 +18,7 @@ from ..engines.engine import Engine
 from ..engines.flat_model import FlatModel
 from ..engines.losses import LossFn
 from ..errors import InputError, check_count, check_number, check_options, check_seed, warn
+from ..fleet.options import ADAM_SETTINGS
 from ..preconditioners.base import Preconditioner
 from ..progress import progress_bar
 from ..tasks.batch import Batch
@@ -25,8 +26,6 @@ from ..tasks.form import Tasks
 from ..tasks.reading import dtype_for, read_tasks
 from ..tasks.sampling import Episodes
 from ..tasks.task_set import TaskSet
-
-_ADAM = 0.9, 0.999, 1e-8  # β₁, β₂ and ε
 
 
 @dataclass(frozen=True)
@@ -209,7 +208,7 @@ def learn_through_steps(
         number = next(counts)
         for param, grad, (mean, square) in zip(learned, clipped, moments, strict=True):
             flat = grad.reshape(1, -1), param.detach().view(1, -1)
-            training.backend.fleet_adam_step(rate, *flat, mean, square, number, *_ADAM)
+            training.backend.fleet_adam_step(rate, *flat, mean, square, number, *ADAM_SETTINGS)
         return query_losses.mean()
 
     return training.result(training.run(name, iterate), step)

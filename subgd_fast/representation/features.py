@@ -41,6 +41,10 @@ class TargetForm(NamedTuple):
     outputs: int
     scalar: bool  # whether the targets lack the axis of outputs
 
+    def shape_for(self, features: Tensor) -> tuple[int, ...]:
+        """The shape of a head's outputs on these features."""
+        return features.shape[:-1] if self.scalar else (*features.shape[:-1], self.outputs)
+
 
 @dataclass(frozen=True)
 class Body:

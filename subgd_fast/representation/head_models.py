@@ -18,7 +18,7 @@ from ..subspace.bases import Coordinates
 from ..tasks.names import Name
 from ..tasks.task_set import TaskSet
 from .bodies import calling_of, copy_of, device_of, split, with_head
-from .features import Body, check_width
+from .features import Body, TargetForm, check_width
 
 
 class ModelsWithHeads(TaskModels):
@@ -107,7 +107,7 @@ class HeadModels(ModelsWithHeads):
             rows = ragged.times(features.rows.to(heads.dtype), heads[some])
             if "biases" in columns:
                 rows = rows + ragged.spread(columns["biases"][some])
-            shape = values.shape[:-1] if scalar else (*values.shape[:-1], head.out_features)
+            shape = TargetForm(head.out_features, scalar).shape_for(values)
             pieces = rows.to(values.dtype).reshape(shape).split([inputs.lengths[t] for t in some])
             outputs.update(zip(some, pieces, strict=True))
         return outputs

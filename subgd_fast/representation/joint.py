@@ -127,8 +127,7 @@ def train_jointly(
         outputs = ragged.times(rows, heads.index_select(0, batch.tasks))
         if s.bias:
             outputs = outputs + ragged.spread(biases.index_select(0, batch.tasks))
-        shape = features.shape[:-1] if form.scalar else (*features.shape[:-1], form.outputs)
-        return mean_loss(outputs.reshape(shape), batch)
+        return mean_loss(outputs.reshape(form.shape_for(features)), batch)
 
     losses: list[float] = []
     bar = progress_bar("learning the representation", s.steps, " steps", s.progress)

@@ -94,8 +94,7 @@ def learn_representation(
     where = device_of(body, read.tasks[0][0].device if device is None else checked_device(device))
 
     def loss_takes(values: Tensor, y: Tensor) -> bool:
-        form = _form(values, y, outputs, squared)
-        shape = values.shape[:-1] if form.scalar else (*values.shape[:-1], form.outputs)
+        shape = _form(values, y, outputs, squared).shape_for(values)
         with suppress(*MODEL_ERRORS):
             return bool(loss_fn(values.new_zeros(shape), y.clone()).isfinite())
         return False

@@ -35,3 +35,10 @@ def padded_rows(lengths: Sequence[int]) -> tuple[Tensor, Tensor]:
     counts = torch.tensor(lengths, device="cpu")[:, None]
     places = torch.arange(max(lengths), device="cpu")
     return places.minimum(counts - 1), places < counts
+
+
+def padded_places(lengths: Sequence[int]) -> tuple[Tensor, Tensor]:
+    """As `padded_rows`, with the rows counted through all tasks, one task after another."""
+    rows, real = padded_rows(lengths)
+    counts = real.sum(dim=1, keepdim=True)
+    return counts.cumsum(0) - counts + rows, real

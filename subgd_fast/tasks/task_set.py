@@ -14,7 +14,7 @@ from torch import Tensor
 
 from ..errors import MODEL_ERRORS, InputError, SubGDError, some_of
 from .batch import Batch
-from .buckets import even_chunks, group_by, length_band, padded_rows
+from .buckets import even_chunks, group_by, length_band, padded_places
 from .form import Fields, Form
 from .names import Name
 from .stacks import Stack, copied_together
@@ -180,9 +180,8 @@ class TaskSet:
             if len(set(lengths := [self.lengths[task] for task in tasks])) == 1:
                 fields = tuple(map(torch.stack, columns))
             else:
-                rows, real = padded_rows(lengths)
-                starts = (counts := real.sum(dim=1, keepdim=True)).cumsum(0) - counts
-                fields, real = _at(map(torch.cat, columns), starts + rows), real.to(device)
+                places, real = padded_places(lengths)
+                fields, real = _at(map(torch.cat, columns), places), real.to(device)
         return Batch(self.form, tuple(part.to(device) for part in fields)), real
 
     def joined(self, tasks: Sequence[int], device: torch.device) -> Batch:

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from ...backends.networks import Unsupported
-from ...tasks.buckets import padded_rows
+from ...tasks.buckets import padded_places
 
 
 class Segments:
@@ -27,9 +27,8 @@ class Segments:
         self.selected: set[int] = set()
         self._padded: tuple[Tensor, Tensor] | None = None
         if min(counts) < max(counts):
-            rows, real = padded_rows(counts)
-            starts = (lengths := real.sum(dim=1, keepdim=True)).cumsum(0) - lengths
-            self._padded = (starts + rows).to(device), real.flatten().nonzero()[:, 0].to(device)
+            places, real = padded_places(counts)
+            self._padded = places.to(device), real.flatten().nonzero()[:, 0].to(device)
 
     def __len__(self) -> int:
         return len(self.counts)
