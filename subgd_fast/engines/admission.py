@@ -85,7 +85,7 @@ def without_idle_samples(
     if dropped is tasks or dropped.lengths == tasks.lengths:
         return dropped
     longest = max(dropped.one_of_each, key=dropped.lengths.__getitem__)
-    fields = replace(dropped, takes_non_finite=bool).read(longest, slice(_TRIAL_SAMPLES))
+    fields = replace(dropped, takes_non_finite=lambda _: True).read(longest, slice(_TRIAL_SAMPLES))
     batch = Batch(tasks.form, fields)[None]
     try:
         results = forward(batch.map(torch.clone)), forward(batch.map(lambda part: part.flip(1)))

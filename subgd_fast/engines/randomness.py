@@ -116,7 +116,7 @@ def seeding(device: torch.device, draws: bool | None) -> Iterator[Seed]:
         with TrialGenerator(device) as trial:
             yield trial.seed
     else:
-        with borrowed_generator(device) if draws else nullcontext(int) as seed:
+        with borrowed_generator(device) if draws else nullcontext(lambda _: None) as seed:
             yield seed
 
 

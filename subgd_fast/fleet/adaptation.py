@@ -74,7 +74,8 @@ def finetune(
         progress: whether to show a bar. None shows one on a terminal.
     """
     with Ranks.of(distributed).together():
-        options, (begin, tasks) = Options.among(locals()), paired(start, tasks, "to train")
+        options = Options.among(locals())
+        begin, tasks = paired(start, tasks, "to train")
         setup = set_up(model, None, options, begin)
         data = read_training_data(model, loss_fn, tasks, weights, validation, validation_weights)
         return TaskModels(*Training(setup, *data, loss_fn).result("fine-tuning"))
@@ -115,10 +116,8 @@ def adapt(
     as diverged. The other arguments are those of `finetune`. `model` is not changed.
     """
     with Ranks.of(distributed).together():
-        options, (begin, supports) = (
-            Options.among(locals()),
-            paired(start, supports, "support sets"),
-        )
+        options = Options.among(locals())
+        begin, supports = paired(start, supports, "support sets")
         setup = set_up(model, space, options, begin)
         data = read_training_data(model, loss_fn, supports, weights, validation, validation_weights)
         return TaskModels(*Training(setup, *data, loss_fn).result("adapting"))

@@ -47,14 +47,21 @@ def is_stepwise(update: Update, starts_apart: bool) -> bool:
     return starts_apart or not update.is_native
 
 
+def _unreported(_: int) -> None:
+    pass
+
+
 def descend(
     engine: Engine,
     update: Update,
     runs: Runs,
     settings: LoopSettings,
-    report: Callable[[int], object],
+    report: Callable[[int], object] = _unreported,
 ) -> Results:
-    """In one native call if the engine has one, which does what the rest of this file does."""
+    """Trains the runs: in one native call if the engine has one, and otherwise in torch.
+
+    `report` gets the number of task-steps taken since its last call.
+    """
     base, size = engine.origin, settings.batch_size
     whole_loop = not is_stepwise(update, runs.start is not None)
     if isinstance(engine, NativeEngine) and engine.loss is not None and whole_loop:
@@ -74,7 +81,7 @@ def descend(
     # runs whose losses may have been blanks are done again.
     results, doubtful = _in_torch(engine, update, runs, settings, report, unseen=not base.is_cpu)
     if not base.is_cpu and (rows := doubtful.nonzero()[:, 0].tolist()):
-        again, _ = _in_torch(engine, update, runs.subset(rows), settings, int, unseen=False)
+        again, _ = _in_torch(engine, update, runs.subset(rows), settings, _unreported, unseen=False)
         for whole, some in zip(results, again, strict=True):
             whole[rows] = some
     return results

@@ -52,4 +52,4 @@ def _whole_losses(
     tasks = (again := runs.subset(rows)).tasks
     epoch = max(min(tasks.lengths) // (options.batch_size or max(tasks.lengths)), 1)
     settings = replace(options, validate_every=epoch).loop_settings(held_out=True, stopping=False)
-    return descend(engine, update, again._replace(held_out=tasks), settings, int).scores
+    return descend(engine, update, again._replace(held_out=tasks), settings).scores

@@ -140,7 +140,7 @@ class Training:
         tasks, options = tasks.subset(ids), replace(self.options, steps=steps, validate_every=1)
         runs = Runs(tasks, tasks, ids, rates, options.seed, self._at(ids))
         settings = options.loop_settings(held_out=True, stopping=False)
-        return descend(self.engine, self._update, runs, settings, int).scores
+        return descend(self.engine, self._update, runs, settings).scores
 
     def losses_at_start(self) -> Tensor:
         """[T], for tasks that have a start."""

@@ -53,7 +53,7 @@ def device_of(body: nn.Module, otherwise: torch.device) -> torch.device:
     return device
 
 
-def has_hooks(module: nn.Module) -> bool:
+def has_forward_hooks(module: nn.Module) -> bool:
     return bool(module._forward_hooks or module._forward_pre_hooks)
 
 

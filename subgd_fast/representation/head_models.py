@@ -99,9 +99,8 @@ class HeadModels(ModelsWithHeads):
     def _outputs(self, inputs: TaskSet, columns: Columns) -> Mapping[int, Any]:
         (module, head, scalar), heads = split(self.base), columns["heads"]
         outputs: dict[int, Tensor] = {}
-        for features in Body(module, heads.device, getattr(self.base, "key", None)).features(
-            inputs
-        ):
+        body = Body(module, heads.device, getattr(self.base, "key", None))
+        for features in body.features(inputs):
             some, values, ragged, _ = features
             check_width(values, head.in_features, inputs.label(some[0]))
             rows = ragged.times(features.rows.to(heads.dtype), heads[some])

@@ -1,7 +1,7 @@
 """Fitting a linear head for each of many tasks, in closed form."""
 
 from dataclasses import dataclass, replace
-from typing import Any, cast
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -64,14 +64,12 @@ def fit_heads(
             raise InputError("radius must be above 0. Pass None for no constraint.")
     check_choice("prior", prior, ("zero", "mean", "sources"))
     learned = representation if isinstance(representation, Representation) else None
+    base: nn.Sequential | None = None
     if isinstance(representation, Representation):
-        base: nn.Sequential | None = copy_of(representation._network, device)
-        module, features = (
-            split(cast(nn.Sequential, base))[0],
-            features or getattr(base, "key", None),
-        )
+        base = copy_of(representation._network, device)
+        module, features = split(base)[0], features or getattr(base, "key", None)
     else:
-        base, module = None, copy_of(representation, device).eval()
+        module = copy_of(representation, device).eval()
     tasks = read_tasks(supports, dtype_for(base or module), weights)
     where = tasks.tasks[0][0].device if device is None else checked_device(device)
     body = Body(module, device_of(base or module, where), features)

@@ -159,9 +159,10 @@ def train_jointly(
                 break
             with torch.no_grad():
                 for part, piece in zip(parts, gradient.split(sizes), strict=True):
-                    piece.zero_() if part.grad is None else piece.copy_(
-                        part.grad.to_dense().flatten()
-                    )
+                    if part.grad is None:
+                        piece.zero_()
+                    else:
+                        piece.copy_(part.grad.to_dense().flatten())
                 gradient[:decayed].add_(theta[:decayed], alpha=2 * s.weight_decay)
                 # A head sees one task's share of the mean loss. This lets one rate suit all parts.
                 gradient[in_body:] *= len(batch.tasks)

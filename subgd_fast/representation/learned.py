@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from ..errors import InputError, warn
 from ..files import PathLike
 from ..storage.container import Format, StoredFile, write
-from .bodies import calling_of, copy_of, device_of, has_hooks, split, wide, with_head
+from .bodies import calling_of, copy_of, device_of, has_forward_hooks, split, wide, with_head
 from .head_models import HeadModels, head_models
 
 _FORMAT = Format("representation", 2, "Representation.save")
@@ -53,7 +53,7 @@ class Representation:
                 "The model must be an nn.Sequential that ends in an nn.Linear. Otherwise pass its "
                 "body to fit_heads."
             )
-        if has_hooks(model) or has_hooks(model[-1]):
+        if has_forward_hooks(model) or has_forward_hooks(model[-1]):
             raise InputError(
                 "The model or its last layer has hooks, as weight_norm adds, and a fitted head "
                 "would bypass them. Remove them, or pass the body to fit_heads."
@@ -171,8 +171,9 @@ def _fields_of(file: StoredFile) -> dict[str, Any]:
         "names": list,
         "optimizer": str,
         "optimizer_reason": str,
+        "calling": dict | None,
+        "tasks": list | None,
     }
-    types |= {"calling": dict | None, "tasks": list | None}
     if wrong := [key for key, kind in types.items() if not isinstance(fields.get(key), kind)]:
         raise file.damaged(f"invalid {wrong[0]}")
     if not all(isinstance(name, str) and name and "." not in name for name in fields["names"]):

@@ -27,7 +27,7 @@ from ..tasks.reading import dtype_for, read_tasks
 from ..tasks.sampling import check_alike
 from ..tasks.task_set import TaskSet
 from .alternating import train_linear
-from .bodies import copy_of, device_of, has_hooks, head_dtype, wide
+from .bodies import copy_of, device_of, has_forward_hooks, head_dtype, wide
 from .features import Body, TargetForm, target_form
 from .joint import Settings, train_jointly
 from .learned import Representation, with_mean_head
@@ -162,7 +162,7 @@ def _obstacle_to_als(body: nn.Module, squared: bool) -> str | None:
     layer = _linear_layer(body)
     if type(layer) is not nn.Linear:
         return "the body is not one nn.Linear"
-    if any(map(has_hooks, body.modules())):
+    if any(map(has_forward_hooks, body.modules())):
         return "the body has hooks"
     if not all(param.requires_grad for param in layer.parameters()):
         return "the body has frozen parameters"

@@ -73,10 +73,8 @@ def make_episodes(
                 rows = [
                     usable[place] for place in generator.choice(len(usable), end, replace=False)
                 ]
-            key, parts = (
-                name if repeats == 1 else f"{name} #{repeat + 1}",
-                (rows[:shots], rows[shots:]),
-            )
+            key = name if repeats == 1 else f"{name} #{repeat + 1}"
+            parts = rows[:shots], rows[shots:]
             episodes[key] = tuple(_rows_of(task, part, label) for part in parts)
             cut_weights[key] = None if w is None else tuple(w[list(part)] for part in parts)
     results = [r if by_name else list(r.values()) for r in (episodes, cut_weights)]

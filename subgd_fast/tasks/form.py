@@ -144,9 +144,7 @@ def as_tensor(leaf: Any, dtype: torch.dtype, label: str) -> Tensor:
         raise InputError(f"The {label} are a masked array. Fill it, and give those rows weight 0.")
     try:
         array = np.asarray(leaf)
-        if array.dtype == object and hasattr(
-            leaf, "to_numpy"
-        ):  # columns of mixed or nullable types
+        if array.dtype == object and hasattr(leaf, "to_numpy"):  # mixed or nullable columns
             array = leaf.to_numpy(dtype=float, na_value=np.nan)
     except (ValueError, TypeError):  # rows of unequal lengths, or text
         array = np.asarray(None)

@@ -28,7 +28,7 @@ def or_of_constants(rule: Function | None, func: Function) -> Function:
 
     def either(t: ValueTracer, *args: Any, **kwargs: Any) -> Tensor:
         if all(_is_constant(t, x) for x in (*args, *kwargs.values())) and "out" not in kwargs:
-            return t.mean(func(*args, **kwargs), CONSTANT)
+            return t.mark(func(*args, **kwargs), CONSTANT)
         if rule is None:
             raise t.refuse(f"calls {func.__name__}, which is not native there")
         result: Tensor = rule(t, *args, **kwargs)
@@ -101,7 +101,7 @@ def _add(t: ValueTracer, input: Any, other: Any, *, alpha: float = 1) -> Tensor:
         return t.result(summed([_term(x), _term(y, alpha)]), x.frame)
     if alpha != 1:
         other = (
-            t.mean(other * alpha, CONSTANT) if _is_constant(t, other) else _times(t, other, alpha)
+            t.mark(other * alpha, CONSTANT) if _is_constant(t, other) else _times(t, other, alpha)
         )
     return affine(t, input, None, other) if t.is_value(input) else affine(t, other, None, input)
 
@@ -121,7 +121,7 @@ def _times(t: ValueTracer, input: Any, other: Any) -> Tensor:
 def _divide(t: ValueTracer, input: Tensor, other: Any) -> Tensor:
     if not _is_constant(t, other):
         raise t.refuse("divides by what is not a constant")
-    return _times(t, input, t.mean(1 / other, CONSTANT))
+    return _times(t, input, t.mark(1 / other, CONSTANT))
 
 
 def _power(t: ValueTracer, input: Tensor, exponent: Any = 2) -> Tensor:

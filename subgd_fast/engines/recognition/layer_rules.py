@@ -165,8 +165,8 @@ def _batch_norm(
         raise t.refuse("normalizes by the statistics of its batch")
     y = t.viewed(input, lambda whole: whole.movedim(1, -1))
     # Subtracting first keeps the digits of inputs that lie far from 0.
-    y = affine(t, y, None, t.mean(-running_mean, CONSTANT))
-    y = affine(t, y, t.mean((running_var + eps).rsqrt(), CONSTANT), None)
+    y = affine(t, y, None, t.mark(-running_mean, CONSTANT))
+    y = affine(t, y, t.mark((running_var + eps).rsqrt(), CONSTANT), None)
     return t.viewed(affine(t, y, weight, bias), lambda whole: whole.movedim(-1, 1))
 
 
@@ -259,7 +259,7 @@ def _recurrent(
 
 def _zeros(t: ValueTracer, *args: Any, make: Function, **kwargs: Any) -> Tensor:
     zeros = make(*args, **kwargs)
-    return t.mean(zeros, ZEROS if zeros.dtype == torch.float32 else None)
+    return t.mark(zeros, ZEROS if zeros.dtype == torch.float32 else None)
 
 
 def _keep_fixed(t: ValueTracer, input: Tensor, *_: Any) -> Tensor:

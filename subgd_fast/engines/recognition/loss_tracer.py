@@ -46,8 +46,8 @@ class LossTracer(Tracer):
         count = math.prod(trace.output_shape) * (trace.parts or 1)
         self._outputs = self.placeholder(count // width, width).zero_()
         parts = self._outputs.chunk(trace.parts or 1, dim=1)
-        outputs = tuple(self.mean(part.view(trace.output_shape), _OUTPUTS) for part in parts)
-        self._targets = self.mean(self.placeholder(*targets.shape, dtype=targets.dtype), _TARGETS)
+        outputs = tuple(self.mark(part.view(trace.output_shape), _OUTPUTS) for part in parts)
+        self._targets = self.mark(self.placeholder(*targets.shape, dtype=targets.dtype), _TARGETS)
         given = outputs if trace.parts else outputs[0], self._targets.zero_()
         if not isinstance(loss := self.meaning_of(self.trace(loss_fn, *given)), Loss):
             raise self.refuse("does not end in a mean")
@@ -65,12 +65,12 @@ class LossTracer(Tracer):
             raise self.refuse("subtracts other values than outputs and targets")
         if input.shape != other.shape or input.dtype != other.dtype:
             raise self.refuse("compares outputs and targets of different shapes or dtypes")
-        return self.mean(torch.zeros_like(input), _RESIDUALS)
+        return self.mark(torch.zeros_like(input), _RESIDUALS)
 
     def _terms(self, input: Tensor, *, loss: Loss) -> Tensor:
         if self._whole(input) is not _RESIDUALS:
             raise self.refuse("is not a function of the residuals")
-        return self.mean(torch.zeros_like(input), _Terms(loss))
+        return self.mark(torch.zeros_like(input), _Terms(loss))
 
     def _power(self, input: Tensor, exponent: Any) -> Tensor:
         if isinstance(exponent, Tensor) or exponent != 2:
@@ -86,7 +86,7 @@ class LossTracer(Tracer):
         if isinstance(meaning, Loss):
             return self._scalar(replace(meaning, scale=meaning.scale * float(other)))
         loss = self._whole(input).loss
-        return self.mean(
+        return self.mark(
             torch.zeros_like(input), _Terms(replace(loss, scale=loss.scale * float(other)))
         )
 
@@ -106,7 +106,7 @@ class LossTracer(Tracer):
     def _scalar(self, loss: Loss) -> Tensor:
         if not 1e-12 < abs(loss.scale) < 1e12 or not 1e-12 < loss.delta < math.inf:
             raise self.refuse("has an extreme scale")
-        return self.mean(self.placeholder().zero_(), loss)
+        return self.mark(self.placeholder().zero_(), loss)
 
     def _check_plain(self, reduction: str = "mean", **options: Any) -> None:
         unset = (v is None or (not isinstance(v, Tensor) and v == 0) for v in options.values())
@@ -167,14 +167,14 @@ class LossTracer(Tracer):
     def _link(self, input: Tensor, beta: float = 1, threshold: float = 20, *, link: str) -> Tensor:
         if not self._is_half(input, 1) or beta != 1 or not is_smooth_softplus(beta, threshold):
             raise self.refuse("is not a function of the residuals")
-        return self.mean(self.placeholder(*input.shape).zero_(), _Variances(link))
+        return self.mark(self.placeholder(*input.shape).zero_(), _Variances(link))
 
     def _add(self, input: Tensor, other: Any) -> Tensor:
         if not isinstance(other, Real):
             raise self.refuse("is not a function of the residuals")
         variances = self._variances(input)
         shifted = replace(variances, offset=variances.offset + float(other))
-        return self.mean(self.placeholder(*input.shape).zero_(), shifted)
+        return self.mark(self.placeholder(*input.shape).zero_(), shifted)
 
     def _gaussian(
         self, input: Tensor, target: Tensor, var: Any, eps: float = 1e-6, **options: Any

@@ -102,7 +102,8 @@ class Tracer(TorchFunctionMode):
     def placeholder(self, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
         return torch.empty(shape, dtype=dtype, device=self.device)
 
-    def mean(self, tensor: Tensor, meaning: Any) -> Tensor:
+    def mark(self, tensor: Tensor, meaning: Any) -> Tensor:
+        """Gives the tensor this meaning, and returns it."""
         self._meanings[id(tensor)] = tensor, meaning
         return tensor
 
@@ -147,5 +148,5 @@ class Tracer(TorchFunctionMode):
         if not shares_memory(views := take(tensor), tensor):
             return None
         for view in views if isinstance(views, tuple) else [views]:
-            self.mean(view, self.meaning_of(tensor))
+            self.mark(view, self.meaning_of(tensor))
         return views

@@ -210,7 +210,7 @@ class ValueTracer(Tracer):
 
     def tensor(self, node: Node, view: Tensor) -> Tensor:
         """A new one."""
-        return self.mean(view, Value(node, view, Memory()))
+        return self.mark(view, Value(node, view, Memory()))
 
     def result(self, node: Node, frame: Frame, dtype: torch.dtype = torch.float32) -> Tensor:
         strides, sizes, stride = [0] * len(frame.shape), frame.sizes, 1
@@ -240,7 +240,7 @@ class ValueTracer(Tracer):
         if new.shape != tensor.shape or may_overlap_itself(self.value(tensor).view):
             raise self.refuse("changes values in place that are broadcast or overlap")
         self.value(tensor).memory.is_overwritten = True
-        return self.mean(tensor, self.value(new))
+        return self.mark(tensor, self.value(new))
 
     def converted(self, tensor: Tensor, dtype: torch.dtype, copied: bool) -> Tensor | None:
         if not self.is_value(tensor):
@@ -254,7 +254,7 @@ class ValueTracer(Tracer):
             view = self.buffer(value.node, dtype).as_strided(view.shape, view.stride(), offset)
         # A new object, because torch may have copied, and a later change in place is then its own.
         memory = Memory() if copied else value.memory
-        return self.mean(
+        return self.mark(
             view[...], Value(value.node, view, memory, value.is_truncated or truncates)
         )
 
@@ -264,7 +264,7 @@ class ValueTracer(Tracer):
             views = take(tensor)
             if not isinstance(views, Tensor) or views.dtype != tensor.dtype:
                 return None
-            return self.mean(views, Trained(take(meaning.places)))
+            return self.mark(views, Trained(take(meaning.places)))
         if not isinstance(meaning, Value):
             return super().viewed(tensor, take)
         value = self.value(tensor, whole_numbers=True)
@@ -274,7 +274,7 @@ class ValueTracer(Tracer):
                 return None
         for view in views if isinstance(views, tuple) else [views]:
             if view is not tensor:
-                self.mean(view, replace(value, view=view))
+                self.mark(view, replace(value, view=view))
         return views
 
 
