@@ -49,7 +49,7 @@ def admitted(tasks: TaskSet, takes: Callable[[Batch], bool], batch_size: int | N
 
 
 def evaluable(model: FlatModel, tasks: TaskSet) -> Callable[[Batch], bool]:
-    """For `admitted`, where one finite target is fitted to the model's outputs."""
+    """The `takes` of `admitted` for a call that fits the outputs to one tensor of targets."""
 
     def loss_fn(outputs: Any, targets: Any) -> Tensor:
         return size_of_outputs(outputs, None) + 0 * tree_leaves(targets)[0].sum()
@@ -59,8 +59,11 @@ def evaluable(model: FlatModel, tasks: TaskSet) -> Callable[[Batch], bool]:
 
 
 def stays_finite(loop: Engine, batch: Batch) -> bool:
-    """Whether the loss and its gradient do: as they are, or beside one sample that is filled in,
-    since a loss that masks all targets is a mean of nothing."""
+    """Whether the loss and its gradient are finite on this batch.
+
+    A loss that masks all targets is a mean of nothing, so it is also tried with one finite sample
+    added.
+    """
 
     def finite(samples: Batch) -> bool:
         with suppress(*MODEL_ERRORS):
@@ -106,6 +109,6 @@ def without_idle_samples(
 
 
 def at_base(model: FlatModel) -> Callable[[Batch], Any]:
-    """For `without_idle_samples`."""
+    """The `forward` of `without_idle_samples`: the model's outputs at the base's weights."""
     loop = LoopEngine(model, None)
     return lambda batch: loop.outputs(model.base[None], batch.to(model.device))[0]

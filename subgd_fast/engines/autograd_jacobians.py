@@ -41,7 +41,7 @@ def _selected(key: str | None, outputs: Any, selectors: Tensor) -> Tensor:
 
 
 class AutogradJacobians:
-    """Along the r directions of a basis. `key` is as in `prediction_of`."""
+    """Jacobians along the r directions of a basis. `key` is as in `prediction_of`."""
 
     def __init__(self, budget: Budget, basis: Basis, key: str | None) -> None:
         self._engine, self._budget = budget.engine.with_loss(partial(_selected, key)), budget
@@ -84,7 +84,7 @@ class AutogradJacobians:
         return max(1, self._budget.tasks_in_prediction(batch) // 2)
 
     def _sound_forward_mode(self, one_task: Batch, outputs: int) -> _Forward | None:
-        """The first that agrees with the engine's own backward pass. Not every op has one."""
+        """The first forward mode that agrees with the engine's backward pass, if any does."""
         theta, generator = self._engine.model.near_base(1), torch.Generator().manual_seed(0)
         selectors = torch.randn(1, outputs, generator=generator, device="cpu").to(theta)
         true = self._projected_gradients(theta, one_task, selectors)

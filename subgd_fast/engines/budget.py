@@ -25,7 +25,7 @@ class Budget:
     recorded_vectors: int = 0  # per task
 
     def tasks_in_prediction(self, batch: Batch) -> int:
-        """How many tasks like the first of this batch."""
+        """How many tasks like the first of this batch can predict at once."""
         first = batch[:1]
         return self._fit([first], sum(x.nbytes for x in first.input_fields), strict=False)
 

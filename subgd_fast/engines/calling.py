@@ -82,7 +82,7 @@ def prediction_of(
 
 
 def own_loss_of(outputs: Any, tasks: int = 1) -> Tensor | None:
-    """One number, or one for each of several `tasks`."""
+    """The loss among a model's outputs, with one number for each of `tasks`, or else None."""
     if isinstance(outputs, Mapping):
         loss = outputs.get("loss")
     else:  # a tuple starts with it, and a model may also return nothing else

@@ -207,7 +207,10 @@ def _general_engine(name: str, original: nn.Module, model: FlatModel, work: Work
 
 
 def _failure(vmap: Engine, loop: Engine, first: Batch, examples: Sequence[Batch]) -> str | None:
-    """The loss is called in one way with weights and in another without, so both are tried."""
+    """Why `vmap` does not give what `loop` gives, or None if it does.
+
+    The loss is called in one way with weights and in another without, so both are tried.
+    """
     others = [b for b in examples if (b.weights is None) != (first.weights is None)][:1]
     batches = first, *(batch.to(vmap.model.device) for batch in others)
     return next(filter(None, (trials.failure_of(vmap, loop, batch) for batch in batches)), None)

@@ -48,7 +48,7 @@ def copy_module(module: nn.Module, sharing: bool = False, on_huge_pages: bool = 
 
 
 def _is_large(param: Tensor) -> bool:
-    """And plain, so that a copy of its values is a copy of it."""
+    """Whether it is large, and so plain that a copy of its values is a copy of it."""
     plain = type(param) is nn.Parameter and param.is_cpu and param.layout == torch.strided
     return plain and param.nbytes >= _LARGE_BYTES and param.is_contiguous()
 
@@ -98,7 +98,7 @@ class FlatModel:
 
     @cached_property
     def nbytes(self) -> int:
-        """Of all parameters."""
+        """The bytes of all parameters, frozen ones included."""
         return sum(param.nbytes for param in self.module.parameters())
 
     @property
@@ -144,7 +144,7 @@ class FlatModel:
 
     @contextmanager
     def working_copy(self, sharing: bool = False) -> Iterator["WorkingCopy"]:
-        """One that nobody else uses meanwhile. There are as many as were ever needed at once.
+        """Lends a copy that nobody else uses meanwhile, and keeps it for the next caller.
 
         One that is `sharing` the weights takes no memory for them, and must not `load` any.
         """
@@ -196,8 +196,8 @@ class WorkingCopy:
         self._restore_modes()
 
     def prepare_for_cudnn(self) -> None:
-        """Its recurrent layers want their weights in one piece, and differentiate only in training
-        mode, which without dropout is the same as eval mode."""
+        """cuDNN's recurrent layers want their weights in one piece, and differentiate only in
+        training mode, which without dropout is the same as eval mode."""
         for part, training in self._modes.items():
             if isinstance(part, nn.RNNBase):
                 part.flatten_parameters()

@@ -12,7 +12,7 @@ from .flat_model import FlatModel
 
 @contextmanager
 def buffers_written(module: nn.Module) -> Iterator[list[str]]:
-    """Gathers the names of those that the block changes. A cache that it builds does not count."""
+    """Gathers the names of the buffers that the block changes. A new cache does not count."""
     names: list[str] = []
     places = [(prefix, part) for prefix, part in module.named_modules() if part._buffers]
     before = [

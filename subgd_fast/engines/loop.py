@@ -26,7 +26,7 @@ class LoopEngine(Engine):
 
     @torch.enable_grad()  # for a model or a loss that differentiates
     def losses(self, theta: Tensor, batch: Batch) -> Tensor:
-        draws = self.draws_in_eval or self.draws  # the loss may
+        draws = self.draws_in_eval or self.draws  # the loss may draw too
         return torch.stack(self._evaluate(theta, batch, partial(task_loss, self.loss_fn), draws))
 
     @torch.enable_grad()

@@ -42,7 +42,7 @@ class NativeEngine(Engine):
         return self.recognized.network
 
     def as_loop(self) -> LoopEngine:
-        """For eval mode, in which a recognized network draws nothing."""
+        """A loop engine for eval mode, in which a recognized network draws nothing."""
         return LoopEngine(self.model, None, draws=False, draws_in_eval=False)
 
     def with_loss(self, loss_fn: LossFn) -> "NativeEngine":

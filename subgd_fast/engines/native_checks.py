@@ -14,7 +14,7 @@ from .native import NativeEngine
 
 
 def check_lookups(engine: NativeEngine, tasks: TaskSet, example: Batch) -> None:
-    """A Dataset's are checked as they are read."""
+    """Refuses an index that an embedding lacks. Those of a Dataset are checked as it is read."""
     if not engine.recognized.trace(example.input_fields).lookups:
         return
     held = tasks.subset([task for task in range(len(tasks)) if task not in tasks.datasets])

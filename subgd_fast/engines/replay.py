@@ -24,8 +24,8 @@ _INDEXING = "index", "index_put", "index_put_", "_index_put_impl_"
 
 
 class Replayed:
-    """Is called with the same `run` so many times. That must keep all that it changes in tensors
-    on the device, in place.
+    """Runs a step that will come `calls` times. The step, `run`, must be the same each time, and
+    may change only tensors on the device, in place.
 
     The first call compiles and allocates. The next two are watched. If they run the same ops with
     the same numbers, and never turn to the host, the fourth is captured. From then on each call

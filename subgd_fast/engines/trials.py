@@ -65,7 +65,10 @@ def observe(
 def telling(
     first: Observation, on: Callable[[int, slice], Observation], tasks: TaskSet, size: int
 ) -> Observation:
-    """The first samples may have no targets, and would then show nothing about an engine."""
+    """The first observation with a loss to learn from, or else `first`.
+
+    The first samples may have no targets, and would then show nothing about an engine.
+    """
     if first.is_telling:
         return first
     for task, rows in tasks.windows(size, _MOST_WINDOWS):
@@ -163,7 +166,7 @@ def leaves_of(loss: Tensor) -> set[Tensor]:
 
 
 def without_graph(loss: Tensor, original: nn.Module) -> Tensor:
-    """It still tells whether it had one, which must not reach the caller's own model."""
+    """The loss detached, with its `requires_grad`. Refuses a graph that reaches `original`."""
     if not leaves_of(loss).isdisjoint(original.parameters()):
         raise InputError(_REACHES_ORIGINAL)
     return loss.detach().requires_grad_(loss.requires_grad)
@@ -179,7 +182,7 @@ def check_trainable(loss: Tensor) -> None:
 
 @torch.enable_grad()
 def uses_replaced_ops(loop: Engine, batch: Batch) -> tuple[bool, bool]:
-    """And whether anything still draws random numbers, with those ops replaced."""
+    """Whether the model uses an op of `PerTaskOps`, and whether it draws apart from those."""
     ops = PerTaskOps(keys_of(batch)[0])
 
     def forward(samples: Batch) -> Any:

@@ -1,1 +1,1 @@
-"""Many tasks at once: finetune, adapt and tune, and the engines under them."""
+"""Many tasks at once: finetune, adapt, tune and learn_subspace, and their results."""

@@ -95,7 +95,7 @@ def _in_torch(
     report: Callable[[int], object],
     unseen: bool,
 ) -> tuple[Results, Tensor]:
-    """With the runs that have met a loss of NaN, or diverged after one of 0."""
+    """The results, and a mask of the runs that met a loss of NaN or diverged after one of 0."""
     base, count = engine.origin, len(runs.ids)
     objective = partial(
         Objective,
@@ -182,7 +182,7 @@ class Descent:
         self.steps += 1
 
     def held_out_losses(self) -> Tensor:
-        """They are valid until the next call."""
+        """The next call may overwrite them."""
         return self._replays[1](lambda: self._noted(self._objectives[1].losses(self.theta)))
 
     def check_last_step(self) -> None:

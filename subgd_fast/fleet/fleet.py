@@ -107,7 +107,7 @@ class Fleet:
         return cls(predictor, basis, TaskTable(names, columns))
 
     def _start(self, tasks: Sequence[Name] | None) -> Start:
-        """None is all."""
+        """These tasks as a later call's start. None is all of them."""
         rows = self._table.read(tasks, "coefficients")[1]["coefficients"]
         return Start(self._predictor.model, self._basis, rows)
 

@@ -20,7 +20,8 @@ from ..tasks.task_set import TaskSet
 
 
 class Predictor:
-    """A loaded one chooses its engine by the first inputs. `name` is then the one to expect."""
+    """That of a loaded fleet chooses its engine at the first inputs. Until then, `name` is the
+    engine to expect."""
 
     def __init__(
         self,

@@ -22,7 +22,7 @@ _ROUNDING = 1e-5  # a run that moves by less than this share of its weights has 
 def with_unstable_undone(
     engine: Engine, update: Update, runs: Runs, options: Options, done: Results
 ) -> Results:
-    """Such runs go back to their start, and count as diverged. `done` is changed."""
+    """Unstable runs go back to their start, and count as diverged. `done` is changed."""
     may_overshoot = options.optimizer == "adam"  # its first steps do so whatever the gradient
     first, highest, last = done.losses.T
     rows = (_rose(first, highest, last, may_overshoot) & ~done.diverged).nonzero()[:, 0]

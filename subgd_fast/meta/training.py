@@ -128,7 +128,7 @@ class MetaTraining:
         return history
 
     def clipped(self, changes: Iterable[Tensor]) -> list[Tensor] | None:
-        """None if they are not finite."""
+        """The changes, scaled down to `max_grad_norm`. None if they are not finite."""
         parts = list(changes)
         norms = [torch.linalg.vector_norm(part) for part in parts]
         norm = float(torch.linalg.vector_norm(torch.stack(norms)) if norms[1:] else norms[0])

@@ -120,7 +120,7 @@ class HeadModels(ModelsWithHeads):
 def head_models(
     base: nn.Sequential, heads: Tensor, biases: Tensor | None, names: Sequence[Name], reason: str
 ) -> HeadModels:
-    """They keep `base` itself."""
+    """The result holds `base` itself, and no copy."""
     model, head = FlatModel(base, copied=False), split(base)[1]
     columns = {"heads": heads} if biases is None else {"heads": heads, "biases": biases}
     changes = [

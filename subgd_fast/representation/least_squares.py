@@ -25,7 +25,7 @@ def by_cholesky(Phi: Tensor, Y: Tensor, ridge: Tensor) -> Tensor:
 def by_svd(
     backend: Backend, Phi: Tensor, Y: Tensor, floor: Tensor, ridge: float, radius: float | None
 ) -> Tensor:
-    """The same, subject to ‖w‖ ≤ radius for each output. Of several solutions, the shortest.
+    """As `by_cholesky`, with ‖w‖ ≤ radius for each output. Of several solutions, the shortest.
 
     `floor` [B, k] is the size of each column's rounding errors. A direction v counts as absent if
     its singular value is below ‖floor ⊙ v‖.

@@ -35,7 +35,7 @@ class Whitening(NamedTuple):
         return self.scales[:, None] * (B if self.axes is None else self.axes @ B)
 
     def squared_lengths(self) -> Tensor:
-        """Of the basis vectors, which is what weight decay charges for them."""
+        """The basis vectors' squared lengths, which is what weight decay charges for them."""
         return self.scales**2 if self.axes is None else self.scales**2 @ self.axes**2
 
 

@@ -109,7 +109,7 @@ class TaskSet:
         )
 
     def to(self, device: torch.device) -> "TaskSet":
-        """For a device that the host would wait for at each task's copy. Datasets stay."""
+        """The tasks on a GPU, by few copies, since the host waits for each. Datasets stay."""
         if device.type == "cpu":
             return self
         if self.stacked is not None:
@@ -260,7 +260,7 @@ class TaskSet:
         return f"{self.what} {some_of([self.names[task] for task in tasks])}"
 
     def source(self, task: int, earlier: int) -> Source:
-        """For this task with so many earlier rows put before it, which get negative numbers."""
+        """This task's source with `earlier` rows put before it, which get negative numbers."""
         return Source(
             rows=torch.cat([torch.arange(-earlier, 0, device="cpu"), self._origins(task)])
         )

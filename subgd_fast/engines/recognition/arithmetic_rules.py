@@ -49,7 +49,7 @@ def _reflected(rule: Function) -> Function:
 
 
 def _places(t: ValueTracer, weights: Any, frame: Frame) -> np.ndarray:
-    """Of each feature's weight."""
+    """Where each feature's weight lies in the network's w."""
     if weights is None:
         return frame.flat(np.array(ABSENT))
     if isinstance(meaning := t.meaning_of(weights), Trained):
@@ -66,7 +66,7 @@ def _places(t: ValueTracer, weights: Any, frame: Frame) -> np.ndarray:
 
 
 def affine(t: ValueTracer, input: Tensor, factor: Any, shift: Any) -> Tensor:
-    """Either may be None."""
+    """input · factor + shift. Either of the two may be None."""
     if factor is None and shift is None:
         return input
     x = t.operand(input, _common_shape(input, factor, shift))
@@ -159,7 +159,7 @@ def _concatenate(t: ValueTracer, tensors: Sequence[Tensor], dim: int = 0) -> Ten
 
 
 def _without_repeats(t: ValueTracer, weights: Tensor) -> Any:
-    """What `expand` was given."""
+    """The weights as they were before `expand` repeated them."""
     first = tuple(slice(None if stride else 1) for stride in weights.stride())
     return t.meaning_of(weights) and t.viewed(weights, lambda whole: whole[first])
 
@@ -176,7 +176,7 @@ def _stack(t: ValueTracer, tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
 
 
 def _repeat(t: ValueTracer, input: Tensor, *counts: Any) -> Tensor:
-    """Only of axes of length 1."""
+    """`Tensor.repeat`, which is native only along axes of length 1."""
     counts = tuple(counts[0]) if isinstance(counts[0], Sequence) else counts
     value = t.value(input, whole_numbers=True)
     sizes = (1,) * (len(counts) - input.ndim) + tuple(input.shape)

@@ -52,7 +52,7 @@ def applied(layer: Layer, *operands: Node) -> Node:
 
 
 def last_step(node: Node) -> Node:
-    """It is taken as early as can be, so that no layer works on steps that are dropped."""
+    """The node at its last step, taken so early that no layer works on steps that are dropped."""
     if node.steps is not Steps.ENDED and node.last is None:
         if node.layer is None or isinstance(node.layer, Recurrent):
             node.last = applied(LastStep(node.width, node.width), node)
@@ -89,7 +89,7 @@ def input_columns(node: Node, features: np.ndarray) -> np.ndarray | None:
 
 
 def _from_its_origin(term: Term) -> Term:
-    """A slice of a concatenation, or a patch of what was padded, needs neither."""
+    """The term, read from before a concatenation or a padding if it takes only one part of it."""
     if not term.node.picks:
         return term
     present = term.features != NOTHING
@@ -115,7 +115,7 @@ def _mixed(terms: list[Term]) -> Node:
 
 
 def layers_of(output: Node) -> tuple[Layer, ...]:
-    """Those that it needs, in the order in which they were made."""
+    """The layers that `output` needs, in the order in which they were made."""
     needed, pending = {output}, [output]
     while pending:
         pending += (new := set(pending.pop().operands) - needed)

@@ -20,7 +20,7 @@ _SOFTPLUS_THRESHOLD = 20  # from here on, torch's default is the same function i
 
 
 def _along_last_axes(t: ValueTracer, input: Tensor, *sizes: int) -> tuple[Operand, int]:
-    """With these axes innermost, and how many groups of them a row has."""
+    """The operand with its last axes, of `sizes`, innermost; and how many such groups a row has."""
     x = t.operand(input)
     if not sizes or x.frame.shape[-len(sizes) :] != sizes:
         raise t.refuse("gives a layer other features than the one before it made")

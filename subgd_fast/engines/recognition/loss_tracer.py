@@ -21,7 +21,7 @@ _OUTPUTS, _TARGETS, _RESIDUALS = "outputs", "targets", "residuals"
 
 @dataclass(frozen=True)
 class _Terms:
-    """Their mean is `loss`."""
+    """One term for each output, whose mean is `loss`."""
 
     loss: Loss
 

@@ -20,7 +20,7 @@ class Places:
         self._constants: dict[bytes, int] = {}
 
     def starts_in(self, working: WorkingCopy) -> dict[int, int]:
-        """By the id of each of this copy's tensors."""
+        """Where each of this copy's tensors starts, by the tensor's id."""
         return dict(zip(map(id, _weights_of(working)), self._starts, strict=False))
 
     def of_constants(self, values: Tensor) -> np.ndarray:

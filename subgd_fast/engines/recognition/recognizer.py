@@ -74,7 +74,7 @@ class RecognizedModel:
             raise Unsupported("the forward pass uses no trainable weights")
 
     def is_native_on(self, batch: Batch) -> bool:
-        """It may not be, on inputs unlike those of training."""
+        """Whether the network holds for these inputs, which may be unlike those of training."""
         try:
             self.trace(batch.input_fields)
         except Unsupported:
@@ -82,7 +82,7 @@ class RecognizedModel:
         return batch.form.inputs == self._template and len(batch) > 0
 
     def trace(self, inputs: Sequence[Tensor]) -> Trace:
-        """In eval mode. Raises Unsupported if the model is another network there."""
+        """The trace in eval mode. Raises Unsupported if the model is another network there."""
         kinds = tuple([(type(x), x.layout, x.dtype, x.shape[1:]) for x in inputs])
         if (trace := self._checked.get(kinds)) is None:
             trace = self._checked[kinds] = self._in_eval(_signature_of(inputs))

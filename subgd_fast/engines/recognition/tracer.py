@@ -19,7 +19,7 @@ Function = Callable[..., Any]
 
 
 def spellings(*names: str) -> list[Function]:
-    """As functions of torch and of torch.nn.functional, and as methods."""
+    """The functions of these names in torch and in torch.nn.functional, and the methods."""
     owners = torch, functional, Tensor
     return [getattr(owner, name) for name in names for owner in owners if hasattr(owner, name)]
 
@@ -140,7 +140,7 @@ class Tracer(TorchFunctionMode):
         return result
 
     def converted(self, tensor: Tensor, dtype: torch.dtype, copied: bool) -> Tensor | None:
-        """None if that is not native."""
+        """The tensor in this dtype, or None if the conversion is not native."""
         return tensor if dtype == tensor.dtype else None
 
     def viewed(self, tensor: Tensor, take: Function) -> Any:

@@ -28,7 +28,7 @@ MOST_FEATURES = 1 << 22
 
 @dataclass(eq=False)
 class Memory:
-    """What tensors share that may be aliases in torch."""
+    """Shared by all tensors that torch might keep in the same memory."""
 
     is_overwritten: bool = False
 
@@ -209,7 +209,7 @@ class ValueTracer(Tracer):
         return self.placeholder(self.samples, steps, node.width, dtype=dtype)
 
     def tensor(self, node: Node, view: Tensor) -> Tensor:
-        """A new one."""
+        """Marks `view` as this node's values, in memory of their own."""
         return self.mark(view, Value(node, view, Memory()))
 
     def result(self, node: Node, frame: Frame, dtype: torch.dtype = torch.float32) -> Tensor:
@@ -279,7 +279,7 @@ class ValueTracer(Tracer):
 
 
 def _views_of(whole: Tensor, take: Function) -> Any:
-    """None if these strides allow none. Those in torch may be others."""
+    """`take(whole)`, or None if that is no view with these strides, which may not be torch's."""
     try:
         views = take(whole[...])
     except RuntimeError:

@@ -42,7 +42,7 @@ _MOST_CACHED = 1 << 32  # bytes, which are reserved at once
 
 
 class _Trial(NamedTuple):
-    """Of the last task of a pass."""
+    """The results of the last task of a pass."""
 
     loss: Tensor
     grad: Tensor
@@ -60,7 +60,7 @@ def choose_for_coefficients(
     memory: str | int | None,
     other: Callable[[str], Engine],
 ) -> Engine:
-    """For a result's tasks. `other` chooses among the engines whose θ are the weights."""
+    """The shared engine if it suits, and otherwise what `other` chooses among the rest."""
     check_choice("engine", name, (*ENGINES, "shared"))
     if name != "shared" and not (name == "auto" and _suits(model, basis)):
         return other(name)
@@ -182,7 +182,7 @@ def _prefix(engine: SharedEngine, theta: Tensor, one: Batch) -> Prefix:
         finder = PrefixFinder(run.working.module, theta.device)
         with finder.watching(run.during):
             return finder.found(engine.losses_of(run))
-    return {}
+    return {}  # `watching` left the block early
 
 
 def _failure(engine: SharedEngine, theta: Tensor, pair: Batch, alone: _Trial) -> str | None:

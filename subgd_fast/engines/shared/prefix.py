@@ -94,7 +94,7 @@ def _matrix_entries(module: nn.Module) -> int:
 
 
 class _Output(NamedTuple):
-    """Of one module, for one sample."""
+    """The form of one module's outputs for one sample."""
 
     tree: Any
     leaves: list[tuple[torch.Size, torch.dtype] | None]

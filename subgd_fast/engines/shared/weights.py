@@ -42,7 +42,7 @@ class PerTask:
     low_rank: Change | None = None  # and what they add to either
 
     def transposed(self) -> "PerTask":
-        """Of a matrix."""
+        """For a weight that is a matrix."""
         if (change := self.low_rank) is not None:
             core = change.core if change.core.ndim == 2 else change.core.mT
             change = Change(core, change.right, change.left)

@@ -1,1 +1,1 @@
-"""The experiments of Gauch et al. (2022). Each module has `run(study)`, which returns a Report."""
+"""The suites of `subgd validate`. Each module has `run(study)`, which returns a Report."""
