@@ -13,6 +13,8 @@ from subgd_fast.validation.report import Report
 from subgd_fast.validation.study import Study
 from subgd_fast.validation.transfer import common, comparison
 
+pytestmark = pytest.mark.usefixtures("one_thread")
+
 # The claims that do not rest on the learned body.
 INDIFFERENT = ("Without it", "On the sinusoids, SubGD beats")
 
@@ -22,13 +24,19 @@ def run(out, data=None):
     return validate.run(Namespace(suite="representation", **options))
 
 
-def test_the_suite(tmp_path, capsys, monkeypatch):
+def test_the_suite(tmp_path):
     report = run(tmp_path)
     assert report["passed"], [check for check in report["checks"] if not check["passed"]]
     assert (len(report["rows"]), len(report["pictures"]), len(report["checks"])) == (29, 5, 16)
     assert all(imread(picture).std() > 0.03 for picture in report["pictures"])
     assert json.loads((tmp_path / "representation-quick.json").read_text()) == report
     assert "WITHOUT the rivers" in validate.render(report)
+
+
+@pytest.mark.slow
+def test_the_suite_fails_with_a_random_representation(tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr(validate, "save_picture", lambda *_: None)
+    assert run(tmp_path)["passed"]
 
     # As after an interruption, only the stages that are gone run again.
     for file in (tmp_path / "stages").iterdir():
@@ -40,7 +48,6 @@ def test_the_suite(tmp_path, capsys, monkeypatch):
         return sg.learn_representation(body, tasks, **{**options, "optimizer": "sgd", "steps": 0})
 
     monkeypatch.setattr(common, "learn", untrained)
-    monkeypatch.setattr(validate, "save_picture", lambda *_: None)
     again = run(tmp_path)
     assert not again["passed"]
     held = [check["claim"] for check in again["checks"] if check["passed"]]

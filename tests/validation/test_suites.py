@@ -22,7 +22,7 @@ SUITES = {
     "hydrology": (8 + 2, 2, "From the supervised start, solve"),
     "images": (4, 1, "The subspace holds over five times"),
 }
-SLOW = "ablations", "hydrology", "images"
+SLOW = "ablations", "rlc", "hydrology", "images"
 
 
 def run(suite, out, capsys):
