@@ -37,7 +37,7 @@ def free_port():
 # Three ranks divide the work unevenly, which is the harder case. Two add FSDP's even shards.
 @pytest.mark.parametrize(
     ("count", "chosen"),
-    [(2, "fsdp or compiled"), (3, "not compiled and not (resuming and dtype0)")],
+    [pytest.param(2, "fsdp or compiled", marks=pytest.mark.slow), (3, "not (resuming and dtype0)")],
 )
 def test_on_ranks(count, chosen, tmp_path):
     output = pytest_run(
