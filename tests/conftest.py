@@ -35,6 +35,7 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     torch.set_num_threads(min(2, torch.get_num_threads()))  # memory estimates count the threads
+    os.environ["SUBGD_TEST_MARKERS"] = config.option.markexpr  # for `processes.pytest_run`
     if path := config.getoption("--extension"):
         name = Path(path).name.split(".")[0]
         assert f"subgd_fast.{name}" not in sys.modules

@@ -28,6 +28,10 @@ def python(*arguments, **options):
 
 
 def pytest_run(*arguments, launcher=python, **environment):
-    """Tests that must pass. The plugins stay out, since they would load in every process."""
-    command = "-m", "pytest", "-q", "-p", "no:cacheprovider", *arguments
+    """Tests that must pass, chosen by the same markers as those of this run.
+
+    The plugins stay out, since they would load in every process.
+    """
+    markers = os.environ["SUBGD_TEST_MARKERS"]
+    command = "-m", "pytest", "-q", "-p", "no:cacheprovider", "-m", markers, *arguments
     return launcher(*command, PYTEST_DISABLE_PLUGIN_AUTOLOAD="1", **environment)

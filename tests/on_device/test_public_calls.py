@@ -5,6 +5,7 @@ import inspect
 import sys
 from contextlib import nullcontext
 from functools import cache, partial
+from itertools import product
 from types import SimpleNamespace
 
 import pytest
@@ -276,8 +277,17 @@ def assert_as_on_the_cpu(results, name, way, share):
         assert_near(found, true, share)
 
 
-@pytest.mark.parametrize("way", WAYS)
-@pytest.mark.parametrize("name", CALLS)
+# These take seconds on the device, where they run when "sent" too.
+SLOW = {(name, "by default") for name in ("solve", "learn_prior", "diagnose")}
+
+
+@pytest.mark.parametrize(
+    ("name", "way"),
+    [
+        pytest.param(*case, marks=[pytest.mark.slow] * (case in SLOW))
+        for case in product(CALLS, WAYS)
+    ],
+)
 def test_call(name, way, results):
     assert_as_on_the_cpu(results, name, WAYS[way], 1e-3)
 
