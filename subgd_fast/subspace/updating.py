@@ -24,6 +24,8 @@ def options_after(earlier: SubspaceFile, rank: int | None, given: dict[str, Any]
         raise InputError(f"The subspace to update is {earlier.form}. Leave form as 'auto'.")
     if earlier.form == "factored":
         inherited["per_tensor"] = contents.per_tensor
+        if given.get("method") == "sketch":  # the usual way to update; factors make it exact
+            fixed["method"] = "auto"
     elif given.get("method", "auto") not in ("auto", "sketch"):
         raise InputError("Only the sketch can add tasks to a subspace. Leave method as 'auto'.")
     else:

@@ -178,7 +178,8 @@ def test_an_update_is_exact_even_with_new_targets(family, per_tensor, tmp_path, 
     assert (
         main([*extract, str(folders[0]), "--form", "factored", *["--per-tensor"] * per_tensor]) == 0
     )
-    assert main([*extract, *map(str, folders[1:]), "--update", str(path), "--rank", "4"]) == 0
+    update = ["--update", str(path), "--rank", "4", *["--method", "sketch"] * (not per_tensor)]
+    assert main([*extract, *map(str, folders[1:]), *update]) == 0
     capsys.readouterr()
     whole = sg.Subspace.from_checkpoints(model, folders, 4, per_tensor=per_tensor)
     assert_near(covariance(sg.Subspace.load(path).for_model(model)), covariance(whole))
