@@ -120,9 +120,14 @@ class ByTensor:
         )
 
     def factored(
-        self, source: AdapterSource, digests: tuple[str, ...], progress: bool | None, keep: bool
+        self,
+        source: AdapterSource,
+        digests: Callable[[], tuple[str, ...]],
+        progress: bool | None,
+        keep: bool,
     ) -> BlockDecomposition:
-        """With `keep`, the terms stay in memory. Otherwise they are read again, unless they fit."""
+        """With `keep`, the terms stay in memory. Otherwise they are read again, unless they fit.
+        `digests` is called last, so that another thread can work them out meanwhile."""
         o, tasks, count = self.options, source.tasks, len(self.layout.names)
         device, dtype = o.target or CPU, storage_type(o.dtype or source.dtype)
         if o.compress is not None and o.dtype is None:
@@ -131,15 +136,18 @@ class ByTensor:
         needed = strategy.memory_bytes + strategy.basis_bytes
         keep = keep or o.memory is None or 2 * needed <= parse_size(o.memory)
 
+        backend = select(o.backend, device, torch.float32)
         grams, held = dict[int, Tensor](), dict[int, Terms]()
         whole = torch.zeros(tasks, tasks, dtype=torch.float64, device=device)
         with self._bar(count, progress) as bar:
             for index in range(count):
                 if (terms := source.terms(index)) is not None:
                     terms, own = terms.to(device), self._owner(index) == self.processes.index
-                    whole += (gram := terms.gram(tasks) if own else torch.zeros_like(whole))
+                    whole += (
+                        gram := terms.gram(tasks, backend) if own else torch.zeros_like(whole)
+                    )
                     if (smaller := self._compressed(terms)) is not terms and own:
-                        gram = smaller.gram(tasks)
+                        gram = smaller.gram(tasks, backend)
                     grams[index] = gram
                     held[index] = smaller.cast(dtype).to(device if keep else _META)
                 bar.update()
@@ -151,7 +159,7 @@ class ByTensor:
         spectrum, columns, mixings = self._mixings(grams)
         some, left = sampled(tasks), min(float(spectrum.sum()) / energy, 1.0)
         contents = replace(
-            self._contents(digests, spectrum, energy, tasks, whole[some, some].clone()),
+            self._contents(digests(), spectrum, energy, tasks, whole[some, some].clone()),
             method_reason=strategy.reason,
             compression_loss=None if o.compress is None else 1 - left,
         )
@@ -183,10 +191,11 @@ class ByTensor:
         """D Dᵀ in float64, over all tensors."""
         device, count = self.options.target or CPU, len(self.layout.names)
         whole = torch.zeros(source.tasks, source.tasks, dtype=torch.float64, device=device)
+        backend = select(self.options.backend, device, torch.float32)
         own = range(self.processes.index, count, self.processes.count)
         with self._bar(len(own), progress) as bar:
             for terms in map(source.terms, own):
-                whole += 0 if terms is None else terms.to(device).gram(source.tasks)
+                whole += 0 if terms is None else terms.to(device).gram(source.tasks, backend)
                 bar.update()
         return self.processes.total(whole)
 

@@ -243,7 +243,7 @@ class Extraction:
             if self.plan.form == "factored":
                 if earlier is not None:
                     earlier.verify()
-                yield self._by_tensor.factored(self._adapters, digests(), progress, keep)
+                yield self._by_tensor.factored(self._adapters, digests, progress, keep)
             elif self._options.per_tensor:
                 yield self._by_tensor.dense(self._tensor_sources(), digests(), progress)
             else:

@@ -30,6 +30,6 @@ def from_live_adapters(
     )
     source = CheckpointSource(aligned, processes)
     result = ByTensor(source.layout, options, processes).factored(
-        AdapterSource(aligned), source.base_digests(), progress, keep=True
+        AdapterSource(aligned), source.base_digests, progress, keep=True
     )
     return Subspace(result.contents, result.in_memory())

@@ -3,13 +3,13 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import reduce
-from itertools import combinations_with_replacement
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from ..backends.basis import allocate
+from ..backends.interface import Backend, Differences
 
 # The Gram matrix is summed over pairs of blocks of so many terms, or so many dense values.
 GRAM_TERMS, _GRAM_VALUES = 512, 1 << 22
@@ -91,7 +91,7 @@ class Terms:
             return torch.stack([(row * right).sum(dim=1) for row in rows]) * values
         return torch.stack([(row @ right.T).flatten() for row in rows]) @ values.flatten(1).T
 
-    def gram(self, tasks: int) -> Tensor:
+    def gram(self, tasks: int, backend: Backend) -> Tensor:
         """D Dᵀ [T, T] in float64. For LoRA, Gₛₜ = Σ (AₛAₜᵀ) ⊙ (BₛᵀBₜ)."""
         G = self.values.new_zeros((tasks, tasks), dtype=torch.float64)
         owned = self.owners[:, None] == torch.arange(tasks, device=G.device)
@@ -101,22 +101,28 @@ class Terms:
             return owned.T.double() @ among @ owned.double()
         assert self.left is not None
         assert self.right is not None
-        parts = self.left, self.right, owned * self.values[:, None]
+        factors, S = (self.left, self.right), (owned * self.values[:, None]).double()
+        blocks = [slice(first, first + GRAM_TERMS) for first in range(0, len(S), GRAM_TERMS)]
+        for own in blocks:  # the op takes half the arithmetic of a product, and no wider copy
+            sums = G.new_zeros((2, len(S[own]), len(S[own])))
+            for factor, out in zip(factors, sums, strict=True):
+                backend.gram(Differences(factor[own]), out)
+            G += S[own].T @ sums[0].mul_(sums[1]) @ S[own]
+        if len(blocks) == 1:
+            return G
         # Large temporaries of their own would fragment the heap, by this much for every tensor.
-        most = min(len(owned), GRAM_TERMS)
-        buffers = [allocate((2, most, part.shape[1]), torch.float64, G.device) for part in parts]
+        buffers = [allocate((2, GRAM_TERMS, f.shape[1]), torch.float64, G.device) for f in factors]
 
-        def widened(first: int, side: int) -> list[Tensor]:
-            rows = (part[first : first + GRAM_TERMS] for part in parts)
-            return [b[side, : len(own)].copy_(own) for b, own in zip(buffers, rows, strict=True)]
+        def widened(rows: slice, side: int) -> list[Tensor]:
+            pairs = zip(buffers, factors, strict=True)
+            return [buffer[side, : len(S[rows])].copy_(factor[rows]) for buffer, factor in pairs]
 
-        for i, j in combinations_with_replacement(range(0, len(owned), GRAM_TERMS), 2):
-            if i == j:
-                L, R, S = Lj, Rj, Sj = widened(i, 0)
-            else:
-                Lj, Rj, Sj = widened(j, 1)
-            part = S.T @ (L @ Lj.T).mul_(R @ Rj.T) @ Sj
-            G += part if i == j else part + part.T
+        for place, own in enumerate(blocks[:-1]):
+            L, R = widened(own, 0)
+            for other in blocks[place + 1 :]:
+                Lj, Rj = widened(other, 1)
+                part = S[own].T @ (L @ Lj.T).mul_(R @ Rj.T) @ S[other]
+                G += part + part.T
         return G
 
     def cast(self, dtype: torch.dtype) -> "Terms":
