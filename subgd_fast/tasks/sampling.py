@@ -60,9 +60,9 @@ class Pool:
 
     def _at(self, places: Tensor) -> Batch:
         assert self._joined is not None
-        if places.ndim == 1:
-            return Batch(self._tasks.form, tuple(x.index_select(0, places) for x in self._joined))
-        return Batch(self._tasks.form, tuple(x[places] for x in self._joined))
+        flat, shape = places.flatten(), places.shape  # index_select is twice as fast as indexing
+        fields = (x.index_select(0, flat).view(*shape, *x.shape[1:]) for x in self._joined)
+        return Batch(self._tasks.form, tuple(fields))
 
 
 def check_alike(tasks: TaskSet) -> None:
