@@ -96,6 +96,15 @@ def test_noiseless_targets_get_the_second_order_finish():
     assert errors.median() < prior.errors["fine-tune and SVD"] / 1000
 
 
+def test_the_rivals_and_the_finish_can_be_spared(monkeypatch):
+    monkeypatch.setattr(stages.Stages, "is_noiseless", lambda *_: True)
+    monkeypatch.setattr(stages.Stages, "finish", lambda *_: pytest.fail("the finish ran"))
+    prior = quickly(nn.Linear(5, 1), lines(), compare=False, second_order=False)
+    assert (prior.method, list(prior.errors)) == ("evidence bound", ["learned prior"])
+    with pytest.raises(sg.InputError, match="Pass lr"):
+        sg.learn_prior(nn.Linear(5, 1), lines(), compare=False)
+
+
 def test_it_returns_the_svd_route_where_that_is_better(monkeypatch):
     monkeypatch.setattr(EvidenceAscent, "run", lambda *_: None)
     prior = quickly(nn.Linear(5, 1), lines(20), steps=600, lr=0.03, shots=10)

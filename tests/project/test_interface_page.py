@@ -75,8 +75,9 @@ def test_every_name_and_method_has_a_docstring():
 
 
 def test_type_checkers_see_the_same_names():
-    imports = ast.walk(ast.parse(text_of(ROOT / "subgd_fast" / "__init__.py")))
-    seen = {n.names[0].name: n.module for n in imports if isinstance(n, ast.ImportFrom) and n.level}
+    source = text_of(ROOT / "subgd_fast" / "__init__.py")
+    imports = ast.walk(ast.parse(source[source.index("if TYPE_CHECKING:") :]))
+    seen = {n.names[0].name: n.module for n in imports if isinstance(n, ast.ImportFrom)}
     assert seen == sg._MODULE_OF
 
 

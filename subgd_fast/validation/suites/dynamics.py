@@ -20,7 +20,7 @@ from ..tasks import Episode, Task, pooled
 from ..untuned import Untuned
 
 SVD = "Fine-tune and SVD"
-GOALS = {LOTKA_VOLTERRA.name: 1e-6, GLYCOLYSIS.name: 8e-5}
+CLAIMED_ERRORS = {LOTKA_VOLTERRA.name: 1e-6, GLYCOLYSIS.name: 8e-5}
 QUERIES, SUPPORTS = 32, 4
 
 
@@ -100,8 +100,8 @@ def _compare(study: Study, report: Report, systems: Systems) -> None:
         column.append(value)
     if not study.quick:
         report.check(
-            f"On {name}, the mean MSE is at most {GOALS[name]:g}",
-            ours.mean <= GOALS[name],
+            f"On {name}, the mean MSE is at most {CLAIMED_ERRORS[name]:g}",
+            ours.mean <= CLAIMED_ERRORS[name],
             f"{ours.mean:.2g}",
         )
 
