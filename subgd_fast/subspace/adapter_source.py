@@ -90,11 +90,10 @@ class AdapterSource:
             pair.a.read_into(0, A.view(-1))
             pair.b.read_into(0, B := Bt.new_empty(Bt.numel()))
             Bt.copy_(B.view(Bt.T.shape).T)
-        counts = torch.tensor(ranks, device="cpu")
+        # repeat_interleave would wake all threads for these few numbers.
+        pair_of = [place for place, rank in enumerate(ranks) for _ in range(rank)]
         scales = torch.tensor([pair.scale for pair in pairs], dtype=torch.float32, device="cpu")
-        return Terms(
-            owners.repeat_interleave(counts), scales.repeat_interleave(counts), left, right
-        )
+        return Terms(owners[pair_of], scales[pair_of], left, right)
 
 
 def _if_all_low_rank(entries: Sequence[Entry]) -> list[LowRankDifference]:
