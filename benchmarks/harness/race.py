@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .memory import watch_peak
+from subgd_fast.validation.memory import watch_peak
+
 from .timing import CPU, repeat, seconds_per_call
 
 OURS = "subgd_fast"

@@ -20,8 +20,8 @@ from torch.distributed.fsdp import fully_shard
 from torch.nn.functional import mse_loss
 
 import subgd_fast as sg
+from subgd_fast.validation.memory import watch_peak
 
-from ..harness.memory import watch_peak
 from ..harness.race import Lane, relative_error
 from ..harness.timing import CPU, seconds_per_call
 from .sinusoids import draw, flops_of_a_step, mlp

@@ -96,7 +96,9 @@ def render(report: dict[str, Any]) -> str:
     for name in dict.fromkeys(row["table"] for row in report["rows"]):
         label = report["score"] + ("" if name == "main" else f", {name}")
         rows = (_cells(row) for row in report["rows"] if row["table"] == name)
-        parts.append(table((label, *_HEADER), rows))
+        filled = [c for c in zip((label, *_HEADER), *rows, strict=True) if set(c[1:]) != {""}]
+        header, *cells = zip(*filled, strict=True)
+        parts.append(table(header, cells))
     parts.append(_LEGEND)
     for name, columns in report["measurements"].items():
         lines = zip(*(map(_number, values) for values in columns.values()), strict=True)
@@ -104,10 +106,8 @@ def render(report: dict[str, Any]) -> str:
     if report["departures"]:
         parts.append("\n- ".join(["Where this run departs from the paper:", *report["departures"]]))
     parts.append("\n".join(map(_worded, report["checks"])))
-    parts.append(
-        f"It took {report['seconds']:.0f} s. The results are in {report['file']}, with "
-        "pictures beside it."
-    )
+    beside = ", with pictures beside it" if report["pictures"] else ""
+    parts.append(f"It took {report['seconds']:.0f} s. The results are in {report['file']}{beside}.")
     return "\n\n".join(parts)
 
 

@@ -1,13 +1,16 @@
 """A generated table of sensors, and what it costs to fit and to serve one."""
 
-import resource
+import math
 import statistics
 import time
 
 import numpy as np
 import pandas as pd
+import torch
 
 import subgd_fast as sg
+
+from .memory import watch_peak
 
 
 def sensors(count: int, rows: int, seed: int, inputs: int = 8) -> pd.DataFrame:
@@ -25,15 +28,14 @@ def sensors(count: int, rows: int, seed: int, inputs: int = 8) -> pd.DataFrame:
 
 def costs(count: int, rows: int, seed: int) -> list[float]:
     """The seconds of `fit`, the rise of peak memory in MB, and the milliseconds of an update with
-    a prediction. Run it in a process of its own, since a peak never falls."""
+    a prediction."""
     table, estimator = sensors(count, rows, seed), sg.FewShotRegressor(seed, progress=False)
     X, y = table.drop(columns="y"), table["y"]
-    before, start = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss, time.perf_counter()
+    peak, start = watch_peak(torch.device("cpu")), time.perf_counter()
     estimator.fit(X, y, groups="sensor")
-    seconds = time.perf_counter() - start
-    rise, times = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before, []
+    seconds, rise, times = time.perf_counter() - start, peak(), []
     for _, new in sensors(30, 25, seed + 1).groupby("sensor"):
         start = time.perf_counter()
         estimator.update(new[:5], new["y"][:5]).predict(new[5:], return_std=True)
         times.append(time.perf_counter() - start)
-    return [seconds, rise / 1000, 1000 * statistics.median(times)]
+    return [seconds, math.nan if rise is None else rise / 1e6, 1000 * statistics.median(times)]

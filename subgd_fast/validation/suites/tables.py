@@ -5,9 +5,7 @@ its rows, and is scored on the rest.
 """
 
 import copy
-import multiprocessing
 import re
-from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 
 import numpy as np
@@ -186,24 +184,12 @@ def _check_coverage(report: Report, covered: dict[str, list[float]]) -> None:
 
 def _measure_costs(study: Study, report: Report) -> None:
     def measure(count: int, rows: int) -> Tensors:
-        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-            return {
-                "costs": torch.tensor(
-                    process.submit(costs, count, rows, study.seed % 2**31).result()
-                )
-            }
+        return {"costs": torch.tensor(costs(count, rows, study.seed % 2**31))}
 
-    found = [
-        [
-            count,
-            count * rows,
-            *study.stage(f"{count} groups of {rows}", partial(measure, count, rows))[
-                "costs"
-            ].tolist(),
-        ]
-        for count, rows in SCALES
-    ]
-    names = "groups", "rows", "fit, s", "its peak memory, MB", "update and predict, ms"
-    report.measurements["Costs, on generated sensors"] = dict(
-        zip(names, map(list, zip(*found, strict=True)), strict=True)
-    )
+    lines = []
+    for count, rows in SCALES:
+        found = study.stage(f"{count} groups of {rows}", partial(measure, count, rows))
+        lines.append([count, count * rows, *found["costs"].tolist()])
+    names = "groups", "rows", "fit, s", "its rise of memory, MB", "update and predict, ms"
+    columns = map(list, zip(*lines, strict=True))
+    report.measurements["Costs, on generated sensors"] = dict(zip(names, columns, strict=True))
