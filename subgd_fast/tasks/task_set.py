@@ -61,12 +61,12 @@ class TaskSet:
         if isinstance(self.tasks, Stack):
             return [0] * len(self)
         firsts: dict[Hashable, int] = {}
-        if len(self.form.paths) == 2 and set(map(len, self.tasks)) == {2}:  # twice as quick
-            keys: list[Hashable] = [(_kind_of(x), _kind_of(y)) for x, y in self.tasks]
-        else:
-            keys = [tuple(map(_kind_of, fields)) for fields in self.tasks]
-        for task in self.datasets:
-            keys[task] = keys[task], "dataset"
+        # A list of all keys would set off Python's full collection, which outlasts a small call.
+        keys: Iterable[Hashable] = (tuple(map(_kind_of, fields)) for fields in self.tasks)
+        if datasets := self.datasets:
+            keys = ((key, task in datasets) for task, key in enumerate(keys))
+        elif len(self.form.paths) == 2 and set(map(len, self.tasks)) == {2}:  # twice as quick
+            keys = ((_kind_of(x), _kind_of(y)) for x, y in self.tasks)
         return [firsts.setdefault(key, task) for task, key in enumerate(keys)]
 
     @cached_property
@@ -162,8 +162,10 @@ class TaskSet:
             keys = {
                 task: (length_band(self.lengths[task]), self.sample_kind(task)) for task in keys
             }
-        kinds = self.kinds
-        return group_by(lambda t: keys[kinds[t]], range(len(self)) if tasks is None else tasks)
+        tasks, kinds = range(len(self)) if tasks is None else tasks, self.kinds
+        if len(keys) == 1:
+            return [some] if (some := list(tasks)) else []
+        return group_by(lambda t: keys[kinds[t]], tasks)
 
     def sample_kind(self, task: int) -> Hashable:
         return tuple((f.shape[1:], f.dtype, f.device, f.layout, type(f)) for f in self.tasks[task])
@@ -190,7 +192,8 @@ class TaskSet:
             index = torch.tensor(tasks, device="cpu")
             fields = (part.flatten(0, 1) for part in _at(self.stacked, index))
         else:
-            fields = (torch.cat(column) for column in zip(*map(self.read, tasks), strict=True))
+            parts = map(self.read if self.datasets else self.tasks.__getitem__, tasks)
+            fields = (torch.cat(column) for column in zip(*parts, strict=True))
         return Batch(self.form, tuple(part.to(device) for part in fields))
 
     def blocks(self) -> Iterator[Fields]:
