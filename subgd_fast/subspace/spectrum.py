@@ -3,7 +3,6 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import torch
@@ -85,7 +84,7 @@ def mixing_for(squares: Tensor, vectors: Tensor, rank: int) -> Tensor:
     return vectors[:, :rank] / squares[:rank].sqrt()
 
 
-def effective_rank(known: Tensor | np.ndarray, total: float, directions: int) -> float:
+def effective_rank(known: Tensor, total: float, directions: int) -> float:
     """exp(−Σ pᵢ log pᵢ) with p = λ / Σλ (Roy and Vetterli, 2007).
 
     What the `known` eigenvalues leave of the `total` is spread evenly over the other directions,
@@ -93,7 +92,7 @@ def effective_rank(known: Tensor | np.ndarray, total: float, directions: int) ->
     """
     if total == 0:
         return 0.0
-    fractions = (known.cpu().numpy() if isinstance(known, Tensor) else known) / total
+    fractions = known.cpu().numpy() / total
     fractions = fractions[fractions > 0]
     entropy, rest = -float(fractions @ np.log(fractions)), 1 - float(fractions.sum())
     if rest > 0 and directions > len(known):
@@ -113,13 +112,10 @@ def growth_of(coordinates: Tensor, energies: Tensor, size: int) -> Growth:
     """
     tasks = len(coordinates)
     counts = sorted({math.ceil(tasks / 1.5**i) for i in range(int(math.log(tasks, 1.5)) + 2)})
-    on_host: Any = coordinates.cpu()
-    linalg: Any = torch.linalg
-    if coordinates.numel() <= 64**2:  # on so few numbers NumPy is twice as quick
-        on_host, linalg = on_host.numpy(), np.linalg
-    growth, totals = [], energies.cumsum(0).tolist()
+    growth, on_host, totals = [], coordinates.cpu(), energies.cumsum(0).tolist()
     for count in counts:
         first = on_host[:count]
-        known = linalg.eigvalsh(first @ first.T if count < first.shape[1] else first.T @ first)
+        gram = first @ first.T if count < first.shape[1] else first.T @ first
+        known = torch.linalg.eigvalsh(gram)  # NumPy's would leave its threads spinning beside ours
         growth.append((count, effective_rank(known, totals[count - 1], min(count, size))))
     return tuple(growth)
