@@ -50,11 +50,11 @@ def judged_goals(rows: Iterable[Row]) -> list[dict[str, Any]]:
 
 
 def curves(rows: Iterable[Row]) -> dict[tuple[str, str], list[Row]]:
-    """Groups the rows of curves by their workload and by the size that varies."""
+    """Groups the rows of curves by all but the size that varies, and by that size's name."""
     found = defaultdict(list)
     for row in rows:
         if row["curve"]:
-            found[row["work"], row["curve"]].append(row)
+            found[title_of(row, without=row["curve"]), row["curve"]].append(row)
     return dict(found)
 
 

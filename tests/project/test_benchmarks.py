@@ -69,6 +69,12 @@ def test_curves_cover_each_size_tenfold(form):
     assert all(places[-1] >= 10 * places[0] for places in curves.values())
 
 
+def test_curves_of_two_methods_stay_apart():
+    common = {"work": "decomposition", "curve": "T", "backend": "cpu"}
+    rows = [{**common, "sizes": {"T": T, "method": m}} for m in "ab" for T in (1, 10)]
+    assert list(results.curves(rows).values()) == [rows[:2], rows[2:]]
+
+
 def race_of(**runs):
     contenders = {name: Contender(each, 0.1) for name, each in runs.items()}
     return Race(contenders, 1.0, lambda answer, truth: abs(answer - truth), {})
