@@ -36,13 +36,13 @@ test-oldest-triton: setup
 	PYTHONPATH=$(CURDIR)/build/oldest $(BIN)/python -m pytest -k triton
 
 # Installs the last commit from its URL beside another torch, and tests it away from the sources.
-# For example: make test-torch TORCH=2.6.0 PYTHON=python3.10
+# Older pips want the URL's host. For example: make test-torch TORCH=2.6.0 PYTHON=python3.10
 test-torch: TRIAL = build/torch-$(or $(TORCH),$(error Name a version, as in TORCH=2.6.0))
 test-torch:
 	$(PYTHON) -m venv $(TRIAL)/venv
 	$(TRIAL)/venv/bin/pip uninstall --quiet --yes subgd_fast
 	$(TRIAL)/venv/bin/pip install --no-compile 'torch==$(TORCH)' hypothesis pytest \
-		'subgd_fast[tables] @ git+file://$(CURDIR)'
+		'subgd_fast[tables] @ git+file://localhost$(CURDIR)'
 	rm -rf $(TRIAL)/tests
 	git archive HEAD tests pyproject.toml | tar -x -C $(TRIAL)
 	cd $(TRIAL) && venv/bin/subgd info && venv/bin/subgd demo
