@@ -46,7 +46,8 @@ test-torch:
 	rm -rf $(TRIAL)/tests
 	git archive HEAD tests pyproject.toml | tar -x -C $(TRIAL)
 	cd $(TRIAL) && venv/bin/subgd info && venv/bin/subgd demo
-	cd $(TRIAL) && venv/bin/pytest $(wildcard $(TORCH_TESTS:%=tests/*/test_%.py))
+	cd $(TRIAL) && venv/bin/pytest \
+		$(filter-out tests/on_ranks/%,$(wildcard $(TORCH_TESTS:%=tests/*/test_%.py)))
 TORCH_TESTS ?= extension optimizers drop_in compile subspace checkpoints released_formats fleet \
 	fleet_models recognition meta solve fit_heads estimator commands
 

@@ -145,7 +145,7 @@ class Preconditioned(SubspaceOptimizer):
     def _evaluate_in_subspace(self, params: Tensors, closure: Closure) -> Any:
         """Calls the closure in mid-step, at the θ to which the inner optimizer's move leads."""
         held = {param: param.clone() for param in params if param is not None}
-        offsets = dict(zip(self._binding.params, self._offsets, strict=False))
+        offsets = self._offsets_by_param()
         proposal = {
             p: phi - p.copy_(self._copies[p]) - offsets.get(p, 0) for p, phi in held.items()
         }
@@ -173,8 +173,7 @@ class Preconditioned(SubspaceOptimizer):
         # A small step would vanish in a 16-bit parameter, so its float32 copy takes it instead.
         # Other parameters take the step themselves, and are put back from their copies.
         stand_ins = {param: copy for param, copy in copies.items() if param.dtype in HALF_TYPES}
-        pairs = zip(binding.params, self._offsets, strict=False)
-        offsets = {param: offset.to(copies[param]) for param, offset in pairs if param in copies}
+        offsets = {p: o.to(copies[p]) for p, o in self._offsets_by_param().items() if p in copies}
         try:
             for param, offset in offsets.items():
                 stand_ins.get(param, param).add_(offset)
@@ -200,6 +199,9 @@ class Preconditioned(SubspaceOptimizer):
             if self._offsets or self._needs_offsets(step, is_step):
                 self._add_to_offsets(proposal, step)
         return result
+
+    def _offsets_by_param(self) -> dict[Tensor, Tensor]:
+        return dict(zip(self._binding.params, self._offsets, strict=True)) if self._offsets else {}
 
     def _needs_offsets(self, step: Tensor, is_step: bool) -> bool:
         """Until an optimizer has something to return to, its own path may be taken as θ."""
