@@ -79,7 +79,7 @@ def names(column: pd.Series) -> tuple[np.ndarray, list[str]]:
 
     7, 7.0 and "7" are one name, and "007" is another. Spaces around a name do not count.
     """
-    codes, distinct = pd.factorize(column.array)
+    codes, distinct = pd.factorize(column)
     places: dict[str, int] = {}
     merged = [places.setdefault(n, len(places)) if (n := _name(v)) else -1 for v in distinct]
     return np.array([*merged, -1])[codes], list(places)
