@@ -79,14 +79,7 @@ def _compare(study: Study, report: Report, systems: Systems) -> None:
         f"{name}: fine-tuning",
         lambda: sg.finetune(base, known, mse_loss, 3000, 3e-4, 64, seed=study.seed),
     )
-    prior = learned_prior(
-        study,
-        name,
-        network,
-        lambda: known,
-        shots=systems.states - 1,
-        **{"steps": 300} if study.quick else {},
-    )
+    prior = learned_prior(study, name, network, lambda: known, shots=systems.states - 1)
     trial, untuned = Trial(1, [], test, mse_loss, mse_loss, table=name), Untuned(study, report)
     rival = untuned.alone(trial, Method(SVD, base, learned_subspace(deltas, base)))
     report.rows += [rival, ours := untuned.alone(trial, prior)]
