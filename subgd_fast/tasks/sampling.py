@@ -14,7 +14,7 @@ from .batch import Batch
 from .ragged import Ragged
 from .task_set import TaskSet
 
-_JOINED_BYTES, _GATHERED_BYTES = 64 << 20, 1 << 20
+_JOINED_BYTES = 64 << 20
 _DRAWN_TOGETHER = 64  # iterations
 
 
@@ -52,10 +52,7 @@ class Pool:
         """`rows` for each entry along axis 0 of both, which is quicker than one by one."""
         if self._joined is None:
             return map(self.rows, tasks, rows)
-        places, form = self._places(tasks, rows), self._tasks.form
-        if places.numel() * sum(x[0].nbytes for x in self._joined) > _GATHERED_BYTES:
-            return map(self._at, places)
-        return (Batch(form, fields) for fields in zip(*self._at(places).fields, strict=True))
+        return map(self._at, self._places(tasks, rows))
 
     def _places(self, tasks: Tensor, rows: Tensor) -> Tensor:
         starts = self._starts[tasks.to(self._device)]

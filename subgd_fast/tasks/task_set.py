@@ -178,7 +178,7 @@ class TaskSet:
             whole = not isinstance(self.tasks, Stack) and list(tasks) == list(range(len(self)))
             fields = self.stacked if whole else _at(self.stacked, torch.tensor(tasks, device="cpu"))
         else:
-            columns = zip(*map(self.read if self.datasets else self.tasks.__getitem__, tasks))  # noqa: B905
+            columns = zip(*self._whole(tasks))  # noqa: B905
             if len(set(lengths := [self.lengths[task] for task in tasks])) == 1:
                 fields = tuple(map(torch.stack, columns))
             else:
@@ -192,9 +192,12 @@ class TaskSet:
             index = torch.tensor(tasks, device="cpu")
             fields = (part.flatten(0, 1) for part in _at(self.stacked, index))
         else:
-            parts = map(self.read if self.datasets else self.tasks.__getitem__, tasks)
-            fields = (torch.cat(column) for column in zip(*parts, strict=True))
+            fields = (torch.cat(column) for column in zip(*self._whole(tasks), strict=True))
         return Batch(self.form, tuple(part.to(device) for part in fields))
+
+    def _whole(self, tasks: Sequence[int]) -> Iterator[Fields]:
+        """`read` for each, without its cost where all tasks are in memory."""
+        return map(self.read if self.datasets else self.tasks.__getitem__, tasks)
 
     def blocks(self) -> Iterator[Fields]:
         """All tasks in order, each block [tasks, samples, ...]. Small neighbours of one kind are
